@@ -1,0 +1,20 @@
+"""A Transformer for translation in JAX/Flax."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flax_transformer.api import Translator, load, train
+    from flax_transformer.errors import InputError
+    from flax_transformer.model import create_model
+
+__all__ = ["InputError", "Translator", "create_model", "load", "train"]
+
+_HOMES = {"InputError": "errors", "create_model": "model"}
+
+
+def __getattr__(name: str) -> Any:
+    # JAX takes seconds to import, and `--help`, `data` and `plan` never need it.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

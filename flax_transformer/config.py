@@ -1,0 +1,270 @@
+"""Every setting, declared once: its type, default, range and help.
+
+The command line's options, the keys of `--config` and the keywords of `train` all come from here.
+"""
+
+import difflib
+import math
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from flax_transformer.errors import InputError
+
+
+def setting(default: Any, help: str, *, least: float = 1, below: float = math.inf) -> Any:
+    """A field that users may set. A number must lie in [least, below)."""
+    return field(default=default, metadata={"help": help, "least": least, "below": below})
+
+
+def fraction(default: float | None, help: str) -> Any:
+    return setting(default, help, least=0, below=1)
+
+
+POSITIVE = math.ulp(0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The architecture. The plain fields follow from the tokenizer and the corpus."""
+
+    src_vocab_size: int
+    tgt_vocab_size: int
+    embed_dim: int = setting(512, "Width of the model.")
+    num_layers: int = setting(6, "Layers in the encoder, and by default in the decoder.")
+    num_decoder_layers: int | None = setting(None, "Layers in the decoder.")
+    num_heads: int = setting(8, "Attention heads; they must divide the width.")
+    ff_dim: int | None = setting(None, "Width of the feed-forward; by default 4 × the model's.")
+    dropout: float = fraction(0.1, "Dropout on embeddings and residual branches.")
+    inner_dropout: float | None = fraction(None, "Dropout inside attention and the feed-forward.")
+    pre_norm: bool = setting(True, "Normalise before each sublayer, not after its residual.")
+    final_norm: bool | None = setting(None, "End each stack with a norm; by default if pre-norm.")
+    embed_norm: bool = setting(False, "Normalise the embeddings, as BART does.")
+    positions: Literal["sinusoidal", "learned"] = setting("sinusoidal", "Kind of position vectors.")
+    activation: Literal["relu", "gelu", "silu"] = setting("relu", "The feed-forward's activation.")
+    tie_embeddings: bool = setting(True, "Share one table among source, target and output.")
+    scale_embeddings: bool = setting(True, "Multiply embeddings by √width.")
+    output_bias: bool = setting(False, "Add a bias to the logits.")
+    embed_init: Literal["normal", "xavier"] = setting(
+        "normal", "How embeddings start: deviation 1/√width, or Xavier-uniform."
+    )
+    max_length: int = setting(256, "Most tokens in a sentence.", least=2)
+    pad_id: int = 1
+    start_id: int = 0  # the decoder's first input
+    eos_id: int = 2
+    forced_first_id: int | None = None  # BART's first output is always <s>
+    output_ratio: float = 2.0  # bounds a translation's length: see `output_limit`
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        if self.embed_dim % self.num_heads:
+            raise InputError(
+                f"num_heads {self.num_heads} does not divide embed_dim {self.embed_dim}; "
+                "change --num-heads or --embed-dim"
+            )
+        smallest = min(self.src_vocab_size, self.tgt_vocab_size)
+        if smallest <= max(self.pad_id, self.start_id, self.eos_id):
+            raise InputError(f"a vocabulary of {smallest} does not hold the special tokens' ids")
+
+    @property
+    def decoder_layers(self) -> int:
+        return self.num_decoder_layers or self.num_layers
+
+    @property
+    def hidden_dim(self) -> int:
+        return self.ff_dim or 4 * self.embed_dim
+
+    @property
+    def inner_rate(self) -> float:
+        return self.dropout if self.inner_dropout is None else self.inner_dropout
+
+    @property
+    def has_final_norm(self) -> bool:
+        return self.pre_norm if self.final_norm is None else self.final_norm
+
+    @property
+    def shares_source_embedding(self) -> bool:
+        return self.tie_embeddings and self.src_vocab_size == self.tgt_vocab_size
+
+    def output_limit(self, source_length: int) -> int:
+        """Most tokens in a translation, so that a model that repeats itself is cut short."""
+        return min(self.max_length, math.ceil(self.output_ratio * source_length) + 16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """How text is read, filtered and tokenized."""
+
+    columns: str | None = setting(None, "Source and target columns, A,B: names or numbers from 1.")
+    encoding: str | None = setting(None, "Encoding of text files that are not UTF-8 or UTF-16.")
+    drop_duplicates: bool = setting(False, "Keep only the first of identical pairs.")
+    max_length_ratio: float | None = setting(None, "Drop pairs more lopsided than this.")
+    vocab_size: int = setting(10_000, "Most entries in the vocabulary.", least=261)
+    tokenizer: str | None = setting(None, "Use this Hugging Face tokenizer: a name or a folder.")
+    retrain_tokenizer: str | None = setting(None, "Retrain this Hugging Face tokenizer.")
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        _check_at_most_one(self, "tokenizer", "retrain_tokenizer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """The budget, the batches and the optimizer."""
+
+    epochs: int | None = setting(None, "Train for this many passes over the corpus.")
+    steps: int | None = setting(None, "Train for this many optimizer steps.")
+    minutes: float | None = setting(None, "End the whole command in this time.", least=POSITIVE)
+    seed: int = setting(0, "Fixes the weights, batches and dropout.", least=0, below=2**31)
+    batch_tokens: int = setting(2048, "Source and target slots in one optimizer step.", least=8)
+    batch_pairs: int | None = setting(None, "Pad batches of this many random pairs; do not pack.")
+    accumulate: int = setting(1, "Cut each batch into this many parts, to save memory.")
+    lr: float = setting(1e-3, "Peak learning rate.", least=POSITIVE)
+    warmup: float = fraction(0.1, "Share of the run over which the rate rises.")
+    num_cycles: float = setting(0.5, "Cosine waves after warm-up; 0.5 falls to 0 once.", least=0)
+    beta1: float = fraction(0.9, "Decay of Adam's first moment.")
+    beta2: float = fraction(0.98, "Decay of Adam's second moment.")
+    adam_eps: float = setting(1e-9, "Added to Adam's denominator.", least=POSITIVE)
+    weight_decay: float = setting(0.01, "AdamW's decay, on every weight.", least=0)
+    clip_norm: float = setting(1.0, "Largest gradient norm; 0 for no clipping.", least=0)
+    label_smoothing: float = fraction(0.1, "Probability spread over the whole vocabulary.")
+    precision: Literal["auto", "float32", "bf16"] = setting(
+        "auto", "Precision of compute; auto is bf16 on a GPU that has it."
+    )
+    eval_every: int | None = setting(None, "Validate every this many steps.")
+    valid_pairs: int = setting(1000, "Most validation pairs scored while training.")
+    patience: int | None = setting(None, "Stop after this many validations with no gain.")
+    checkpoint_every: int | None = setting(None, "Save a checkpoint every this many steps.")
+    tensorboard: bool = setting(False, "Also write the metrics for TensorBoard.")
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        _check_at_most_one(self, *BUDGETS)
+
+
+BUDGETS = ("epochs", "steps", "minutes")
+
+SETTINGS = {
+    each.name: each
+    for config in (DataConfig, ModelConfig, TrainConfig)
+    for each in fields(config)
+    if each.metadata
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tutorial": {
+        "embed_dim": 512,
+        "num_layers": 6,
+        "num_heads": 8,
+        "dropout": 0.1,
+        "inner_dropout": None,
+        "embed_init": "xavier",
+        "max_length": 128,
+        "vocab_size": 10_000,
+        "batch_pairs": 128,
+        "lr": 1e-3,
+        "warmup": 0.1,
+        "weight_decay": 0.01,
+        "clip_norm": 0.0,
+        "label_smoothing": 0.1,
+        "epochs": 10,
+    },
+}
+
+
+def gather_settings(
+    options: Mapping[str, Any], preset: str | None = None, file: str | Path | None = None
+) -> dict[str, Any]:
+    """What the user chose, checked: options win over the file, and the file over the preset."""
+    if preset is not None and preset not in PRESETS:
+        raise InputError(f"there is no preset {preset!r}; choose from: {', '.join(PRESETS)}")
+    layers = [
+        PRESETS[preset] if preset else {},
+        _checked(_read_toml(Path(file)), f" in {file}") if file else {},
+        _checked({name: value for name, value in options.items() if value is not None}, ""),
+    ]
+    chosen: dict[str, Any] = {}
+    for layer in layers:
+        for rivals in (BUDGETS, ("batch_tokens", "batch_pairs")):
+            if layer.keys() & rivals:
+                chosen = {name: value for name, value in chosen.items() if name not in rivals}
+        chosen |= layer
+    if {"batch_tokens", "batch_pairs"} <= chosen.keys():
+        raise InputError("give only one of --batch-tokens, --batch-pairs")
+    DataConfig(**settings_of(DataConfig, chosen))
+    TrainConfig(**settings_of(TrainConfig, chosen))
+    if {"embed_dim", "num_heads"} <= chosen.keys():
+        ModelConfig(src_vocab_size=3, tgt_vocab_size=3, **settings_of(ModelConfig, chosen))
+    return chosen
+
+
+def settings_of(config: type, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of `settings` that are fields of the class `config`."""
+    return {each.name: settings[each.name] for each in fields(config) if each.name in settings}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def cache_folder() -> Path:
+    """Where downloads, tokenized corpora and compiled programs are kept. It is safe to delete."""
+    if chosen := os.environ.get("FLAX_TRANSFORMER_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flax-transformer"
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the settings in {path}: {error}") from error
+
+
+def _checked(settings: Mapping[str, Any], where: str) -> dict[str, Any]:
+    checked = {}
+    for name, value in settings.items():
+        if name not in SETTINGS:
+            close = difflib.get_close_matches(name, SETTINGS, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else "`train --help` lists the settings"
+            raise InputError(f"unknown setting {name!r}{where}; {hint}")
+        checked[name] = _checked_value(SETTINGS[name], value, where)
+    return checked
+
+
+def _check_fields(config: Any) -> None:
+    for each in fields(config):
+        object.__setattr__(config, each.name, _checked_value(each, getattr(config, each.name)))
+
+
+def _checked_value(declared: Any, value: Any, where: str = "") -> Any:
+    """`value` as a plain Python value of the declared type, or an error that names the setting."""
+    kinds = get_args(declared.type) or (declared.type,)
+    if value is None and type(None) in kinds:
+        return None
+    if get_origin(declared.type) is Literal:
+        valid, wanted = value in kinds, "one of " + ", ".join(kinds)
+    elif bool in kinds:
+        valid, wanted = isinstance(value, bool), "true or false"
+    elif str in kinds:
+        valid, wanted = isinstance(value, str | Path), "text"
+    else:
+        least, below = declared.metadata.get("least", 0), declared.metadata.get("below", math.inf)
+        number, wanted = (Integral, "a whole number") if int in kinds else (Real, "a number")
+        valid = isinstance(value, number) and not isinstance(value, bool) and least <= value < below
+        wanted += " above 0" if least == POSITIVE else f" of at least {least}"
+        wanted += f" and below {below}" if below < math.inf else ""
+    if not valid:
+        name = f"{declared.name} ({flag(declared.name)})" if declared.metadata else declared.name
+        raise InputError(f"{name}{where} must be {wanted}, not {value!r}")
+    return kinds[0](value) if isinstance(kinds[0], type) else value
+
+
+def _check_at_most_one(config: Any, *names: str) -> None:
+    given = [flag(name) for name in names if getattr(config, name) is not None]
+    if len(given) > 1:
+        raise InputError(f"give only one of {', '.join(given)}")

@@ -1,0 +1,70 @@
+"""Multi-head attention: softmax(Q·Kᵀ / √head_dim)·V for each head."""
+
+import math
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from flax_transformer.model.dropout import Dropout
+from flax_transformer.model.linear import Linear
+from flax_transformer.model.norm import at_least_float32
+
+
+class KeyValues(NamedTuple):
+    """What attention looks at. Decoding keeps these from step to step."""
+
+    keys: Float[Array, "batch heads keys head_dim"]
+    values: Float[Array, "batch heads keys head_dim"]
+
+
+class MaskedSoftmax(nn.Module):
+    """Weights that sum to 1 over the visible keys; all 0 for a query that sees none."""
+
+    def __call__(
+        self, scores: Float[Array, "batch heads queries keys"], mask: Bool[Array, "..."]
+    ) -> Float[Array, "batch heads queries keys"]:
+        wide = at_least_float32(scores)
+        # The lowest finite number, since a row of −inf would give NaN.
+        weights = jax.nn.softmax(jnp.where(mask, wide, jnp.finfo(wide.dtype).min))
+        return jnp.where(mask, weights, 0).astype(scores.dtype)
+
+
+class MultiHeadAttention(nn.Module):
+    embed_dim: int
+    num_heads: int
+    dropout_rate: float
+
+    def setup(self) -> None:
+        self.query = Linear(self.embed_dim)
+        self.key = Linear(self.embed_dim)
+        self.value = Linear(self.embed_dim)
+        self.softmax = MaskedSoftmax()
+        self.dropout = Dropout(self.dropout_rate)
+        self.output = Linear(self.embed_dim)
+
+    def __call__(
+        self,
+        x: Float[Array, "batch queries embed"],
+        context: KeyValues,
+        mask: Bool[Array, "batch queries keys"],
+        train: bool,
+    ) -> Float[Array, "batch queries embed"]:
+        queries = self.split_heads(self.query(x))
+        scores = jnp.einsum("bhqd,bhkd->bhqk", queries, context.keys) / math.sqrt(queries.shape[-1])
+        weights = self.softmax(scores, mask[:, None])
+        self.sow("intermediates", "weights", weights)
+        heads = jnp.einsum("bhqk,bhkd->bhqd", self.dropout(weights, train), context.values)
+        return self.output(heads.swapaxes(1, 2).reshape(x.shape))
+
+    def project(self, x: Float[Array, "batch keys embed"]) -> KeyValues:
+        """The keys and values of the tokens to attend to."""
+        return KeyValues(self.split_heads(self.key(x)), self.split_heads(self.value(x)))
+
+    @nn.nowrap
+    def split_heads(
+        self, x: Float[Array, "batch length embed"]
+    ) -> Float[Array, "batch heads length head_dim"]:
+        return x.reshape(*x.shape[:2], self.num_heads, -1).swapaxes(1, 2)

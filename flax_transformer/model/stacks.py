@@ -1,0 +1,64 @@
+"""The encoder and the decoder: positions, a stack of layers and a final norm."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+from jaxtyping import Array, Bool, Float, Int
+
+from flax_transformer.config import ModelConfig
+from flax_transformer.model.attention import KeyValues
+from flax_transformer.model.embeddings import PositionalEncoding
+from flax_transformer.model.layers import DecoderLayer, EncoderLayer, Past, Vectors
+from flax_transformer.model.norm import make_norm
+
+
+class Encoder(nn.Module):
+    config: ModelConfig
+
+    def setup(self) -> None:
+        self.positions = PositionalEncoding(self.config)
+        self.layers = [EncoderLayer(self.config) for _ in range(self.config.num_layers)]
+        if self.config.has_final_norm:
+            self.norm = make_norm(self.config)
+
+    def __call__(
+        self,
+        x: Vectors,
+        positions: Int[Array, "batch length"],
+        mask: Bool[Array, "batch length length"],
+        train: bool,
+    ) -> Vectors:
+        x = self.positions(x, positions, train)
+        for layer in self.layers:
+            x = layer(x, mask, train)
+        return self.norm(x) if self.config.has_final_norm else x
+
+
+class Decoder(nn.Module):
+    config: ModelConfig
+
+    def setup(self) -> None:
+        self.positions = PositionalEncoding(self.config)
+        self.layers = [DecoderLayer(self.config) for _ in range(self.config.decoder_layers)]
+        if self.config.has_final_norm:
+            self.norm = make_norm(self.config)
+
+    def project(self, memory: Float[Array, "batch source embed"]) -> list[KeyValues]:
+        """Each layer's keys and values for the encoder's output, which decoding computes once."""
+        return [layer.cross_attention.project(memory) for layer in self.layers]
+
+    def __call__(
+        self,
+        x: Vectors,
+        positions: Int[Array, "batch length"],
+        sources: Sequence[KeyValues],
+        self_mask: Bool[Array, "batch length keys"],
+        cross_mask: Bool[Array, "batch length source"],
+        train: bool,
+        pasts: Sequence[Past | None] | None = None,
+    ) -> tuple[Vectors, list[Past | None]]:
+        x = self.positions(x, positions, train)
+        pasts = list(pasts or [None] * len(self.layers))
+        for i, layer in enumerate(self.layers):
+            x, pasts[i] = layer(x, sources[i], self_mask, cross_mask, train, pasts[i])
+        return (self.norm(x) if self.config.has_final_norm else x), pasts

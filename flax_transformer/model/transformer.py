@@ -1,0 +1,153 @@
+"""The whole model: token ids in, logits out."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from flax_transformer.config import ModelConfig
+from flax_transformer.errors import InputError
+from flax_transformer.model.attention import KeyValues
+from flax_transformer.model.embeddings import make_table
+from flax_transformer.model.layers import Past
+from flax_transformer.model.masks import causal_mask, segment_mask, segment_positions
+from flax_transformer.model.norm import at_least_float32
+from flax_transformer.model.stacks import Decoder, Encoder
+
+Source = Int[Array, "batch source"]
+Target = Int[Array, "batch target"]
+
+
+class Cache(NamedTuple):
+    """What one decoding step hands to the next."""
+
+    sources: list[KeyValues]
+    source_mask: Bool[Array, "batch 1 source"]
+    pasts: Sequence[Past | None]
+
+
+class Transformer(nn.Module):
+    """An encoder-decoder. `dtype` is the precision of compute; the weights are float32.
+
+    `apply(..., mutable="intermediates")` also returns each attention's weights.
+    """
+
+    config: ModelConfig
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        config = self.config
+        self.tgt_embedding = make_table(config.tgt_vocab_size, config)
+        if not config.shares_source_embedding:
+            self.src_embedding = make_table(config.src_vocab_size, config)
+        if not config.tie_embeddings:
+            self.output_embedding = make_table(config.tgt_vocab_size, config)
+        if config.output_bias:
+            self.bias = self.param("output_bias", nn.initializers.zeros, (config.tgt_vocab_size,))
+        self.encoder = Encoder(config)
+        self.decoder = Decoder(config)
+
+    def __call__(
+        self,
+        src: Source,
+        tgt: Target,
+        train: bool = False,
+        src_segments: Source | None = None,
+        tgt_segments: Target | None = None,
+    ) -> Float[Array, "batch target vocab"]:
+        """Logits for the token after each of `tgt`. Without segments, a row is one sentence."""
+        return self.logits(self.features(src, tgt, train, src_segments, tgt_segments))
+
+    def features(
+        self,
+        src: Source,
+        tgt: Target,
+        train: bool = False,
+        src_segments: Source | None = None,
+        tgt_segments: Target | None = None,
+    ) -> Float[Array, "batch target embed"]:
+        """The decoder's output. Training takes the loss from here, to avoid the full logits."""
+        if src_segments is None:
+            src_segments = self.one_sentence(src)
+        if tgt_segments is None:
+            # The start token is never padding, although Marian gives both the same id.
+            tgt_segments = self.one_sentence(tgt).at[:, 0].set(1)
+        memory = self.encode(src, src_segments, train)
+        x, _ = self.decoder(
+            self.tgt_embedding(tgt).astype(self.dtype),
+            segment_positions(tgt_segments),
+            self.decoder.project(memory),
+            segment_mask(tgt_segments, tgt_segments) & causal_mask(tgt.shape[1]),
+            segment_mask(tgt_segments, src_segments),
+            train,
+        )
+        return x
+
+    def encode(
+        self, src: Source, segments: Source, train: bool
+    ) -> Float[Array, "batch source embed"]:
+        table = self.tgt_embedding if self.config.shares_source_embedding else self.src_embedding
+        x = table(src).astype(self.dtype)
+        return self.encoder(x, segment_positions(segments), segment_mask(segments, segments), train)
+
+    def output_weights(self) -> tuple[Float[Array, "vocab embed"], Float[Array, "vocab"] | None]:
+        table = self.tgt_embedding if self.config.tie_embeddings else self.output_embedding
+        return table.embedding, self.bias if self.config.output_bias else None
+
+    def logits(self, x: Float[Array, "... embed"]) -> Float[Array, "... vocab"]:
+        return project_to_vocabulary(x, *self.output_weights())
+
+    def start_decoding(self, src: Source, slots: int) -> Cache:
+        """Encode the source, and make room for `slots` target tokens in each row."""
+        config = self.config
+        segments = self.one_sentence(src)
+        sources = self.decoder.project(self.encode(src, segments, train=False))
+        shape = (len(src), config.num_heads, slots, config.embed_dim // config.num_heads)
+        empty = jnp.zeros(shape, self.dtype)
+        pasts = [Past(KeyValues(empty, empty), jnp.int32(0)) for _ in sources]
+        return Cache(sources, segments[:, None] > 0, pasts)
+
+    def decode_step(
+        self,
+        tokens: Int[Array, "batch beams"],
+        position: Int[Array, ""],
+        visible: Bool[Array, "batch beams slots"],
+        cache: Cache,
+    ) -> tuple[Float[Array, "batch beams vocab"], Cache]:
+        """Put `tokens` in the cache's next slots; each attends to the slots `visible` to it."""
+        x = self.tgt_embedding(tokens).astype(self.dtype)
+        positions = jnp.full(tokens.shape, position)
+        x, pasts = self.decoder(
+            x, positions, cache.sources, visible, cache.source_mask, False, cache.pasts
+        )
+        return self.logits(x), cache._replace(pasts=pasts)
+
+    @nn.nowrap
+    def one_sentence(self, ids: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
+        """Segment ids for rows that each hold one padded sentence."""
+        if self.config.positions == "learned" and ids.shape[1] > self.config.max_length:
+            raise InputError(
+                f"rows of {ids.shape[1]} tokens are longer than the {self.config.max_length} "
+                "learned positions; shorten them or raise max_length"
+            )
+        return jnp.asarray(ids != self.config.pad_id, jnp.int32)
+
+
+def project_to_vocabulary(
+    x: Float[Array, "... embed"],
+    table: Float[Array, "vocab embed"],
+    bias: Float[Array, "vocab"] | None,
+) -> Float[Array, "... vocab"]:
+    logits = at_least_float32(jnp.einsum("...e,ve->...v", x, table.astype(x.dtype)))
+    return logits if bias is None else logits + bias
+
+
+def create_model(
+    src_vocab_size: int, tgt_vocab_size: int, *, dtype: DTypeLike = jnp.float32, **settings: Any
+) -> Transformer:
+    """A Transformer as a Flax module. docs/model.md lists the `settings`."""
+    config = ModelConfig(src_vocab_size=src_vocab_size, tgt_vocab_size=tgt_vocab_size, **settings)
+    return Transformer(config, dtype)
