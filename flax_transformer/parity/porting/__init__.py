@@ -1,0 +1,1 @@
+"""Weight transfer and fault finding for any PyTorch module and its Flax port."""
