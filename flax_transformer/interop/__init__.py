@@ -1,0 +1,1 @@
+"""Carry weights to and from PyTorch, transformers and CTranslate2."""

@@ -1,0 +1,69 @@
+"""The model's settings. They have the names and defaults of the Flax model's."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    src_vocab_size: int
+    tgt_vocab_size: int
+    embed_dim: int = 512
+    num_layers: int = 6
+    num_decoder_layers: int | None = None
+    num_heads: int = 8
+    ff_dim: int | None = None
+    dropout: float = 0.1
+    inner_dropout: float | None = None
+    pre_norm: bool = True
+    final_norm: bool | None = None
+    embed_norm: bool = False
+    positions: Literal["sinusoidal", "learned"] = "sinusoidal"
+    activation: Literal["relu", "gelu", "silu"] = "relu"
+    tie_embeddings: bool = True
+    scale_embeddings: bool = True
+    output_bias: bool = False
+    embed_init: Literal["normal", "xavier"] = "normal"
+    max_length: int = 256
+    pad_id: int = 1
+    start_id: int = 0  # the decoder's first input
+    eos_id: int = 2
+    forced_first_id: int | None = None  # BART's first output is always <s>
+    output_ratio: float = 2.0  # bounds a translation's length: see `output_limit`
+
+    def __post_init__(self) -> None:
+        if self.num_heads < 1 or self.embed_dim % self.num_heads:
+            raise ValueError(
+                f"num_heads {self.num_heads} does not divide embed_dim {self.embed_dim}"
+            )
+        for name, choices in (
+            ("positions", ("sinusoidal", "learned")),
+            ("activation", ("relu", "gelu", "silu")),
+            ("embed_init", ("normal", "xavier")),
+        ):
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        for name, rate in (("dropout", self.dropout), ("inner_dropout", self.inner_rate)):
+            if not 0 <= rate < 1:
+                raise ValueError(f"{name} must be at least 0 and below 1, not {rate!r}")
+
+    @property
+    def decoder_layers(self) -> int:
+        return self.num_decoder_layers or self.num_layers
+
+    @property
+    def hidden_dim(self) -> int:
+        return self.ff_dim or 4 * self.embed_dim
+
+    @property
+    def inner_rate(self) -> float:
+        return self.dropout if self.inner_dropout is None else self.inner_dropout
+
+    @property
+    def has_final_norm(self) -> bool:
+        return self.pre_norm if self.final_norm is None else self.final_norm
+
+    def output_limit(self, source_length: int) -> int:
+        """Most tokens in a translation, so that a model that repeats itself is cut short."""
+        return min(self.max_length, math.ceil(self.output_ratio * source_length) + 16)

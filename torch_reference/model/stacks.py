@@ -1,0 +1,60 @@
+"""The encoder and the decoder: positions, a stack of layers and a final norm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..config import ModelConfig
+from .attention import KeyValues
+from .embeddings import PositionalEncoding
+from .layers import DecoderLayer, EncoderLayer, Vectors
+from .norm import make_norm
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.positions = PositionalEncoding(config)
+        self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(config.num_layers))
+        if config.has_final_norm:
+            self.norm = make_norm(config)
+
+    def forward(
+        self,
+        x: Vectors,
+        positions: Tensor,  # [batch, length]
+        mask: Tensor,  # [batch, length, length]
+    ) -> Vectors:
+        x = self.positions(x, positions)
+        for layer in self.layers:
+            x = layer(x, mask)
+        return self.norm(x) if self.config.has_final_norm else x
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.positions = PositionalEncoding(config)
+        self.layers: Any = nn.ModuleList(DecoderLayer(config) for _ in range(config.decoder_layers))
+        if config.has_final_norm:
+            self.norm = make_norm(config)
+
+    def project(self, memory: Vectors) -> list[KeyValues]:
+        """Each layer's keys and values for the encoder's output."""
+        return [layer.cross_attention.project(memory) for layer in self.layers]
+
+    def forward(
+        self,
+        x: Vectors,
+        positions: Tensor,  # [batch, length]
+        sources: Sequence[KeyValues],
+        self_mask: Tensor,  # [batch, length, length]
+        cross_mask: Tensor,  # [batch, length, source]
+    ) -> Vectors:
+        x = self.positions(x, positions)
+        for layer, source in zip(self.layers, sources, strict=True):
+            x = layer(x, source, self_mask, cross_mask)
+        return self.norm(x) if self.config.has_final_norm else x
