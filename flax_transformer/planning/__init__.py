@@ -1,0 +1,1 @@
+"""What a training run costs, as plain arithmetic: nothing here imports JAX."""
