@@ -87,10 +87,8 @@ def test_the_english_is_well_formed(pairs):
 
 
 def test_time_and_place_come_before_the_chinese_verb(pairs):
-    for _, zh in matching(
-        pairs, r"bought (an?|two) .* at the market yesterday\.|ate .* park today"
-    ):
-        assert re.search("昨天在市场买了|今天在公园吃了", zh)
+    for _, zh in matching(pairs, r" at home yesterday\.$"):
+        assert re.search("昨天在家.了", zh)
     for _, zh in matching(pairs, r"\bwill .* tomorrow\.$"):
         assert re.search("明天不?会", zh)
 
