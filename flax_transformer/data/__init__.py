@@ -1,0 +1,1 @@
+"""Text in, NumPy batches out: readers, the tokenizer, caches and packing. Nothing here uses JAX."""

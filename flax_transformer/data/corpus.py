@@ -1,0 +1,255 @@
+"""A corpus: the pairs of one or more sources, filtered, with a part held out for validation."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Int, UInt
+
+from flax_transformer.config import DataConfig
+from flax_transformer.data.sources import builtin_name, open_source
+from flax_transformer.data.store import BLOCK, Store, sentence_hash
+from flax_transformer.data.summary import (
+    DUPLICATE,
+    FIRST_PLACES,
+    LOPSIDED,
+    Dropped,
+    Pair,
+    Summary,
+    excerpt,
+)
+from flax_transformer.errors import InputError
+from flax_transformer.messages import warn
+
+Positions = Int[np.ndarray, " count"]
+Hashes = UInt[np.ndarray, "pairs 2"]
+
+VALID_SHARE = 0.05
+MOST_VALID = 1000
+POOL = 100_000  # validation pairs are sought among this many, which bounds the memory
+
+
+class Corpus:
+    """Pairs on disk. A pair's position is its place among those kept, from 0."""
+
+    def __init__(
+        self,
+        stores: Sequence[Store],
+        summary: Summary,
+        keep: Bool[np.ndarray, " stored"],
+        builtins: Sequence[str] = (),
+    ) -> None:
+        self._stores = stores
+        self._keep = keep
+        self.summary = summary
+        self.builtins = builtins  # their names, if the corpus is made of built-in ones alone
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self._keep))
+
+    def __iter__(self) -> Iterator[Pair]:
+        for store, records in self._blocks():
+            yield from store.pairs(records)
+
+    def sample(self, count: int) -> list[Pair]:
+        """At most `count` pairs, in order and spread over the corpus; always the same ones."""
+        return self.take(_spread(len(self), count))
+
+    def take(self, positions: Positions) -> list[Pair]:
+        """The pairs at these rising positions."""
+        return [pair for store, records in self._at(positions) for pair in store.pairs(records)]
+
+    def as_dropped(self, count: int, positions: Positions) -> Dropped:
+        """An account of `count` dropped pairs, the first of which stand at `positions`."""
+        found = self._at(positions[:FIRST_PLACES])
+        return Dropped(count, tuple(p for store, at in found for p in store.places(at["number"])))
+
+    def without(self, positions: Positions, reason: str | None = None) -> "Corpus":
+        """The other pairs. Given a reason, the summary counts these as dropped."""
+        remaining = np.ones(len(self), bool)
+        remaining[positions] = False
+        keep = self._keep.copy()
+        keep[self._keep] = remaining
+        summary = self.summary
+        if reason:
+            summary = summary.dropping(reason, self.as_dropped(len(positions), positions))
+        return Corpus(self._stores, summary, keep, self.builtins)
+
+    def column(self, name: str) -> Iterator[np.ndarray]:
+        """One field of every pair's record, a block at a time."""
+        return (records[name] for _, records in self._blocks())
+
+    def hashes_at(self, positions: Positions) -> Hashes:
+        return np.concatenate([records["hashes"] for _, records in self._at(positions)])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Depends on the pairs and their order, and on nothing else."""
+        digest = hashlib.sha256()
+        for hashes in self.column("hashes"):
+            digest.update(hashes.tobytes())
+        return digest.hexdigest()
+
+    @cached_property
+    def text_bytes(self) -> int:
+        return sum(int(sizes.sum()) for sizes in self.column("sizes"))
+
+    def _blocks(self) -> Iterator[tuple[Store, np.ndarray]]:
+        stored = 0
+        for store in self._stores:
+            for start in range(0, len(store), BLOCK):
+                records = store.records(start, BLOCK)
+                yield store, records[self._keep[stored : stored + len(records)]]
+                stored += len(records)
+
+    def _at(self, positions: Positions) -> Iterator[tuple[Store, np.ndarray]]:
+        start = 0
+        for store, records in self._blocks():
+            low, high = np.searchsorted(positions, [start, start + len(records)])
+            if high > low:
+                yield store, records[positions[low:high] - start]
+            if high == len(positions):
+                return
+            start += len(records)
+
+
+def open_corpus(
+    sources: Sequence[str | Path | Iterable], config: DataConfig, held_out: bool = False
+) -> Corpus:
+    """Read each source into the cache, unless it is there, and apply the filters asked for.
+
+    With `held_out`, a built-in corpus gives the pairs that training never sees.
+    """
+    if not sources:
+        raise InputError("no corpus was given; name one with --data")
+    stores = [open_source(source, config, held_out) for source in sources]
+    drops: dict[str, Dropped] = {}
+    for store in stores:
+        for reason, dropped in store.drops.items():
+            drops[reason] = drops.get(reason, Dropped()) + dropped
+    kept = sum(map(len, stores))
+    layouts = tuple(store.layout for store in stores)
+    summary = Summary(layouts, sum(store.read for store in stores), kept, drops)
+    names = [name for name in map(builtin_name, sources) if name]
+    corpus = Corpus(
+        stores, summary, np.ones(kept, bool), names if len(names) == len(stores) else ()
+    )
+    if config.max_length_ratio and len(corpus):
+        corpus = corpus.without(_lopsided(corpus, config.max_length_ratio), LOPSIDED)
+    if config.drop_duplicates and len(corpus):
+        corpus = corpus.without(_duplicates(corpus), DUPLICATE)
+    for store in stores:
+        if not len(store):
+            raise _no_pairs(store.layout.name, corpus.summary)
+    if not len(corpus):
+        raise _no_pairs("after filtering, the corpus", corpus.summary)
+    return corpus
+
+
+def _no_pairs(name: str, summary: Summary) -> InputError:
+    advice = f"{name} holds no usable pairs; check the file, --columns and the filters"
+    return InputError("\n".join([advice, *summary.lines()]))
+
+
+def _lopsided(corpus: Corpus, ratio: float) -> Positions:
+    """Lengths are UTF-8 bytes: unlike words or characters, they are alike across scripts."""
+    return _positions(sizes.max(1) > ratio * sizes.min(1) for sizes in corpus.column("sizes"))
+
+
+def _duplicates(corpus: Corpus) -> Positions:
+    hashes = np.concatenate(list(corpus.column("hashes")))
+    order = np.lexsort(hashes.T)  # stable, so the first of equal pairs stays first
+    repeats = (hashes[order[1:]] == hashes[order[:-1]]).all(axis=1)
+    return np.sort(order[1:][repeats])
+
+
+def split_validation(corpus: Corpus, valid: Corpus | None) -> tuple[Corpus, list[Pair]]:
+    """The pairs to train on, and those to validate on (none, if none can be spared)."""
+    if valid is not None:
+        pairs = list(valid)
+        _warn_of_overlap(corpus, pairs)
+        return corpus, pairs
+    if corpus.builtins:
+        names = [f"builtin:{name}" for name in dict.fromkeys(corpus.builtins)]
+        return corpus, list(open_corpus(names, DataConfig(), held_out=True))
+    held = _separable(corpus, min(MOST_VALID, max(1, int(VALID_SHARE * len(corpus)))))
+    if not len(held):
+        warn("no pair can be held out without sharing a sentence with training; give --valid")
+    return corpus.without(held), corpus.take(held)
+
+
+def _warn_of_overlap(corpus: Corpus, pairs: list[Pair]) -> None:
+    wanted = np.array([[sentence_hash(side.encode()) for side in pair] for pair in pairs], "u8")
+    known = np.unique(wanted)
+    seen = [hashes[_among(hashes, known)] for hashes in corpus.column("hashes")]
+    shared = np.isin(wanted, np.concatenate(seen))
+    if shared.any():
+        row, side = np.argwhere(shared)[0]
+        warn(
+            f"{shared.any(axis=1).sum():,} of {len(pairs):,} validation pairs have a sentence that "
+            f"also occurs in training, such as {excerpt(pairs[row][side])}; "
+            "this overlap makes validation scores too high"
+        )
+
+
+def _separable(corpus: Corpus, count: int) -> Positions:
+    """About `count` pairs that share no sentence, on either side, with all the others.
+
+    Pairs that share a sentence are linked, and a linked group is held out whole or not at all.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    pool = _pool(corpus)
+    sentences, ends, uses = np.unique(
+        corpus.hashes_at(pool), return_inverse=True, return_counts=True
+    )
+    ends = ends.reshape(-1, 2)
+    links = coo_array((np.ones(len(ends), bool), tuple(ends.T)), shape=(len(sentences),) * 2)
+    _, group_of_sentence = connected_components(links, directed=False)
+    group_of_pair = group_of_sentence[ends[:, 0]]
+    sizes = np.bincount(group_of_pair)
+    for hashes in corpus.column("hashes"):
+        np.subtract.at(uses, np.searchsorted(sentences, hashes[_among(hashes, sentences)]), 1)
+    closed = np.setdiff1d(group_of_pair, group_of_sentence[uses < 0])
+    if not len(closed):
+        return pool[:0]
+    # Groups are numbered by their lowest hash, which puts big ones first; so shuffle them.
+    closed = np.random.RandomState(0).permutation(closed)
+    room = min(max(count, sizes[closed].min()), len(corpus) // 2, MOST_VALID)
+    chosen = []
+    for group, size in zip(closed.tolist(), sizes[closed].tolist(), strict=True):
+        if size <= room:
+            chosen.append(group)
+            room -= size
+    return pool[np.isin(group_of_pair, chosen)]
+
+
+def _pool(corpus: Corpus) -> Positions:
+    """A small corpus whole. Of a large one, a sample and the pairs linked to it."""
+    if len(corpus) <= POOL:
+        return np.arange(len(corpus))
+    pool = _spread(len(corpus), POOL // 20)
+    for _ in range(2):
+        known = np.unique(corpus.hashes_at(pool))
+        linked = _positions(_among(each, known).any(axis=1) for each in corpus.column("hashes"))
+        pool = np.union1d(pool, linked[:POOL])
+    return pool
+
+
+def _among(hashes: Hashes, known: UInt[np.ndarray, " sorted"]) -> Bool[np.ndarray, "pairs 2"]:
+    return known[np.searchsorted(known, hashes).clip(max=len(known) - 1)] == hashes
+
+
+def _positions(masks: Iterable[Bool[np.ndarray, " block"]]) -> Positions:
+    return np.flatnonzero(np.concatenate(list(masks)))
+
+
+def _spread(total: int, count: int) -> Positions:
+    """One position from each of `count` equal stretches: even, yet in step with no pattern."""
+    if count >= total:
+        return np.arange(total)
+    edges = np.arange(count + 1) * total // max(count, 1)
+    return np.random.RandomState(0).randint(edges[:-1], edges[1:])
