@@ -49,7 +49,8 @@ class PositionalEncoding(nn.Module):
         if config.scale_embeddings:
             x = x * math.sqrt(config.embed_dim)
         if config.positions == "learned":
-            x = x + self.table(positions).astype(x.dtype)
+            # Padding at the end of a packed row can count past the table.
+            x = x + self.table(jnp.minimum(positions, config.max_length - 1)).astype(x.dtype)
         else:
             table = sinusoids(max(config.max_length, x.shape[1]), config.embed_dim)
             x = x + jnp.asarray(table, x.dtype)[positions]

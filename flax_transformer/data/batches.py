@@ -1,0 +1,141 @@
+"""Training batches: packed by default, or padded as the tutorial's recipe has them.
+
+An epoch's batches follow from the seed and its number alone, so a `Position` is enough to resume.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flax_transformer.config import ModelConfig, TrainConfig
+from flax_transformer.data.packing import WINDOW, Lengths, Shape, choose_shape, pack
+from flax_transformer.data.tokens import TokenizedPairs
+
+
+class Batch(NamedTuple):
+    """int32 arrays of [rows, width]. Segments number a row's sentences from 1; 0 is padding."""
+
+    src: Any
+    tgt: Any  # the decoder's input: the start token, then the labels but the last
+    labels: Any
+    src_segments: Any
+    tgt_segments: Any
+
+    def count_pairs(self) -> int:
+        return int(self.src_segments.max(1).sum())
+
+    def count_tokens(self) -> int:
+        return int(np.count_nonzero(self.src_segments) + np.count_nonzero(self.tgt_segments))
+
+
+class Layout(NamedTuple):
+    """Which pairs go in each row of a batch."""
+
+    rows: Sequence[Sequence[int]]
+    shape: Shape
+
+
+class Position(NamedTuple):
+    """The next batch to read."""
+
+    epoch: int = 0
+    batch: int = 0
+
+
+def fill_batch(pairs: TokenizedPairs, layout: Layout, config: ModelConfig) -> Batch:
+    rows, source_width, target_width = layout.shape
+    src = np.full((rows, source_width), config.pad_id, np.int32)
+    tgt = np.full((rows, target_width), config.pad_id, np.int32)
+    batch = Batch(src, tgt, tgt.copy(), np.zeros_like(src), np.zeros_like(tgt))
+    for row, indices in enumerate(layout.rows):
+        s = t = 0
+        for segment, index in enumerate(indices, 1):
+            source, labels = pairs[index]
+            s_end, t_end = s + len(source), t + len(labels)
+            src[row, s:s_end], batch.src_segments[row, s:s_end] = source, segment
+            batch.labels[row, t:t_end], batch.tgt_segments[row, t:t_end] = labels, segment
+            tgt[row, t], tgt[row, t + 1 : t_end] = config.start_id, labels[:-1]
+            s, t = s_end, t_end
+    return batch
+
+
+class PackedBatches:
+    """Several pairs to a row, in one shape. A few very long pairs get a second, wider shape."""
+
+    def __init__(self, lengths: Lengths, batch_tokens: int, seed: int, row_multiple: int = 1):
+        self.lengths, self.seed = lengths, seed
+        self.groups = [
+            (members, choose_shape(lengths[members], batch_tokens, row_multiple))
+            for members in _separate_outliers(lengths, batch_tokens)
+        ]
+        self.shapes = [shape for _, shape in self.groups]
+
+    def epoch(self, number: int) -> Iterator[Layout]:
+        groups = (self._group_epoch(group, number) for group in range(len(self.groups)))
+        return (layout for _, layout in heapq.merge(*groups, key=lambda item: item[0]))
+
+    def _group_epoch(self, group: int, number: int) -> Iterator[tuple[float, Layout]]:
+        """Each batch with the share of the group before it, which interleaves the groups."""
+        members, shape = self.groups[group]
+        rows = self._rows(members, shape, np.random.default_rng([self.seed, number, group]))
+        done = 0
+        while batch := list(itertools.islice(rows, shape.rows)):
+            yield done / len(members), Layout(batch, shape)
+            done += sum(map(len, batch))
+
+    def _rows(self, members: np.ndarray, shape: Shape, rng: np.random.Generator) -> Iterator[list]:
+        for window in np.array_split(rng.permutation(members), max(len(members) // WINDOW, 1)):
+            rows = pack(self.lengths[window], shape.source, shape.target)
+            yield from (window[rows[i]].tolist() for i in rng.permutation(len(rows)))
+
+
+class PaddedBatches:
+    """Random pairs, one to a row, padded to the longest and then up to one of a few widths."""
+
+    def __init__(self, lengths: Lengths, batch_pairs: int, seed: int):
+        self.lengths, self.seed = lengths, seed
+        self.rows = min(batch_pairs, len(lengths))
+        self.steps_per_epoch = math.ceil(len(lengths) / self.rows)
+        self.shapes = [self._shape(lengths)]  # the widest
+
+    def epoch(self, number: int) -> Iterator[Layout]:
+        order = np.random.default_rng([self.seed, number]).permutation(len(self.lengths))
+        for start in range(0, len(order), self.rows):
+            chosen = order[start : start + self.rows]
+            yield Layout(chosen[:, None].tolist(), self._shape(self.lengths[chosen]))
+
+    def _shape(self, lengths: Lengths) -> Shape:
+        widths = (base << doublings for doublings in itertools.count() for base in (16, 24))
+        width = next(width for width in widths if width >= lengths.max())
+        return Shape(self.rows, width, width)
+
+
+Batches = PackedBatches | PaddedBatches
+
+
+def make_batches(lengths: Lengths, config: TrainConfig) -> Batches:
+    if config.batch_pairs:
+        return PaddedBatches(lengths, config.batch_pairs, config.seed)
+    return PackedBatches(lengths, config.batch_tokens, config.seed, config.accumulate)
+
+
+def read_from(batches: Batches, start: Position) -> Iterator[tuple[Layout, Position]]:
+    """Epoch after epoch, each batch with the position after it."""
+    for epoch in itertools.count(start.epoch):
+        skip = start.batch if epoch == start.epoch else 0
+        for index, layout in itertools.islice(enumerate(batches.epoch(epoch), 1), skip, None):
+            yield layout, Position(epoch, index)
+
+
+def _separate_outliers(lengths: Lengths, batch_tokens: int) -> list[np.ndarray]:
+    """Indices of all pairs, or of the usual ones and of those that would double the rows' width."""
+    size = (lengths / lengths.mean(0).astype(np.float32)).max(1)
+    usual = max(np.quantile(size, 0.99), 3.5)
+    # Each group ends its epoch on a part-filled batch, which a small corpus cannot afford.
+    if size.max() <= 2 * usual or lengths.sum() < 30 * batch_tokens:
+        return [np.arange(len(lengths))]
+    return [np.flatnonzero(size <= usual), np.flatnonzero(size > usual)]

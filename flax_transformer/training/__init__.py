@@ -1,0 +1,1 @@
+"""The loss, the optimizer, the compiled step and the loop around it."""

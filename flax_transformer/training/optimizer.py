@@ -1,0 +1,27 @@
+"""Clipping and AdamW, with PyTorch's conventions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Float
+
+from flax_transformer.config import TrainConfig
+
+Params = dict[str, Any]
+
+
+def adamw(rate: Float[ArrayLike, ""], config: TrainConfig) -> optax.GradientTransformation:
+    """Its state does not depend on `rate`, so each step can make one with that step's rate."""
+    return optax.adamw(
+        rate, config.beta1, config.beta2, config.adam_eps, weight_decay=config.weight_decay
+    )
+
+
+def clip_gradients(gradients: Params, limit: float) -> tuple[Params, Float[Array, ""]]:
+    """Scale by limit / max(norm, limit); a limit of 0 means none. Also returns the norm before."""
+    norm = optax.tree.norm(gradients)
+    if limit:
+        gradients = jax.tree.map(lambda g: g * (limit / jnp.maximum(norm, limit)), gradients)
+    return gradients, norm

@@ -1,0 +1,101 @@
+"""One optimizer step, as a pure function that compiles to a single program."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
+
+from flax_transformer.config import TrainConfig
+from flax_transformer.data.batches import Batch
+from flax_transformer.model import Transformer
+from flax_transformer.training.loss import summed_loss
+from flax_transformer.training.optimizer import Params, adamw, clip_gradients
+from flax_transformer.training.schedule import learning_rate
+
+
+class TrainState(NamedTuple):
+    params: Params
+    opt_state: optax.OptState
+    step: Int[Array, ""]
+    dropout_key: UInt32[Array, "2"]  # folded with the step, so a resumed run draws the same masks
+
+
+class StepMetrics(NamedTuple):
+    loss: Float[Array, ""]
+    lr: Float[Array, ""]
+    grad_norm: Float[Array, ""]
+
+
+def init_params(model: Transformer, seed: int) -> Params:
+    ids = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+    return model.lazy_init(jax.random.key(seed), ids, ids)["params"]
+
+
+def init_state(params: Params, config: TrainConfig) -> TrainState:
+    """A state that owns a copy of `params`, since each step gives up its input's buffers."""
+    key = np.random.SeedSequence(config.seed).generate_state(2)
+    params = jax.tree.map(jnp.array, params)
+    return TrainState(params, adamw(0.0, config).init(params), jnp.int32(0), jnp.asarray(key))
+
+
+def batch_loss(
+    model: Transformer,
+    params: Params,
+    batch: Batch,
+    smoothing: float,
+    dropout_key: PRNGKeyArray | None = None,
+) -> Float[Array, ""]:
+    """The loss summed over the batch's real target tokens. Dropout is on if given a key."""
+    train = dropout_key is not None
+    bound = model.bind({"params": params}, rngs={"dropout": dropout_key} if train else None)
+    x = bound.features(batch.src, batch.tgt, train, batch.src_segments, batch.tgt_segments)
+    return summed_loss(x, *bound.output_weights(), batch.labels, batch.tgt_segments > 0, smoothing)
+
+
+def loss_and_gradients(
+    model: Transformer, config: TrainConfig, params: Params, batch: Batch, key: PRNGKeyArray
+) -> tuple[Float[Array, ""], Params]:
+    """The mean over tokens. Parts are summed first, so how the batch is cut changes nothing."""
+    tokens = jnp.maximum(jnp.sum(batch.tgt_segments > 0), 1)
+
+    @jax.value_and_grad
+    def share(params: Params, part: Batch, key: PRNGKeyArray) -> Array:
+        return batch_loss(model, params, part, config.label_smoothing, key) / tokens
+
+    if config.accumulate == 1:
+        return share(params, batch, key)
+
+    def add_part(totals: tuple, part: tuple[Batch, PRNGKeyArray]) -> tuple[tuple, None]:
+        return jax.tree.map(jnp.add, totals, share(params, *part)), None
+
+    def cut(rows: Array) -> Array:
+        rows = jnp.pad(rows, [(0, -len(rows) % config.accumulate), (0, 0)])
+        return rows.reshape(-1, config.accumulate, rows.shape[1]).swapaxes(0, 1)
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(share, params, batch, key))
+    parts = jax.tree.map(cut, batch), jax.random.split(key, config.accumulate)
+    return jax.lax.scan(add_part, zeros, parts)[0]
+
+
+@partial(jax.jit, static_argnames=("model", "config"), donate_argnames="state")
+def train_step(
+    model: Transformer,
+    config: TrainConfig,
+    state: TrainState,
+    batch: Batch,
+    progress: Float[ArrayLike, ""],
+) -> tuple[TrainState, StepMetrics]:
+    """`progress`, from 0 to 1, is an argument so that steps, epochs or a clock can drive it."""
+    key = jax.random.wrap_key_data(state.dropout_key, impl="threefry2x32")
+    key = jax.random.fold_in(key, state.step)
+    loss, gradients = loss_and_gradients(model, config, state.params, batch, key)
+    gradients, norm = clip_gradients(gradients, config.clip_norm)
+    rate = learning_rate(progress, config).astype(loss.dtype)
+    updates, opt_state = adamw(rate, config).update(gradients, state.opt_state, state.params)
+    params = optax.apply_updates(state.params, updates)
+    state = state._replace(params=params, opt_state=opt_state, step=state.step + 1)
+    return state, StepMetrics(loss, rate, norm)

@@ -1,0 +1,27 @@
+import pytest
+
+import flax_transformer as ft
+from flax_transformer.data.builtin import builtin_pairs
+
+TINY = dict(embed_dim=32, num_layers=1, num_heads=2, vocab_size=500, batch_tokens=512)
+
+
+@pytest.fixture(scope="session")
+def tiny_settings():
+    return dict(TINY)
+
+
+@pytest.fixture(scope="session")
+def tiny_corpus(tmp_path_factory):
+    """400 synthetic English-Chinese pairs, as a TSV file."""
+    path = tmp_path_factory.mktemp("corpus") / "pairs.tsv"
+    pairs = builtin_pairs("en-zh", held_out=True)[:400]
+    path.write_text("".join(f"{source}\t{target}\n" for source, target in pairs), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory, tiny_corpus):
+    """A briefly trained run. Copy it before changing it."""
+    out = tmp_path_factory.mktemp("runs") / "tiny"
+    return ft.train(data=tiny_corpus, out=out, steps=200, eval_every=100, lr=1e-2, **TINY)
