@@ -1,0 +1,116 @@
+"""The curves of one or more training runs: loss, BLEU, learning rate and speed."""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from jaxtyping import Float, Int
+
+from flax_transformer.plots.style import COLOURS, MUTED, caption, literal, menu, new_figure
+
+Rows = Sequence[Mapping[str, Any]]
+Series = Float[np.ndarray, " rows"]
+
+MOST_POINTS = 500
+MOST_SPEEDS = 60  # single steps are too noisy to time
+CLOCKS = {"Steps": ("step", 1), "Minutes": ("seconds", 60), "Tokens": ("tokens", 1)}
+PANELS = (  # the title, and where its axes lie
+    ("<b>Loss</b>  line: training, dots: validation", (0, 0.46), (0.59, 1)),
+    ("<b>BLEU</b>  on validation pairs", (0.54, 1), (0.59, 1)),
+    ("<b>Learning rate</b>", (0, 0.46), (0, 0.41)),
+    ("<b>Speed</b>  tokens a second", (0.54, 1), (0, 0.41)),
+)
+
+
+def training_figure(runs: Mapping[str, Rows]) -> go.Figure:
+    """Overlay the runs, each given by its name and the rows of its `metrics.jsonl`.
+
+    A long run's training loss is averaged over windows of steps.
+    """
+    traces, places, drawn = [], [], set()
+    for (name, rows), colour in zip(runs.items(), cycle(COLOURS)):
+        for number, (panel, what, at, values, mode) in enumerate(_curves(rows)):
+            drawn.add(panel)
+            chosen = [rows[i] for i in at]
+            places.append({c: column(chosen, key) / unit for c, (key, unit) in CLOCKS.items()})
+            traces.append(
+                go.Scatter(
+                    x=places[-1]["Steps"].tolist(),
+                    y=values.tolist(),
+                    xaxis=f"x{panel}",
+                    yaxis=f"y{panel}",
+                    name=literal(name),
+                    legendgroup=str(len(traces) - number),
+                    showlegend=number == 0,
+                    mode=mode if len(at) > 1 else "markers",
+                    line={"color": colour, "width": 1.5},
+                    marker={"color": colour, "size": 8, "line": {"color": "white", "width": 1}},
+                    hovertemplate=f"{what}: %{{y:,.4~r}} at %{{x}}<extra>{literal(name)}</extra>",
+                )
+            )
+
+    axes: dict[str, dict[str, Any]] = {}
+    notes = []
+    for panel, (title, across, up) in enumerate(PANELS, 1):
+        axes[f"xaxis{panel}"] = {"domain": across, "anchor": f"y{panel}", "title": "Steps"}
+        axes[f"yaxis{panel}"] = {"domain": up, "anchor": f"x{panel}", "rangemode": "tozero"}
+        notes.append(caption(title, across[0], up[1], yshift=4))
+        if panel not in drawn:
+            notes.append(caption("Nothing yet", across[0], up[1], yshift=-40, font_color=MUTED))
+    axes["yaxis3"]["exponentformat"] = "none"
+
+    buttons = []
+    for clock in CLOCKS:
+        changes: dict[str, Any] = {}
+        for axis in ("xaxis", "xaxis2", "xaxis3", "xaxis4"):
+            changes |= {f"{axis}.title.text": clock, f"{axis}.autorange": True}
+        moved = {"x": [place[clock].round(4).tolist() for place in places]}
+        buttons.append({"label": clock, "method": "update", "args": [moved, changes]})
+    return new_figure(
+        traces,
+        height=740,
+        margin={"t": 90},
+        annotations=notes,
+        showlegend=len(runs) > 1,
+        legend={"orientation": "h", "x": 0, "y": -0.1, "yanchor": "top"},
+        updatemenus=[menu(buttons, type="buttons", direction="right", pad={"b": 40})],
+        **axes,
+    )
+
+
+def column(rows: Rows, key: str) -> Series:
+    """One value of each row; NaN where it is missing or not finite."""
+    values = np.array([row.get(key) for row in rows], dtype=float)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _curves(rows: Rows) -> list[tuple[int, str, Int[np.ndarray, " points"], Series, str]]:
+    """For each curve that has points: its panel, its name, its rows, its values and its mode."""
+    loss = column(rows, "loss")
+    trained = np.flatnonzero(np.isfinite(loss))
+    windows = np.array_split(trained, min(len(trained), MOST_POINTS)) if len(trained) else []
+    middles = np.array([window[len(window) // 2] for window in windows], dtype=int)
+    curves = [(1, "training loss", middles, np.array([loss[w].mean() for w in windows]), "lines")]
+
+    for panel, key, what, mode in (
+        (1, "valid_loss", "validation loss", "markers"),
+        (2, "bleu", "BLEU", "lines+markers"),
+        (3, "lr", "learning rate", "lines"),
+    ):
+        values = column(rows, key)
+        at = spread(np.flatnonzero(np.isfinite(values)), MOST_POINTS)
+        curves.append((panel, what, at, values[at], mode))
+
+    edges = spread(np.arange(len(rows)), MOST_SPEEDS + 1)
+    timed = [rows[i] for i in edges]
+    tokens, seconds = np.diff(column(timed, "tokens")), np.diff(column(timed, "seconds"))
+    known = seconds > 0
+    curves.append((4, "tokens a second", edges[1:][known], tokens[known] / seconds[known], "lines"))
+    return [curve for curve in curves if len(curve[2])]
+
+
+def spread(indices: Int[np.ndarray, " all"], most: int) -> Int[np.ndarray, " some"]:
+    """At most `most` of `indices`, evenly spaced, with the first and the last."""
+    return indices[np.linspace(0, len(indices) - 1, min(most, len(indices))).round().astype(int)]

@@ -1,0 +1,108 @@
+"""One HTML file that holds its figures and Plotly itself, so it opens with no network."""
+
+import html
+import os
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+from pathlib import Path
+
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from flax_transformer.errors import InputError
+
+_CONFIG = {
+    "responsive": True,
+    "displaylogo": False,
+    "showSendToCloud": False,
+    "modeBarButtonsToRemove": ["select2d", "lasso2d"],
+}
+
+
+class Html(str):
+    """Markup. Any other string on a page is text, and is escaped."""
+
+
+Block = str | go.Figure
+
+
+def tag(name: str, *children: object, **attributes: str) -> Html:
+    """An element. Write the attribute `class` as `class_`."""
+    opening = "".join(f' {key.rstrip("_")}="{html.escape(v)}"' for key, v in attributes.items())
+    return Html(f"<{name}{opening}>{''.join(map(_markup, children))}</{name}>")
+
+
+def heading(text: str) -> Html:
+    return tag("h2", text)
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]], kind: str = "") -> Html:
+    """A table. The `kind` "numbers" aligns all but its first column to the right."""
+    head = tag("tr", *(tag("th", cell) for cell in header)) if header else ""
+    body = (tag("tr", *(tag("td", cell, dir="auto") for cell in row)) for row in rows)
+    return tag("div", tag("table", head, *body, class_=kind), class_="scroll")
+
+
+def write_page(path: str | Path, title: str, blocks: Iterable[Block]) -> Path:
+    """Write `blocks` in order: a string as a paragraph, `Html` as it is, a figure drawn.
+
+    The figures' elements have the ids figure-1, figure-2 and so on.
+    """
+    path = check_destination(path)
+    body, figures = [tag("h1", title)], 0
+    for block in blocks:
+        if isinstance(block, go.Figure):
+            figures += 1
+            body.append(_figure(block, f"figure-{figures}"))
+        else:
+            body.append(block if isinstance(block, Html) else tag("p", block))
+    head = [
+        Html('<meta charset="utf-8">'),
+        Html('<meta name="viewport" content="width=device-width, initial-scale=1">'),
+        Html('<link rel="icon" href="data:,">'),
+        tag("title", title),
+        tag("style", asset("page.css")),
+        tag("script", Html(get_plotlyjs())) if figures else "",
+    ]
+    page = tag("html", tag("head", *head), tag("body", tag("main", *body)), lang="en")
+
+    # Renamed into place, so that a reader never sees half a page.
+    partial = path.with_name(f".{os.getpid()}.partial.html")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(f"<!DOCTYPE html>\n{page}\n", encoding="utf-8", errors="replace")
+        partial.replace(path)
+    except OSError as error:
+        if os.path.exists(partial):  # noqa: PTH110  (Path.exists may raise the same error)
+            partial.unlink()
+        raise InputError(f"cannot write {path}: {error.strerror}; choose another --out") from error
+    return path
+
+
+def check_destination(path: str | Path) -> Path:
+    """A page may replace an older page, and nothing else."""
+    path = Path(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give --out a file, such as {path / 'page.html'}")
+    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path} exists and is not a page; give --out a name that ends in .html")
+    return path
+
+
+def asset(name: str) -> Html:
+    return Html(files("flax_transformer.plots").joinpath(name).read_text(encoding="utf-8"))
+
+
+def _figure(figure: go.Figure, name: str) -> Html:
+    drawn = figure.to_html(
+        config=_CONFIG,
+        include_plotlyjs=False,
+        full_html=False,
+        div_id=name,
+        default_height=f"{figure.layout.height or 450}px",
+    )
+    return tag("figure", Html(drawn))
+
+
+def _markup(child: object) -> str:
+    return child if isinstance(child, Html) else html.escape(str(child))

@@ -1,0 +1,128 @@
+"""The page for one or more runs: a summary, the curves, sample translations and the settings."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flax_transformer.plots.curves import Rows, Series, column, spread, training_figure
+from flax_transformer.plots.page import Block, Html, heading, table, tag, write_page
+
+MOST_VERSIONS = 24  # of one sample's translation
+ABSENT = "–"
+
+
+class RunHistory(NamedTuple):
+    name: str
+    settings: Mapping[str, Any]
+    metrics: Rows
+
+
+def report_page(runs: Sequence[RunHistory], path: str | Path) -> Path:
+    runs = _named_apart(runs)
+    blocks: list[Block] = [_summary(runs)]
+    if any(run.metrics for run in runs):
+        blocks.append(training_figure({run.name: run.metrics for run in runs}))
+    else:
+        blocks.append("No training steps are recorded: the run was imported, or has just begun.")
+    if samples := _samples(runs):
+        blocks += [
+            heading("Sample translations"),
+            "Validation sentences, at the evaluations that changed them. What is new is marked.",
+            *samples,
+        ]
+    blocks += [heading("Settings"), *_settings(runs)]
+    title = f"Training report: {runs[0].name}" if len(runs) == 1 else f"{len(runs)} training runs"
+    return write_page(path, title, blocks)
+
+
+def _named_apart(runs: Sequence[RunHistory]) -> list[RunHistory]:
+    counts = Counter(run.name for run in runs)
+    return [
+        run._replace(name=f"{run.name} ({number})") if counts[run.name] > 1 else run
+        for number, run in enumerate(runs, 1)
+    ]
+
+
+def _summary(runs: Sequence[RunHistory]) -> Html:
+    def show(values: Series, pick: Callable[[Series], Any], form: str) -> str:
+        known = values[np.isfinite(values)]
+        return format(pick(known), form) if len(known) else ABSENT
+
+    rows = []
+    for name, _, metrics in runs:
+        last = metrics[-1:]
+        validated = [row for row in metrics if "valid_loss" in row or "bleu" in row]
+        rows.append(
+            [
+                name,
+                show(column(last, "step"), np.max, ",.0f"),
+                show(column(last, "seconds") / 60, np.max, ",.1f"),
+                show(column(last, "pairs"), np.max, ",.0f"),
+                show(column(last, "tokens"), np.max, ",.0f"),
+                show(column(last, "loss"), np.max, ".3f"),
+                show(column(validated, "valid_loss"), np.min, ".3f"),
+                show(column(validated, "bleu"), np.max, ".1f"),
+            ]
+        )
+    header = ["Run", "Steps", "Minutes", "Pairs seen", "Tokens seen", "Last loss"]
+    return table([*header, "Best validation loss", "Best BLEU"], rows, "numbers")
+
+
+def _samples(runs: Sequence[RunHistory]) -> list[Html]:
+    blocks = []
+    for run in runs:
+        versions: dict[tuple[str, str], list[tuple[int, str]]] = {}
+        for row in run.metrics:
+            for sample in row.get("samples") or ():
+                seen = versions.setdefault((sample["source"], sample["reference"]), [])
+                if not seen or seen[-1][1] != sample["translation"]:
+                    seen.append((row["step"], sample["translation"]))
+        if versions:
+            cards = (_card(*pair, seen) for pair, seen in versions.items())
+            blocks += [tag("h3", run.name)] if len(runs) > 1 else []
+            blocks.append(tag("div", *cards, class_="cards"))
+    return blocks
+
+
+def _card(source: str, reference: str, versions: Sequence[tuple[int, str]]) -> Html:
+    shown = [versions[i] for i in spread(np.arange(len(versions)), MOST_VERSIONS)]
+    rows: list[list[str]] = [["source", tag("b", source)]]
+    for (step, text), (_, before) in zip(shown, [shown[0], *shown], strict=False):
+        rows.append([f"step {step:,}", _mark_changes(before, text) if text else tag("i", "empty")])
+    return table((), [*rows, ["reference", tag("b", reference)]], "sentences")
+
+
+def _mark_changes(before: str, after: str) -> Html:
+    # Chinese and Japanese are compared character by character, and spaced scripts by word.
+    old, new = (re.findall(r"[^\s\u2e80-\uffef]+|.", text, re.S) for text in (before, after))
+    parts = []
+    for change, _, _, start, end in SequenceMatcher(None, old, new).get_opcodes():
+        if text := "".join(new[start:end]):
+            parts.append(text if change == "equal" else tag("mark", text))
+    return tag("span", *parts)
+
+
+def _settings(runs: Sequence[RunHistory]) -> list[Html]:
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    rows = [[name, *(_setting(run.settings.get(name)) for run in runs)] for name in names]
+    differing = [row for row in rows if len(set(row[1:])) > 1]
+    shared = [row[:2] for row in rows if row not in differing and row[1] != ABSENT]
+    half = (len(shared) + 1) // 2
+    common = tag("div", table((), shared[:half]), table((), shared[half:]), class_="cards")
+    if not differing:
+        return [common]
+    differences = table(["Where the runs differ", *(run.name for run in runs)], differing)
+    return [differences, tag("h3", "The same in every run"), common]
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_setting, value)) or ABSENT
+    if isinstance(value, bool):
+        return str(value).lower()
+    return ABSENT if value is None else f"{value:g}" if isinstance(value, float) else str(value)
