@@ -35,6 +35,14 @@ RENAMED = {
 }
 
 
+class TensorMismatch(InputError):
+    """A tensor is missing, extra or misshapen. `name` is the first such."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class Row(NamedTuple):
     flax_name: str
     torch_name: str
@@ -44,6 +52,11 @@ class Row(NamedTuple):
     @property
     def torch_shape(self) -> tuple[int, ...]:
         return self.flax_shape[::-1] if self.transposed else self.flax_shape
+
+    def carry(self, tensor: Any) -> np.ndarray:
+        """In the other side's layout. It is a copy, so training one side leaves the other alone."""
+        array = np.asarray(tensor)
+        return np.array(array.T if self.transposed else array, order="C")
 
 
 def torch_path(flax_path: str) -> str:
@@ -56,8 +69,13 @@ def weight_table(config: ModelConfig) -> tuple[Row, ...]:
     """A row for each parameter of the Flax model. A tied table has one row."""
     ids = np.zeros((1, 1), np.int32)
     shapes = jax.eval_shape(lambda: Transformer(config).init(jax.random.key(0), ids, ids))
+    return table_for(shapes["params"])
+
+
+def table_for(params: Mapping[str, Any]) -> tuple[Row, ...]:
+    """The rows for any module made of the model's parts."""
     rows = []
-    for (*modules, leaf), tensor in flatten_dict(shapes["params"]).items():
+    for (*modules, leaf), tensor in flatten_dict(dict(params)).items():
         renamed, transposed = RENAMED.get(leaf, (leaf, False))
         torch_name = torch_path(".".join([*modules, renamed]))
         rows.append(Row(".".join([*modules, leaf]), torch_name, tensor.shape, transposed))
@@ -68,7 +86,7 @@ def to_torch(config: ModelConfig, params: Mapping[str, Any]) -> dict[str, np.nda
     """Contiguous arrays under the twin's names, for Flax weights, gradients or moments."""
     table, flat = weight_table(config), flatten_dict(dict(params), sep=".")
     _check(flat, {row.flax_name: row.flax_shape for row in table}, "the Flax weights")
-    return {row.torch_name: _carry(flat[row.flax_name], row) for row in table}
+    return {row.torch_name: row.carry(flat[row.flax_name]) for row in table}
 
 
 def from_torch(config: ModelConfig, tensors: Mapping[str, Any]) -> Params:
@@ -88,7 +106,7 @@ def from_torch(config: ModelConfig, tensors: Mapping[str, Any]) -> Params:
                 f"{name} differs from tgt_embedding.weight, but the settings tie them; "
                 "call tie_weights() or set tie_embeddings to false"
             )
-    flat = {row.flax_name: _carry(arrays[row.torch_name], row) for row in table}
+    flat = {row.flax_name: row.carry(arrays[row.torch_name]) for row in table}
     return unflatten_dict(flat, sep=".")
 
 
@@ -173,19 +191,15 @@ def _as_array(tensor: Any) -> np.ndarray:
     return (tensor.float() if tensor.element_size() < 4 else tensor).numpy()  # NumPy has no bf16
 
 
-def _carry(tensor: Any, row: Row) -> np.ndarray:
-    """A copy, so that training one side never changes the other."""
-    array = np.asarray(tensor)
-    return np.array(array.T if row.transposed else array, order="C")
-
-
 def _check(tensors: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], what: str) -> None:
-    problems = [f"{name} is missing" for name in shapes if name not in tensors]
+    problems = {name: "is missing" for name in shapes if name not in tensors}
     for name, tensor in tensors.items():
         if name not in shapes:
-            problems.append(f"{name} is extra")
+            problems[name] = "is extra"
         elif tuple(tensor.shape) != shapes[name]:
-            problems.append(f"{name} has shape {tuple(tensor.shape)}, not {shapes[name]}")
+            problems[name] = f"has shape {tuple(tensor.shape)}, not {shapes[name]}"
     if problems:
+        listed = "; ".join(f"{name} {problem}" for name, problem in list(problems.items())[:8])
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
-        raise InputError(f"{what} do not fit the model's settings: {'; '.join(problems[:8])}{more}")
+        message = f"{what} do not fit the model's settings: {listed}{more}"
+        raise TensorMismatch(next(iter(problems)), message)
