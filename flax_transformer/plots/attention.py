@@ -196,7 +196,7 @@ def attention_grid_figure(
     ]
     middle = {"yref": "y", "xanchor": "right", "yanchor": "middle", "xshift": -4}
     beside = [caption(f"Layer {i + 1}", 0, places(i, rows).mean(), **middle) for i in range(layers)]
-    sides = f"Rows: {KINDS[kind].rows.lower()}. Columns: {KINDS[kind].columns}."
+    sides = f"{KINDS[kind].rows}, in rows, {KINDS[kind].columns}, in columns."
     legend = caption(sides, 0, 0, yanchor="top", yshift=-8, font={"color": MUTED})
     across = max(heads * tile_width, text_width(sides))
     return new_figure(

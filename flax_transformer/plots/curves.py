@@ -44,6 +44,7 @@ def training_figure(runs: Mapping[str, Rows]) -> go.Figure:
                     name=literal(name),
                     legendgroup=str(len(traces) - number),
                     showlegend=number == 0,
+                    cliponaxis=False,
                     mode=mode if len(at) > 1 else "markers",
                     line={"color": colour, "width": 1.5},
                     marker={"color": colour, "size": 8, "line": {"color": "white", "width": 1}},

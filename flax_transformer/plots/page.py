@@ -36,6 +36,10 @@ def heading(text: str) -> Html:
     return tag("h2", text)
 
 
+def verdict(ok: bool, text: str) -> Html:
+    return tag("p", text, class_="verdict good" if ok else "verdict bad")
+
+
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], kind: str = "") -> Html:
     """A table. The `kind` "numbers" aligns all but its first column to the right."""
     head = tag("tr", *(tag("th", cell) for cell in header)) if header else ""

@@ -1,7 +1,8 @@
 """What all figures share: the colours, the layout, and the escaping of users' text."""
 
+import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import plotly.graph_objects as go
@@ -18,6 +19,8 @@ SIGNED = [(0, "#e8963a"), (0.5, "#fafafa"), (1, "#5b8def")]
 _AXIS = {
     "gridcolor": RULE,
     "zeroline": False,
+    "ticks": "",
+    "ticklabelstandoff": 4,
     "automargin": True,
     "title": {"font": {"size": 13, "color": MUTED}, "standoff": 10},
 }
@@ -63,6 +66,28 @@ def label_axis(labels: Sequence[str], reverse: bool = False) -> dict[str, Any]:
         "range": span[::-1] if reverse else span,
         "showgrid": False,
     }
+
+
+def error_axis(values: Iterable[float], title: str) -> dict[str, Any]:
+    """A logarithmic axis around `values`. Its end ticks stand for 0 and for what is not finite."""
+    powers = [math.log10(value) for value in values if 0 < value < math.inf] or [0]
+    low, high = math.floor(min(powers)), math.ceil(max(powers))
+    stride = math.ceil((high - low + 1) / 9)
+    inner = list(range(low, high + stride, stride))
+    ticks = [inner[0] - stride, *inner, inner[-1] + stride]
+    return {
+        "type": "log",
+        "title": {"text": title},
+        "range": [ticks[0] - stride / 3, ticks[-1] + stride / 3],
+        "tickvals": [10.0**power for power in ticks],
+        "ticktext": ["0", *(f"1e{power}" for power in inner), "∞"],
+    }
+
+
+def on_axis(error: float, axis: Mapping[str, Any]) -> float:
+    """Where `error` is drawn on an `error_axis`."""
+    bottom, *_, top = axis["tickvals"]
+    return max(float(error), bottom) if error < math.inf else top
 
 
 def caption(text: str, x: float, y: float, **more: Any) -> dict[str, Any]:

@@ -1,0 +1,26 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    text: Annotated[str, typer.Argument(help="The sentence to translate.")],
+    target: Annotated[
+        str | None, typer.Option(help="Show attention for this translation, not the model's own.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The page to write.", metavar="PAGE.html")] = Path(
+        "attention.html"
+    ),
+) -> None:
+    """Draw the attention of every layer and head."""
+    from flax_transformer.plots.attention import attention_page
+    from flax_transformer.plots.page import check_destination
+
+    check_destination(out)
+
+    from flax_transformer.api import load
+
+    maps = load(run).attention_maps(text, target)
+    print(attention_page(*maps, out, given_target=target is not None))

@@ -1,0 +1,195 @@
+"""The hand-traced layer as a walk-through, and how closely both frameworks reproduce it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import plotly.graph_objects as go
+
+from flax_transformer.plots.page import Block, Html, heading, tag, verdict, write_page
+from flax_transformer.plots.style import (
+    BLUE,
+    ORANGE,
+    SIGNED,
+    caption,
+    error_axis,
+    label_axis,
+    literal,
+    menu,
+    new_figure,
+    on_axis,
+)
+
+NOTEBOOK_TOLERANCE = 0.005  # it prints two decimals
+FRAMEWORK_TOLERANCE = 1e-5
+
+
+class Step(Protocol):
+    """One matrix of the trace, from all three sources."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def section(self) -> str: ...
+    @property
+    def formula(self) -> str: ...
+    @property
+    def flax(self) -> np.ndarray: ...
+    @property
+    def torch(self) -> np.ndarray: ...
+    @property
+    def notebook(self) -> np.ndarray: ...
+    @property
+    def notebook_error(self) -> float: ...
+    @property
+    def framework_error(self) -> float: ...
+    @property
+    def ok(self) -> bool: ...
+
+
+def trace_figure(steps: Sequence[Step]) -> go.Figure:
+    """One matrix of the hand trace from Flax, PyTorch and the notebook, with a selector."""
+    sources = ("Flax", "PyTorch", "Notebook")
+
+    def view(step: Step) -> dict[str, list]:
+        matrices = [np.atleast_2d(m) for m in (step.flax, step.torch, step.notebook)]
+        return {
+            "z": [np.where(np.isfinite(m), m, 0).round(6).tolist() for m in matrices],
+            "text": [[[_number(value) for value in row] for row in m] for m in matrices],
+            "textfont.size": [12 if matrices[0].shape[1] <= 5 else 9] * 3,
+        }
+
+    first = next((i for i, step in enumerate(steps) if not step.ok), 0)
+    start = view(steps[first])
+    traces, titles, axes = [], [], {}
+    for i, source in enumerate(sources):
+        traces.append(
+            go.Heatmap(
+                z=start["z"][i],
+                text=start["text"][i],
+                textfont={"size": start["textfont.size"][i]},
+                texttemplate="%{text}",
+                xaxis=f"x{i + 1}",
+                coloraxis="coloraxis",
+                xgap=1,
+                ygap=1,
+                hovertemplate=f"{source}, row %{{y}}, column %{{x}}: %{{z}}<extra></extra>",
+            )
+        )
+        axes[f"xaxis{i + 1}"] = {"domain": [0.345 * i, 0.345 * i + 0.31], "visible": False}
+        titles.append(caption(f"<b>{source}</b>", 0.345 * i, 1, yshift=4))
+    buttons = [
+        {
+            "label": literal(f"{step.name} = {step.formula}"),
+            "method": "restyle",
+            "args": [view(step)],
+        }
+        for step in steps
+    ]
+    return new_figure(
+        traces,
+        height=380,
+        margin={"l": 4, "r": 4, "t": 100, "b": 10},
+        yaxis={"autorange": "reversed", "visible": False},
+        coloraxis={"colorscale": SIGNED, "cmid": 0, "showscale": False},
+        annotations=titles,
+        updatemenus=[menu(buttons, active=first, pad={"b": 36})],
+        **axes,
+    )
+
+
+def trace_errors_figure(steps: Sequence[Step]) -> go.Figure:
+    """Each matrix's largest difference from the notebook, and between the two frameworks."""
+    series = (
+        ("against the notebook", [s.notebook_error for s in steps], NOTEBOOK_TOLERANCE, ORANGE),
+        ("Flax against PyTorch", [s.framework_error for s in steps], FRAMEWORK_TOLERANCE, BLUE),
+    )
+    sizes = [size for _, errors, tolerance, _ in series for size in (*errors, tolerance)]
+    axis = error_axis(sizes, "Largest difference")
+    traces = []
+    for name, errors, tolerance, colour in series:
+        traces += [
+            go.Scatter(
+                y=[on_axis(error, axis) for error in errors],
+                text=[f"{error:.1e}" for error in errors],
+                name=name,
+                mode="markers",
+                marker={"color": colour, "size": 8},
+                hovertemplate="%{x}: %{text}",
+            ),
+            go.Scatter(
+                x=[-0.5, len(steps) - 0.5],
+                y=[tolerance] * 2,
+                name=f"its tolerance, {tolerance:g}",
+                mode="lines",
+                line={"color": colour, "dash": "dash", "width": 1.5},
+                hoverinfo="skip",
+            ),
+        ]
+    return new_figure(
+        traces,
+        height=480,
+        legend={"orientation": "h", "y": 1, "yanchor": "bottom"},
+        xaxis=label_axis([step.name for step in steps]) | {"tickangle": -60},
+        yaxis=axis,
+    )
+
+
+def trace_page(steps: Sequence[Step], path: str | Path) -> Path:
+    failed = [step.name for step in steps if not step.ok]
+    outcome = f"Flax, PyTorch and the notebook agree on all {len(steps)} matrices."
+    if failed:
+        outcome = f"{len(failed)} of {len(steps)} matrices differ. The first is {failed[0]}."
+    blocks: list[Block] = [
+        verdict(not failed, outcome),
+        "One Transformer layer, small enough to check with a pencil. A row is a token, and weights "
+        "multiply from the right. The numbers come from the real Flax sublayers: blue is positive "
+        "and orange negative. Under each matrix is its largest difference from the two decimals "
+        "that the notebook printed, and from PyTorch.",
+    ]
+    shapes = {step.name: _shape(step) for step in steps}
+    for number, (section, members) in enumerate(groupby(steps, lambda step: step.section), 1):
+        cards = (_card(step, shapes) for step in members)
+        blocks += [heading(f"{number}. {section}"), tag("div", *cards, class_="steps")]
+    blocks += [
+        heading("Agreement"),
+        "Choose a matrix to see it from all three sources. Hover for six decimals.",
+        trace_figure(steps),
+        trace_errors_figure(steps),
+    ]
+    return write_page(path, "One layer, traced by hand", blocks)
+
+
+def _card(step: Step, shapes: Mapping[str, str]) -> Html:
+    matrix = np.atleast_2d(step.flax)
+    largest = np.abs(matrix[np.isfinite(matrix)]).max(initial=1e-9)
+
+    def cell(value: float) -> Html:
+        if not np.isfinite(value):
+            return tag("td", _number(value), class_="masked")
+        colour = "91 141 239" if value > 0 else "232 150 58"
+        shade = f"background: rgb({colour} / {0.6 * abs(value) / largest:.2f})"
+        return tag("td", _number(value), style=shade, title=f"{value:.6f}")
+
+    named = dict.fromkeys(re.findall(r"[A-Za-z][A-Za-z0-9_]*", step.formula))
+    inputs = ", ".join(f"{n} {shapes[n]}" for n in named if n in shapes and n != step.name)
+    errors = f"notebook {step.notebook_error:.4f}, PyTorch {step.framework_error:.0e}"
+    return tag(
+        "section",
+        tag("h3", step.name, tag("small", shapes[step.name])),
+        tag("p", step.formula, class_="formula"),
+        tag("p", f"from {inputs}" if inputs else "", class_="shapes"),
+        tag("table", *(tag("tr", *map(cell, row)) for row in matrix), class_="matrix"),
+        tag("p", f"{'✓' if step.ok else '✗'} {errors}", class_="agrees" if step.ok else "differs"),
+    )
+
+
+def _shape(step: Step) -> str:
+    return "[" + "×".join(map(str, step.flax.shape)) + "]"
+
+
+def _number(value: float) -> str:
+    return f"{value:z.2f}".replace("-", "−").replace("inf", "∞")
