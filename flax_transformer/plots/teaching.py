@@ -78,6 +78,7 @@ def masks_figure(
             "domain": [start, min(start + share, 1)],
             "anchor": f"y{number}",
             "title": "Key",
+            "tickangle": -45 if tokens else 0,
             "constrain": "domain",
             "constraintoward": "left",
         }

@@ -26,6 +26,25 @@ from flax_transformer.plots.style import (
 NOTEBOOK_TOLERANCE = 0.005  # it prints two decimals
 FRAMEWORK_TOLERANCE = 1e-5
 
+# What is said before the matrix of each name.
+STORY = {
+    "emb": "Attention alone cannot tell the order of tokens, so each one's vector gets its "
+    "position added. The norm then gives each row a mean of 0 and a deviation of 1.",
+    "Wq1": "Each head has its own weights for queries, keys and values. Wo will join the heads.",
+    "Q1": "A token's query says what it looks for, its key what it offers, and its value what it "
+    "hands over when chosen.",
+    "K1T": "Every query meets every key: row i, column j scores how well token j suits token i.",
+    "Mask": "A token must not see those after it, so their scores become −∞.",
+    "Scores1_softmax": "Softmax turns each row into weights that sum to 1, and −∞ into 0. "
+    "Each token then takes the values' weighted mean.",
+    "Z": "The heads are joined and mixed. The result is added to the input, so attention only has "
+    "to supply a correction.",
+    "Wff1": "Each token now passes alone through a small network: expand, cut off what is "
+    "negative, contract.",
+    "next_layer_ln": "One product stands in for further layers. Then each token scores every word "
+    "of the vocabulary, and softmax gives the probabilities for the word that follows.",
+}
+
 
 class Step(Protocol):
     """One matrix of the trace, from all three sources."""
@@ -152,12 +171,16 @@ def trace_page(steps: Sequence[Step], path: str | Path) -> Path:
     ]
     shapes = {step.name: _shape(step) for step in steps}
     for number, (section, members) in enumerate(groupby(steps, lambda step: step.section), 1):
-        cards = (_card(step, shapes) for step in members)
-        blocks += [heading(f"{number}. {section}"), tag("div", *cards, class_="steps")]
+        parts = []
+        for step in members:
+            parts += [tag("p", STORY[step.name])] if step.name in STORY else []
+            parts.append(_card(step, shapes))
+        blocks += [heading(f"{number}. {section}"), tag("div", *parts, class_="steps")]
     blocks += [
         heading("Agreement"),
         "Choose a matrix to see it from all three sources. Hover for six decimals.",
         trace_figure(steps),
+        "Rounding to two decimals is off by up to 0.005, so the orange dots crowd that line.",
         trace_errors_figure(steps),
     ]
     return write_page(path, "One layer, traced by hand", blocks)
@@ -176,7 +199,7 @@ def _card(step: Step, shapes: Mapping[str, str]) -> Html:
 
     named = dict.fromkeys(re.findall(r"[A-Za-z][A-Za-z0-9_]*", step.formula))
     inputs = ", ".join(f"{n} {shapes[n]}" for n in named if n in shapes and n != step.name)
-    errors = f"notebook {step.notebook_error:.4f}, PyTorch {step.framework_error:.0e}"
+    errors = f"notebook {step.notebook_error:.4f}, PyTorch {step.framework_error:.1g}"
     return tag(
         "section",
         tag("h3", step.name, tag("small", shapes[step.name])),
@@ -184,6 +207,7 @@ def _card(step: Step, shapes: Mapping[str, str]) -> Html:
         tag("p", f"from {inputs}" if inputs else "", class_="shapes"),
         tag("table", *(tag("tr", *map(cell, row)) for row in matrix), class_="matrix"),
         tag("p", f"{'✓' if step.ok else '✗'} {errors}", class_="agrees" if step.ok else "differs"),
+        class_="wide" if matrix.shape[1] > 5 else "",
     )
 
 

@@ -1,0 +1,42 @@
+import shutil
+
+import pytest
+
+from flax_transformer.cli import main
+
+
+def run(*args):
+    with pytest.raises(SystemExit) as exit:
+        main([str(each) for each in args])
+    return exit.value.code
+
+
+def test_attention_shows_a_given_target_as_typed(tiny_run, tmp_path, capsys):
+    page = tmp_path / "page.html"
+    assert run("attention", tiny_run, "a <b> cat", "--target", "龘🙂", "--out", page) == 0
+    assert capsys.readouterr().out == f"{page}\n"
+    text = page.read_text(encoding="utf-8")
+    assert ">a &lt;b&gt; cat<" in text and ">龘🙂<" in text
+
+
+def test_attention_defaults_to_the_models_own_translation(tiny_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run("attention", tiny_run, "I like tea.") == 0
+    assert ">Translation<" in (tmp_path / "attention.html").read_text(encoding="utf-8")
+
+
+def test_report_overlays_a_finished_run_and_one_caught_mid_line(tiny_run, tmp_path):
+    growing, page = shutil.copytree(tiny_run, tmp_path / "growing"), tmp_path / "page.html"
+    lines = (growing / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+    (growing / "metrics.jsonl").write_bytes(b"".join(lines[:37]) + lines[37][:20])
+    assert run("report", tiny_run, growing, "--out", page) == 0
+    text = page.read_text(encoding="utf-8")
+    assert '>growing</td><td dir="auto">37<' in text and '>tiny</td><td dir="auto">200<' in text
+
+
+@pytest.mark.parametrize("command", [["report"], ["attention", "Hello."]])
+def test_a_missing_run_is_explained_and_no_page_is_written(command, tmp_path, capsys):
+    page = tmp_path / "page.html"
+    assert run(command[0], tmp_path / "absent", *command[1:], "--out", page) == 2
+    assert "absent does not exist" in capsys.readouterr().err
+    assert not page.exists()

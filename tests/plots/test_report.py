@@ -1,0 +1,75 @@
+import math
+import re
+
+import numpy as np
+import pytest
+
+from flax_transformer import InputError
+from flax_transformer.plots import training_figure
+from flax_transformer.plots.page import write_page
+from flax_transformer.plots.report import RunHistory, report_page
+
+
+def body(path):
+    return path.read_text(encoding="utf-8").rsplit("<main>", 1)[1]
+
+
+def curve(figure, what):
+    (trace,) = [trace for trace in figure.data if trace.hovertemplate.startswith(what)]
+    return trace
+
+
+def test_the_curves_hold_the_runs_numbers(make_history):
+    figure = training_figure({"run": make_history(steps=4).metrics})
+    assert curve(figure, "training loss").y == pytest.approx((8, 4, 8 / 3, 2))
+    assert (curve(figure, "BLEU").x, curve(figure, "BLEU").y) == ((2, 4), (10, 20))
+    assert curve(figure, "validation loss").y == (5, 2.5)
+    assert curve(figure, "learning rate").y == (1e-6, 2e-6, 3e-6, 4e-6)
+    assert set(curve(figure, "tokens a second").y) == {200}
+
+
+def test_a_long_run_is_averaged_into_a_small_page(make_history, tmp_path):
+    run = make_history(steps=100_000, translations=[str(n) for n in range(1000)])
+    losses = curve(training_figure({"run": run.metrics}), "training loss").y
+    assert np.mean(losses) == pytest.approx(np.mean([row["loss"] for row in run.metrics]))
+    page = body(report_page([run], tmp_path / "report.html"))
+    assert len(page) < 150_000
+    assert "step 100,000" in page
+
+
+def test_samples_appear_when_they_change_with_the_change_marked(make_history, tmp_path):
+    run = make_history(steps=30, translations=["我爱狗", "我爱狗", "我爱猫"])
+    page = body(report_page([run], tmp_path / "report.html"))
+    assert re.findall(r">step (\d+)<", page) == ["10", "30"]
+    assert "我爱<mark>猫</mark>" in page
+
+
+def test_runs_of_one_name_both_show_with_their_differences(make_history, tmp_path):
+    page = body(report_page([make_history(lr=0.5), make_history(lr=0.25)], tmp_path / "r.html"))
+    differing, shared = page.split("Where the runs differ")[1].split("The same in every run")
+    assert all(text in differing for text in ("run (1)", "run (2)", "0.5", "0.25"))
+    assert "embed_dim" in shared and "embed_dim" not in differing
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([], "No training steps"),
+        ([{"step": 1, "loss": 3.0, "lr": 0, "tokens": 9, "seconds": 0}], "3.000"),
+        ([{"step": n, "loss": bad} for n, bad in enumerate([None, math.nan, math.inf])], "Nothing"),
+    ],
+)
+def test_a_run_that_has_just_begun_or_diverged_has_a_page(rows, expected, tmp_path):
+    assert expected in body(report_page([RunHistory("run", {}, rows)], tmp_path / "report.html"))
+
+
+def test_a_page_replaces_only_a_page(tmp_path):
+    page, corpus = tmp_path / "new" / "page.html", tmp_path / "pairs.tsv"
+    corpus.write_text("kept")
+    write_page(page, "Old", [])
+    assert body(write_page(page, "<i>", ["a & b"])).startswith("<h1>&lt;i&gt;</h1><p>a &amp; b</p>")
+    for path, message in [(corpus, "not a page"), (tmp_path, "folder"), (corpus / "x", "cannot")]:
+        with pytest.raises(InputError, match=message):
+            write_page(path, "Title", [])
+    assert corpus.read_text() == "kept"
+    assert {each.name for each in tmp_path.rglob("*")} == {"new", "page.html", "pairs.tsv"}
