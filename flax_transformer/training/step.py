@@ -42,6 +42,12 @@ def init_state(params: Params, config: TrainConfig) -> TrainState:
     return TrainState(params, adamw(0.0, config).init(params), jnp.int32(0), jnp.asarray(key))
 
 
+def step_key(state: TrainState) -> PRNGKeyArray:
+    """The dropout key of the next step."""
+    key = jax.random.wrap_key_data(state.dropout_key, impl="threefry2x32")
+    return jax.random.fold_in(key, state.step)
+
+
 def batch_loss(
     model: Transformer,
     params: Params,
@@ -90,9 +96,7 @@ def train_step(
     progress: Float[ArrayLike, ""],
 ) -> tuple[TrainState, StepMetrics]:
     """`progress`, from 0 to 1, is an argument so that steps, epochs or a clock can drive it."""
-    key = jax.random.wrap_key_data(state.dropout_key, impl="threefry2x32")
-    key = jax.random.fold_in(key, state.step)
-    loss, gradients = loss_and_gradients(model, config, state.params, batch, key)
+    loss, gradients = loss_and_gradients(model, config, state.params, batch, step_key(state))
     gradients, norm = clip_gradients(gradients, config.clip_norm)
     rate = learning_rate(progress, config).astype(loss.dtype)
     updates, opt_state = adamw(rate, config).update(gradients, state.opt_state, state.params)
