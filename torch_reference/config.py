@@ -1,4 +1,4 @@
-"""The model's settings. They have the names and defaults of the Flax model's."""
+"""The settings. They have the names and defaults of those in `flax_transformer.config`."""
 
 import math
 from dataclasses import dataclass
@@ -67,3 +67,19 @@ class ModelConfig:
     def output_limit(self, source_length: int) -> int:
         """Most tokens in a translation, so that a model that repeats itself is cut short."""
         return min(self.max_length, math.ceil(self.output_ratio * source_length) + 16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """The optimizer and its schedule."""
+
+    steps: int | None = None
+    lr: float = 1e-3
+    warmup: float = 0.1  # a share of the run
+    num_cycles: float = 0.5
+    beta1: float = 0.9
+    beta2: float = 0.98
+    adam_eps: float = 1e-9
+    weight_decay: float = 0.01
+    clip_norm: float = 1.0  # 0 for no clipping
+    label_smoothing: float = 0.1

@@ -85,7 +85,7 @@ def table_for(params: Mapping[str, Any]) -> tuple[Row, ...]:
 def to_torch(config: ModelConfig, params: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Contiguous arrays under the twin's names, for Flax weights, gradients or moments."""
     table, flat = weight_table(config), flatten_dict(dict(params), sep=".")
-    _check(flat, {row.flax_name: row.flax_shape for row in table}, "the Flax weights")
+    check_shapes(flat, {row.flax_name: row.flax_shape for row in table}, "the Flax weights")
     return {row.torch_name: row.carry(flat[row.flax_name]) for row in table}
 
 
@@ -99,7 +99,7 @@ def from_torch(config: ModelConfig, tensors: Mapping[str, Any]) -> Params:
     tied = {"output": config.tie_embeddings, "src": config.shares_source_embedding}
     aliases = [f"{side}_embedding.weight" for side, is_tied in tied.items() if is_tied]
     copies = {name: arrays.pop(name) for name in aliases if name in arrays}
-    _check(arrays, {row.torch_name: row.torch_shape for row in table}, "the PyTorch weights")
+    check_shapes(arrays, {row.torch_name: row.torch_shape for row in table}, "the PyTorch weights")
     for name, copy in copies.items():
         if not np.array_equal(copy, arrays["tgt_embedding.weight"], equal_nan=True):
             raise InputError(
@@ -180,7 +180,7 @@ def moments_from_torch(
 def _parameters(twin: "torch.nn.Module", config: ModelConfig) -> dict[str, Any]:
     parameters = dict(twin.named_parameters())
     shapes = {row.torch_name: row.torch_shape for row in weight_table(config)}
-    _check(parameters, shapes, "the twin's weights")
+    check_shapes(parameters, shapes, "the twin's weights")
     return parameters
 
 
@@ -191,7 +191,9 @@ def _as_array(tensor: Any) -> np.ndarray:
     return (tensor.float() if tensor.element_size() < 4 else tensor).numpy()  # NumPy has no bf16
 
 
-def _check(tensors: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], what: str) -> None:
+def check_shapes(
+    tensors: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], what: str
+) -> None:
     problems = {name: "is missing" for name in shapes if name not in tensors}
     for name, tensor in tensors.items():
         if name not in shapes:

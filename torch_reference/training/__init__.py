@@ -1,0 +1,1 @@
+"""The loss, the optimizer, its schedule and one training step."""
