@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flax_transformer.api import Translator, load, train
+    from flax_transformer.api import load, train
     from flax_transformer.errors import InputError
     from flax_transformer.model import create_model
+    from flax_transformer.translator import Translator
 
 __all__ = ["InputError", "Translator", "create_model", "load", "train"]
 
-_HOMES = {"InputError": "errors", "create_model": "model"}
+_HOMES = {"InputError": "errors", "create_model": "model", "Translator": "translator"}
 
 
 def __getattr__(name: str) -> Any:

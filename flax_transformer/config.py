@@ -101,6 +101,8 @@ class DataConfig:
 
     columns: str | None = setting(None, "Source and target columns, A,B: names or numbers from 1.")
     encoding: str | None = setting(None, "Encoding of text files that are not UTF-8 or UTF-16.")
+    separator: str | None = setting(None, "What separates columns in text; by default, detected.")
+    quoted: bool | None = setting(None, "Whether quotes enclose cells; by default, detected.")
     drop_duplicates: bool = setting(False, "Keep only the first of identical pairs.")
     max_length_ratio: float | None = setting(None, "Drop pairs more lopsided than this.")
     vocab_size: int = setting(10_000, "Most entries in the vocabulary.", least=261)

@@ -82,6 +82,11 @@ def has_record(run: Path) -> bool:
     return (run / RECORD).is_file()
 
 
+def has_begun(run: Path) -> bool:
+    """Whether a step has been recorded."""
+    return (run / METRICS).is_file() and (run / METRICS).stat().st_size > 0
+
+
 def check_unused(run: Path) -> None:
     if run.exists() and not run.is_dir():
         raise InputError(f"{run} is a file; choose another --out")

@@ -3,7 +3,7 @@ import pytest
 import flax_transformer as ft
 from flax_transformer.data.builtin import builtin_pairs
 
-TINY = dict(embed_dim=32, num_layers=1, num_heads=2, vocab_size=500, batch_tokens=512)
+TINY = {"embed_dim": 32, "num_layers": 1, "num_heads": 2, "vocab_size": 500, "batch_tokens": 512}
 
 
 @pytest.fixture(scope="session")

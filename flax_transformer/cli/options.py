@@ -1,7 +1,8 @@
-"""Command-line options made from the settings that `config` declares."""
+"""Command-line options that commands share, and those made from the settings in `config`."""
 
 import inspect
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -9,6 +10,13 @@ import typer
 from flax_transformer.config import SETTINGS
 
 Command = Callable[..., None]
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Beam = Annotated[int, typer.Option(help="Hypotheses kept at each step; 1 is greedy.")]
+LengthPenalty = Annotated[
+    float,
+    typer.Option(help="A hypothesis's log-probability is divided by its length to this power."),
+]
 
 
 def with_settings(names: Iterable[str]) -> Callable[[Command], Command]:

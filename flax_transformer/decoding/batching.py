@@ -43,18 +43,18 @@ def search_all(
     params: dict[str, Any],
     sources: Sequence[Sequence[int]],
     search: SearchConfig,
-    narrowest: int = NARROWEST,
+    width: int | None = None,
 ) -> list[list[Hypothesis]]:
-    """Each source's best hypotheses, in the order of `sources`."""
+    """Each source's best hypotheses, in order. A `width` puts all batches in one shape."""
     waiting = sorted(range(len(sources)), key=lambda i: len(sources[i]))
     results: list[list[Hypothesis]] = [[] for _ in sources]
     while waiting:
-        longest = max(len(sources[waiting[-1]]), narrowest)
-        width = min(1 << (longest - 1).bit_length(), model.config.max_length)
-        rows = _rows(len(sources), width, search.batch_size)
+        longest = max(len(sources[waiting[-1]]), NARROWEST)
+        columns = width or min(1 << (longest - 1).bit_length(), model.config.max_length)
+        rows = _rows(len(sources), columns, search.batch_size)
         group = waiting[-rows:]
         del waiting[-rows:]
-        found = _search_batch(model, params, [sources[i] for i in group], (rows, width), search)
+        found = _search_batch(model, params, [sources[i] for i in group], (rows, columns), search)
         for i, hypotheses in zip(group, found, strict=False):
             results[i] = hypotheses
     return results
@@ -62,12 +62,8 @@ def search_all(
 
 def _rows(sentences: int, width: int, batch_size: int | None) -> int:
     slots = 1024 if jax.default_backend() == "cpu" else 8192
-    most = batch_size or max(slots // width, 1)
-    return min(most, next((few for few in (1, 8) if sentences <= few), _power_of_4(sentences)))
-
-
-def _power_of_4(number: int) -> int:
-    return 4 ** math.ceil(math.log2(number) / 2)
+    next_power_of_4 = 4 ** math.ceil(math.log2(sentences) / 2)
+    return min(batch_size or max(slots // width, 1), next_power_of_4)
 
 
 def _search_batch(

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from flax_transformer.data.tokenizer import Tokenizer
-from flax_transformer.decoding.batching import NARROWEST, Hypothesis, SearchConfig, search_all
+from flax_transformer.decoding.batching import Hypothesis, SearchConfig, search_all
 from flax_transformer.decoding.scores import is_unspaced
 from flax_transformer.messages import warn
 from flax_transformer.model import Transformer
@@ -28,7 +28,7 @@ def translate_lines(
     lines: Sequence[str],
     search: SearchConfig,
     first_line: int = 1,
-    narrowest: int = NARROWEST,
+    width: int | None = None,
 ) -> list[list[Translation]]:
     """Each line's best translations, best first. A blank line gives a blank line."""
     limit = model.config.max_length
@@ -44,7 +44,7 @@ def translate_lines(
             )
         parts_of_lines.append(parts)
     sources = [part for parts in parts_of_lines for part in parts]
-    found = iter(search_all(model, params, sources, search, narrowest))
+    found = iter(search_all(model, params, sources, search, width))
     return [_join(list(islice(found, len(parts))), tokenizer) for parts in parts_of_lines]
 
 

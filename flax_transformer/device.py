@@ -1,0 +1,109 @@
+"""The machine under JAX: what it is, what it can do, and how it is set up for speed."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from flax_transformer.config import cache_folder
+from flax_transformer.errors import InputError
+from flax_transformer.messages import warn
+
+# Rough rates of a small model's training, in FLOP/s. They only pick default sizes.
+CPU_CORE_FLOPS = 16e9
+GPU_FLOPS = {"float32": 2e12, "bfloat16": 2e13}
+
+NVIDIA_DEVICES = ("/dev/nvidia0", "/proc/driver/nvidia/gpus", "/usr/lib/wsl/lib/libcuda.so")
+
+
+def describe_device() -> str:
+    device = jax.local_devices()[0]
+    if device.platform != "cpu":
+        return f"{device.device_kind} ({device.platform})"
+    return f"CPU, {cpu_cores()} cores"
+
+
+def cpu_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def nominal_flops() -> float:
+    if jax.default_backend() == "cpu":
+        return CPU_CORE_FLOPS * cpu_cores()
+    return GPU_FLOPS[jnp.dtype(compute_dtype("auto")).name]
+
+
+def compute_dtype(precision: str) -> DTypeLike:
+    if precision == "auto":
+        return jnp.bfloat16 if has_bf16(jax.local_devices()[0]) else jnp.float32
+    return jnp.bfloat16 if precision == "bf16" else jnp.float32
+
+
+def has_bf16(device: object) -> bool:
+    """NVIDIA's GPUs have it from compute capability 8.0 on; a T4, at 7.5, only emulates it."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return major.isdecimal() and int(major) >= 8
+
+
+def warn_of_unused_gpu() -> None:
+    asked_for_cpu = jax.config.jax_platforms == "cpu"
+    present = any(Path(path).exists() for path in NVIDIA_DEVICES)
+    if present and jax.default_backend() == "cpu" and not asked_for_cpu:
+        warn(
+            "this machine has an NVIDIA GPU, but JAX's CUDA build is missing or cannot use it; "
+            'run: pip install ".[cuda]"'
+        )
+
+
+def keep_compiled_programs() -> None:
+    """Turn on JAX's persistent compile cache, unless the user has set one."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Call this before JAX starts its threads.
+
+    On a CPU, XLA allocates each step's scratch space afresh. glibc would map it from the system
+    and hand it back every time, and the page faults can take a quarter of the step.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def check_fits(needed: float, remedy: str) -> None:
+    """On a CPU the system kills a process that outgrows memory, so refuse before it does."""
+    if jax.default_backend() == "cpu" and needed > (limit := _host_memory()):
+        raise InputError(
+            f"out of memory: this needs {needed / 1e9:,.1f} GB and the machine has "
+            f"{limit / 1e9:,.1f} GB; {remedy}"
+        )
+
+
+@contextmanager
+def explaining_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        signs = ("RESOURCE_EXHAUSTED", "Out of memory", "bad_alloc")
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+            raise InputError(f"out of memory; {remedy}") from error
+        raise
+
+
+def _host_memory() -> float:
+    if not hasattr(os, "sysconf"):
+        return float("inf")
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    return min(memory, int(limit)) if limit.isdecimal() else memory

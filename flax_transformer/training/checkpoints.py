@@ -1,0 +1,103 @@
+"""Checkpoints, by Orbax: the arrays of a `TrainState` and the loop's own tally."""
+
+import logging
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from flax_transformer.errors import InputError
+from flax_transformer.messages import warn
+from flax_transformer.runs import saving
+from flax_transformer.training.step import TrainState
+
+KEEP = 2
+
+
+def save_checkpoint(folder: Path, state: TrainState, tally: dict[str, Any]) -> None:
+    """Orbax writes under a temporary name and then renames, so a numbered folder is complete."""
+    arrays = jax.device_get(state)
+    notes = {"tally": tally, "checksum": _checksum(arrays, tally)}
+    args = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), notes=ocp.args.JsonSave(notes))
+    path = folder.absolute() / str(int(arrays.step))
+    try:
+        with saving(path), _checkpointer() as checkpointer:
+            checkpointer.save(path, args=args)
+    finally:
+        _remove(_unfinished(folder))
+    _remove(_numbered(folder)[KEEP:])
+
+
+def restore_checkpoint(folder: Path, like: TrainState) -> tuple[TrainState, dict[str, Any]] | None:
+    """The newest whole checkpoint, as NumPy arrays shaped `like`; None if none was ever saved."""
+    for path in _unfinished(folder):
+        warn(f"{path} is a half-written checkpoint; continuing from the last whole one")
+        _remove([path])
+    damaged: list[Path] = []
+    for path in _numbered(folder):
+        try:
+            restored = _read(path, like)
+        except Exception as error:  # Orbax, TensorStore and json each raise their own
+            warn(f"checkpoint {path} is damaged ({str(error)[:80]!r}); trying the one before")
+            damaged.append(path)
+        else:
+            _remove(damaged)
+            return restored
+    if damaged:
+        raise InputError(
+            f"every checkpoint in {folder} is damaged; start a new run from the best model with "
+            f"--init-from {folder.parent}, or delete {folder} to train again from step 0"
+        )
+    return None
+
+
+def _read(path: Path, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
+    template = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), like)
+    args = ocp.args.Composite(
+        arrays=ocp.args.StandardRestore(template), notes=ocp.args.JsonRestore()
+    )
+    with _checkpointer() as checkpointer:
+        restored = checkpointer.restore(path.absolute(), args=args)
+    arrays, notes = restored["arrays"], restored["notes"]
+    if _checksum(arrays, notes["tally"]) != notes["checksum"]:
+        raise ValueError("its checksum is wrong")
+    return arrays, notes["tally"]
+
+
+def _checksum(arrays: TrainState, tally: dict[str, Any]) -> int:
+    checksum = zlib.crc32(repr(sorted(tally.items())).encode())
+    for leaf in jax.tree.leaves(arrays):
+        checksum = zlib.crc32(np.ascontiguousarray(leaf).data, checksum)
+    return checksum
+
+
+@contextmanager
+def _checkpointer() -> Iterator[ocp.Checkpointer]:
+    # Orbax logs the traceback of each error that it also raises.
+    logging.disable(logging.CRITICAL)
+    try:
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+            yield checkpointer
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _numbered(folder: Path) -> list[Path]:
+    """Newest first."""
+    paths = [path for path in folder.glob("*") if path.name.isdecimal()]
+    return sorted(paths, key=lambda path: -int(path.name))
+
+
+def _unfinished(folder: Path) -> list[Path]:
+    return list(folder.glob("*.orbax-checkpoint-tmp*"))
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,86 @@
+"""Loss, BLEU and sample translations on held-out pairs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from flax_transformer.data.batches import Batch, Layout, fill_batch
+from flax_transformer.data.packing import choose_shape, pack
+from flax_transformer.data.summary import Pair
+from flax_transformer.data.tokenizer import Tokenizer
+from flax_transformer.data.tokens import TokenizedPairs
+from flax_transformer.decoding.batching import SearchConfig
+from flax_transformer.decoding.scores import bleu
+from flax_transformer.decoding.sentences import translate_lines
+from flax_transformer.messages import warn
+from flax_transformer.model import Transformer
+from flax_transformer.training.optimizer import Params
+from flax_transformer.training.step import batch_loss
+
+SAMPLES = 3
+BATCH_TOKENS = 4096
+
+_summed_loss = jax.jit(batch_loss, static_argnames=("model", "smoothing"))
+
+
+class Scores(NamedTuple):
+    valid_loss: float
+    bleu: float
+    samples: list[dict[str, Any]]
+
+    @property
+    def rank(self) -> list[float]:
+        """Higher is better: BLEU, then loss. Below 1, BLEU is only noise."""
+        return [self.bleu if self.bleu >= 1 else 0.0, -self.valid_loss]
+
+
+class Validator:
+    """Scores weights on at most `most` of `pairs`, always the same ones."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        tokenizer: Tokenizer,
+        pairs: Sequence[Pair],
+        most: int,
+        smoothing: float,
+    ) -> None:
+        self.model, self.tokenizer, self.smoothing = model, tokenizer, smoothing
+        order = np.random.default_rng(0).permutation(len(pairs))[:most]
+        chosen = [pairs[i] for i in order]
+        sources = tokenizer.encode([source for source, _ in chosen])
+        labels = tokenizer.encode([target for _, target in chosen], target=True)
+        ids = list(zip(sources, labels, strict=True))
+        fitting = [
+            i for i, pair in enumerate(ids) if max(map(len, pair)) <= model.config.max_length
+        ]
+        if len(fitting) < len(ids):
+            warn(f"{len(ids) - len(fitting)} validation pairs are too long, and are not scored")
+        self.pairs = [chosen[i] for i in fitting]
+        self.tokens = TokenizedPairs.from_ids([ids[i] for i in fitting])
+        self.size = int(self.tokens.lengths.sum())
+        self.batches = self._packed() if fitting else []
+
+    def __call__(self, params: Params) -> Scores:
+        sums = [_summed_loss(self.model, params, batch, self.smoothing) for batch in self.batches]
+        loss = np.sum(jax.device_get(sums), dtype=float) / self.tokens.lengths[:, 1].sum()
+        sources, references = zip(*self.pairs, strict=True)
+        # One width for all, since a compile costs more than the padding does.
+        width = int(self.tokens.lengths[:, 0].max())
+        search = SearchConfig(beam=1)
+        found = translate_lines(self.model, params, self.tokenizer, sources, search, width=width)
+        translations = [best.text for best, *_ in found]
+        samples = [
+            {"source": sources[i], "reference": references[i], "translation": translations[i]}
+            for i in range(min(SAMPLES, len(sources)))
+        ]
+        return Scores(float(loss), bleu(translations, references)[0], samples)
+
+    def _packed(self) -> list[Batch]:
+        lengths = self.tokens.lengths
+        shape = choose_shape(lengths, min(BATCH_TOKENS, self.size))
+        rows = pack(lengths, shape.source, shape.target)
+        layouts = [Layout(rows[i : i + shape.rows], shape) for i in range(0, len(rows), shape.rows)]
+        return [fill_batch(self.tokens, layout, self.model.config) for layout in layouts]
