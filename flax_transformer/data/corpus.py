@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt
 
 from flax_transformer.config import DataConfig
+from flax_transformer.data.header import script_of
 from flax_transformer.data.sources import builtin_name, open_source
 from flax_transformer.data.store import BLOCK, Store, sentence_hash
 from flax_transformer.data.summary import (
@@ -28,6 +30,7 @@ Hashes = UInt[np.ndarray, "pairs 2"]
 
 VALID_SHARE = 0.05
 MOST_VALID = 1000
+ALARMING_SHARE = 0.25  # of pairs dropped: more likely a misread file than a noisy one
 POOL = 100_000  # validation pairs are sought among this many, which bounds the memory
 
 
@@ -39,12 +42,16 @@ class Corpus:
         stores: Sequence[Store],
         summary: Summary,
         keep: Bool[np.ndarray, " stored"],
-        builtins: Sequence[str] = (),
+        builtins: Sequence[str],
+        config: DataConfig,
     ) -> None:
-        self._stores = stores
+        self.stores = stores
         self._keep = keep
         self.summary = summary
         self.builtins = builtins  # their names, if the corpus is made of built-in ones alone
+        self.config = config
+        # For the training part of a split: the corpus before it, and what was held out of that.
+        self.split_from: tuple[Corpus, Positions] | None = None
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self._keep))
@@ -61,10 +68,11 @@ class Corpus:
         """The pairs at these rising positions."""
         return [pair for store, records in self._at(positions) for pair in store.pairs(records)]
 
-    def as_dropped(self, count: int, positions: Positions) -> Dropped:
-        """An account of `count` dropped pairs, the first of which stand at `positions`."""
+    def as_dropped(self, positions: Positions) -> Dropped:
+        """An account of dropping the pairs at these rising positions."""
         found = self._at(positions[:FIRST_PLACES])
-        return Dropped(count, tuple(p for store, at in found for p in store.places(at["number"])))
+        places = (store.places(records["number"]) for store, records in found)
+        return Dropped(len(positions), tuple(chain.from_iterable(places)))
 
     def without(self, positions: Positions, reason: str | None = None) -> "Corpus":
         """The other pairs. Given a reason, the summary counts these as dropped."""
@@ -74,8 +82,8 @@ class Corpus:
         keep[self._keep] = remaining
         summary = self.summary
         if reason:
-            summary = summary.dropping(reason, self.as_dropped(len(positions), positions))
-        return Corpus(self._stores, summary, keep, self.builtins)
+            summary = summary.dropping(reason, self.as_dropped(positions))
+        return Corpus(self.stores, summary, keep, self.builtins, self.config)
 
     def column(self, name: str) -> Iterator[np.ndarray]:
         """One field of every pair's record, a block at a time."""
@@ -98,7 +106,7 @@ class Corpus:
 
     def _blocks(self) -> Iterator[tuple[Store, np.ndarray]]:
         stored = 0
-        for store in self._stores:
+        for store in self.stores:
             for start in range(0, len(store), BLOCK):
                 records = store.records(start, BLOCK)
                 yield store, records[self._keep[stored : stored + len(records)]]
@@ -133,9 +141,12 @@ def open_corpus(
     layouts = tuple(store.layout for store in stores)
     summary = Summary(layouts, sum(store.read for store in stores), kept, drops)
     names = [name for name in map(builtin_name, sources) if name]
-    corpus = Corpus(
-        stores, summary, np.ones(kept, bool), names if len(names) == len(stores) else ()
-    )
+    builtins = names if len(names) == len(stores) else []
+    corpus = Corpus(stores, summary, np.ones(kept, bool), builtins, config)
+    for store in stores[1:]:
+        _warn_if_reversed(stores[0], store)
+    if kept and summary.read - kept > ALARMING_SHARE * summary.read:
+        warn(f"{summary.read - kept:,} of {summary.read:,} pairs are unusable: {_reasons(summary)}")
     if config.max_length_ratio and len(corpus):
         corpus = corpus.without(_lopsided(corpus, config.max_length_ratio), LOPSIDED)
     if config.drop_duplicates and len(corpus):
@@ -151,6 +162,27 @@ def open_corpus(
 def _no_pairs(name: str, summary: Summary) -> InputError:
     advice = f"{name} holds no usable pairs; check the file, --columns and the filters"
     return InputError("\n".join([advice, *summary.lines()]))
+
+
+def _reasons(summary: Summary) -> str:
+    return ", ".join(f"{reason} ({each.where()})" for reason, each in summary.drops.items())
+
+
+def _warn_if_reversed(first: Store, second: Store) -> None:
+    def scripts(store: Store) -> list[str | None]:
+        pairs = store.pairs(store.records(0, 100))
+        return [script_of(pair[side] for pair in pairs) for side in (0, 1)]
+
+    for one, other in (
+        (first.layout.languages, second.layout.languages),
+        map(scripts, (first, second)),
+    ):
+        if one != other and one == other[::-1]:
+            warn(
+                f"{second.layout.name} seems to run the other way from {first.layout.name}; "
+                "name the source and the target with --columns, or swap the sides in one of them"
+            )
+            return
 
 
 def _lopsided(corpus: Corpus, ratio: float) -> Positions:
@@ -169,15 +201,18 @@ def split_validation(corpus: Corpus, valid: Corpus | None) -> tuple[Corpus, list
     """The pairs to train on, and those to validate on (none, if none can be spared)."""
     if valid is not None:
         pairs = list(valid)
+        _warn_if_reversed(corpus.stores[0], valid.stores[0])
         _warn_of_overlap(corpus, pairs)
         return corpus, pairs
     if corpus.builtins:
         names = [f"builtin:{name}" for name in dict.fromkeys(corpus.builtins)]
-        return corpus, list(open_corpus(names, DataConfig(), held_out=True))
+        return corpus, list(open_corpus(names, corpus.config, held_out=True))
     held = _separable(corpus, min(MOST_VALID, max(1, int(VALID_SHARE * len(corpus)))))
     if not len(held):
         warn("no pair can be held out without sharing a sentence with training; give --valid")
-    return corpus.without(held), corpus.take(held)
+    training = corpus.without(held)
+    training.split_from = corpus, held
+    return training, corpus.take(held)
 
 
 def _warn_of_overlap(corpus: Corpus, pairs: list[Pair]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
+from flax_transformer.data.progress import progress
 from flax_transformer.data.summary import (
     EMPTY_SIDE,
     FIRST_PLACES,
@@ -36,7 +37,11 @@ def write_store(folder: Path, entries: Iterable[Entry], layout: Layout) -> None:
     counts: Counter[str] = Counter()
     first: dict[str, list[int]] = defaultdict(list)
     block: list[tuple] = []
-    with (folder / "text.bin").open("wb") as text, (folder / "records.bin").open("wb") as records:
+    with (
+        (folder / "text.bin").open("wb") as text,
+        (folder / "records.bin").open("wb") as records,
+        progress("reading", None, "pairs") as advance,
+    ):
         for number, pair in entries:
             read += 1
             sides = pair if isinstance(pair, str) else _encoded(pair)
@@ -52,6 +57,7 @@ def write_store(folder: Path, entries: Iterable[Entry], layout: Layout) -> None:
             if len(block) == BLOCK:
                 records.write(np.array(block, RECORD).tobytes())
                 block.clear()
+                advance(BLOCK)
         records.write(np.array(block, RECORD).tobytes())
     account = {"layout": asdict(layout), "read": read, "counts": counts, "first": first}
     (folder / "account.json").write_text(json.dumps(account))

@@ -13,6 +13,8 @@ FIRST_PLACES = 5
 EMPTY_SIDE = "empty side"
 MISSING_COLUMN = "missing column"
 EXTRA_COLUMNS = "extra columns"
+BROKEN_QUOTES = "broken quotes"
+TITLE = "title"
 NOT_TEXT = "not text"
 REPEATED_HEADER = "repeated header"
 DUPLICATE = "duplicate"
@@ -28,6 +30,7 @@ class Layout:
     format: str = ""
     encoding: str | None = None
     columns: str | None = None
+    languages: list[str | None] = field(default_factory=list)  # as the columns' names give them
     unit: str = "line"  # what the numbers in messages count
     notes: list[str] = field(default_factory=list)
 

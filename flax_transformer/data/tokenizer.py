@@ -27,6 +27,7 @@ SPECIALS = {
 # RoBERTa's pre-split, except that marks count as letters: its own cuts हिन्दी at every vowel sign.
 WORD = r"'s|'t|'re|'ve|'m|'ll|'d| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
+SAMPLE_PAIRS = 200_000  # the most that callers need pass to `build_tokenizer`
 SAMPLE_BYTES = 12_000_000  # the most text that a vocabulary is learnt from
 SAMPLE_TEXT_CHARACTERS = 4000  # of each text; learning slows with the length of an unspaced run
 

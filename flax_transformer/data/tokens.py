@@ -1,18 +1,17 @@
 """A corpus as token ids: written once, then memory-mapped."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from flax_transformer.data.cache import cache_key, cached, map_array
-from flax_transformer.data.corpus import Corpus
+from flax_transformer.data.corpus import Corpus, Positions
 from flax_transformer.data.progress import progress
-from flax_transformer.data.summary import FIRST_PLACES, Dropped, Pair
+from flax_transformer.data.summary import TOO_LONG, Dropped, Pair
 from flax_transformer.data.tokenizer import Tokenizer, tokenizer_digest
 
 Ids = Int[np.ndarray, " length"]
@@ -28,6 +27,7 @@ class TokenizedPairs:
     starts: Int[np.ndarray, " pairs"]
     lengths: Int[np.ndarray, "pairs 2"]
     too_long: Dropped = field(default_factory=Dropped)
+    skipped: Positions = field(default_factory=lambda: np.zeros(0, np.int64))  # those too long
 
     @classmethod
     def from_ids(cls, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "TokenizedPairs":
@@ -52,45 +52,62 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, max_length: int) -> Tokenized
     dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.int32
     key = cache_key(corpus.fingerprint, tokenizer_digest(tokenizer), max_length)
     folder = cached("tokens", key, lambda into: _write(into, corpus, tokenizer, max_length, dtype))
-    count, first = json.loads((folder / "too_long.json").read_text())
+    skipped = map_array(folder / "skipped.bin", np.int64)
     return TokenizedPairs(
         map_array(folder / "ids.bin", dtype),
         map_array(folder / "starts.bin", np.int64),
         map_array(folder / "lengths.bin", np.int32).reshape(-1, 2),
-        corpus.as_dropped(count, np.array(first, np.int64)),
+        corpus.as_dropped(skipped),
+        skipped,
     )
+
+
+def usable_pairs(
+    corpus: Corpus, pairs: TokenizedPairs, tokenizer: Tokenizer, max_length: int
+) -> Corpus:
+    """The training corpus and any pairs held out of it, less those that are too long.
+
+    Its summary is the final account, the same whichever pairs were held out.
+    """
+    if corpus.split_from is None:
+        return corpus.without(pairs.skipped, TOO_LONG)
+    whole, held = corpus.split_from
+    held_before = np.searchsorted(held - np.arange(len(held)), pairs.skipped, side="right")
+    _, fits = _encode(whole.take(held), tokenizer, max_length)
+    return whole.without(np.union1d(pairs.skipped + held_before, held[~fits]), TOO_LONG)
+
+
+def _encode(
+    pairs: Sequence[Pair], tokenizer: Tokenizer, max_length: int
+) -> tuple[TokenizedPairs, Bool[np.ndarray, " pairs"]]:
+    """The ids of the pairs that fit, and which those are."""
+    sources = tokenizer.encode([source for source, _ in pairs])
+    labels = tokenizer.encode([target for _, target in pairs], target=True)
+    both = list(zip(sources, labels, strict=True))
+    fits = [len(source) <= max_length and len(label) <= max_length for source, label in both]
+    return TokenizedPairs.from_ids(list(compress(both, fits))), np.array(fits, bool)
 
 
 def _write(
     folder: Path, corpus: Corpus, tokenizer: Tokenizer, max_length: int, dtype: type
 ) -> None:
-    position = written = too_long = 0
-    first: list[int] = []
+    position = written = 0
     with (
         (folder / "ids.bin").open("wb") as ids,
         (folder / "starts.bin").open("wb") as starts,
         (folder / "lengths.bin").open("wb") as lengths,
+        (folder / "skipped.bin").open("wb") as skipped,
         progress("tokenizing", len(corpus), "pairs") as advance,
     ):
         for chunk in _chunks(corpus):
-            sources = tokenizer.encode([source for source, _ in chunk])
-            labels = tokenizer.encode([target for _, target in chunk], target=True)
-            fitting = []
-            for pair in zip(sources, labels, strict=True):
-                if len(pair[0]) <= max_length and len(pair[1]) <= max_length:
-                    fitting.append(pair)
-                else:
-                    too_long += 1
-                    if too_long <= FIRST_PLACES:
-                        first.append(position)
-                position += 1
-            block = TokenizedPairs.from_ids(fitting)
+            block, fits = _encode(chunk, tokenizer, max_length)
+            skipped.write((np.flatnonzero(~fits) + position).tobytes())
             ids.write(block.ids.astype(dtype).tobytes())
             starts.write((block.starts + written).tobytes())
             lengths.write(block.lengths.tobytes())
             written += len(block.ids)
+            position += len(chunk)
             advance(len(chunk))
-    (folder / "too_long.json").write_text(json.dumps([too_long, first]))
 
 
 def _chunks(corpus: Corpus) -> Iterator[list[Pair]]:

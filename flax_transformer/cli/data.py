@@ -1,0 +1,134 @@
+"""`flax-transformer data`"""
+
+import json
+import re
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from flax_transformer.cli.options import with_settings
+from flax_transformer.config import (
+    SETTINGS,
+    DataConfig,
+    ModelConfig,
+    gather_settings,
+    settings_of,
+)
+from flax_transformer.errors import InputError
+from flax_transformer.messages import note
+
+if TYPE_CHECKING:
+    from flax_transformer.data.corpus import Corpus
+    from flax_transformer.data.tokens import TokenizedPairs
+
+SAMPLES = 5
+PERCENTILES = {"least": 0, "median": 50, "p95": 95, "most": 100}
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+@with_settings([*settings_of(DataConfig, SETTINGS), "max_length"])
+def command(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SRC...", help="A file, a.en,a.zh, a URL, hf:NAME or builtin:en-zh."
+        ),
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    dump: Annotated[
+        bool, typer.Option("--dump", help="Print each kept pair as a line of JSON.")
+    ] = False,
+    valid: Annotated[
+        str | None, typer.Option(metavar="SRC", help="Check these validation pairs for overlap.")
+    ] = None,
+    preset: Annotated[str | None, typer.Option(metavar="NAME", help="As for train.")] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="As for train.")] = None,
+    **options: Any,
+) -> None:
+    """Show a corpus as training would see it: how it is read, what is dropped, and why."""
+    from flax_transformer.data.corpus import open_corpus, split_validation
+    from flax_transformer.data.tokenizer import SAMPLE_PAIRS, build_tokenizer
+    from flax_transformer.data.tokens import tokenize, usable_pairs
+    from flax_transformer.planning.sizing import default_vocab_size
+
+    if as_json and dump:
+        raise InputError("give only one of --json, --dump")
+    chosen = gather_settings(options, preset, config)
+    reading = DataConfig(**settings_of(DataConfig, chosen))
+    whole = open_corpus(sources, reading)
+    given = open_corpus([valid], reading, held_out=True) if valid else None
+    corpus, valid_pairs = split_validation(whole, given)
+    if "vocab_size" not in chosen:
+        reading = replace(reading, vocab_size=default_vocab_size(corpus.text_bytes, {}, 0))
+    texts = [text for pair in corpus.sample(SAMPLE_PAIRS) for text in pair]
+    tokenizer = build_tokenizer(texts, reading)
+    max_length = chosen.get("max_length", ModelConfig.max_length)
+    pairs = tokenize(corpus, tokenizer, max_length)
+    kept = usable_pairs(corpus, pairs, tokenizer, max_length)
+
+    facts = _facts(kept, pairs) | {
+        "training": len(pairs),
+        "validation": len(valid_pairs) if corpus.split_from is None else len(kept) - len(pairs),
+        "vocab_size": tokenizer.vocab_size,
+        "max_length": max_length,
+    }
+    if dump:
+        note("\n".join(kept.summary.lines()))
+        for pair in kept:
+            print(_json(pair))
+    elif as_json:
+        print(_json(facts))
+    else:
+        text = "\n".join([*kept.summary.lines(), *_description(facts)])
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _facts(kept: "Corpus", pairs: "TokenizedPairs") -> dict[str, Any]:
+    import numpy as np
+
+    summary = kept.summary
+    lengths = {
+        side: {"mean": round(float(counts.mean()), 1)}
+        | {name: int(np.percentile(counts, rank)) for name, rank in PERCENTILES.items()}
+        for side, counts in zip(("source", "target"), pairs.lengths.T, strict=True)
+        if len(counts)
+    }
+    return {
+        "read": summary.read,
+        "kept": summary.kept,
+        "dropped": summary.dropped,
+        "first_dropped": {
+            reason: [place._asdict() for place in each.first]
+            for reason, each in summary.drops.items()
+        },
+        "sources": [asdict(layout) for layout in summary.layouts],
+        "lengths": lengths,
+        "samples": kept.sample(SAMPLES),
+    }
+
+
+def _description(facts: dict[str, Any]) -> list[str]:
+    from flax_transformer.data.summary import printable
+
+    lines = [
+        f"{facts['training']:,} to train on, {facts['validation']:,} to validate on",
+        "",
+        f"lengths in tokens (vocabulary {facts['vocab_size']:,}, limit {facts['max_length']}):",
+    ]
+    for side, figures in facts["lengths"].items():
+        lines.append(f"  {side}: " + ", ".join(f"{name} {it}" for name, it in figures.items()))
+    lines += ["", "samples:"]
+    for source, target in facts["samples"]:
+        lines += [f"  {printable(source)}", f"    → {printable(target)}"]
+    return lines
+
+
+def _json(value: object) -> str:
+    """One line, readable where stdout can show it, and with no character that splits lines."""
+    readable = (sys.stdout.encoding or "").lower() in ("utf-8", "utf8")
+    text = json.dumps(value, ensure_ascii=not readable)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
