@@ -33,6 +33,12 @@ class MarianTokenizer:
         self.pad_id = self.start_id = self._source.ids[PAD]
         self.eos_id = self._target.ids[END]
 
+    @property
+    def added_tokens(self) -> list[str]:
+        """What transformers' `add_tokens` put beside the vocabulary; this class ignores them."""
+        added = self._options.get("added_tokens_decoder", {}).values()
+        return [each["content"] for each in added if not each.get("special")]
+
     def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
         return [self._side(target).encode(text) for text in texts]
 

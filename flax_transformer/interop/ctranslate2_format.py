@@ -1,0 +1,240 @@
+"""A folder that CTranslate2 serves."""
+
+import re
+import struct
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import tokenizers
+
+from flax_transformer.config import ModelConfig
+from flax_transformer.data.marian_tokenizer import MarianTokenizer
+from flax_transformer.data.tokenizer import load_tokenizer
+from flax_transformer.decoding.search import banned_ids
+from flax_transformer.errors import InputError
+from flax_transformer.interop.checkpoint import own_config, read_json
+from flax_transformer.interop.explicit import (
+    BIAS,
+    OUTPUT,
+    POSITIONS,
+    SOURCE,
+    TARGET,
+    Tensors,
+    explicit_shapes,
+    from_explicit,
+    sinusoid_table,
+    to_explicit,
+)
+from flax_transformer.interop.self_check import TOLERANCE, Copy, Ids
+from flax_transformer.interop.stock import OWN_SETTINGS
+from flax_transformer.messages import note, warn
+from flax_transformer.runs import SavedModel
+
+INT8_TOLERANCE = 0.1
+# CTranslate2 reads 1,024 tokens by default, and fails at a position that its table lacks.
+LEAST_SINUSOIDS = 1024
+# The bias of a token that is never written, so that callers need no option. float16 holds it.
+BANNED_BIAS = -1e4
+TRUE_BIASES = "flax_transformer_banned_biases"
+
+_ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "silu": "SWISH"}
+
+_TOP_LEVEL = {
+    SOURCE: "encoder/embeddings_0/weight",
+    TARGET: "decoder/embeddings/weight",
+    OUTPUT: "decoder/projection/weight",
+    BIAS: "decoder/projection/bias",
+    POSITIONS[0]: "encoder/position_encodings/encodings",
+    POSITIONS[1]: "decoder/position_encodings/encodings",
+}
+
+# Modules with the same place are stacked into one matrix, in this order.
+_MODULES = {
+    "positions.norm": "layernorm_embedding",
+    "norm": "layer_norm",
+    "self_attention.query": "self_attention/linear_0",
+    "self_attention.key": "self_attention/linear_0",
+    "self_attention.value": "self_attention/linear_0",
+    "self_attention.output": "self_attention/linear_1",
+    "self_residual.norm": "self_attention/layer_norm",
+    "cross_attention.query": "attention/linear_0",
+    "cross_attention.key": "attention/linear_1",
+    "cross_attention.value": "attention/linear_1",
+    "cross_attention.output": "attention/linear_2",
+    "cross_residual.norm": "attention/layer_norm",
+    "feed_forward.expand": "ffn/linear_0",
+    "feed_forward.contract": "ffn/linear_1",
+    "feed_residual.norm": "ffn/layer_norm",
+}
+
+
+def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> None:
+    from ctranslate2.specs.model_spec import index_spec
+
+    config = saved.config
+    tensors, banned = to_explicit(config, saved.params), banned_ids(config)
+    true_biases = tensors[BIAS][banned].tolist()
+    tensors[BIAS][banned] = BANNED_BIAS
+    if config.positions == "sinusoidal":
+        table = sinusoid_table(max(config.max_length, LEAST_SINUSOIDS), config.embed_dim)
+        tensors |= dict.fromkeys(POSITIONS, table)
+    spec = _empty_spec(config)
+    for place, names in _table(config).items():
+        scope, _, attribute = place.rpartition("/")
+        stacked = np.concatenate([tensors[name] for name in names])
+        setattr(index_spec(spec, scope), attribute, stacked)
+
+    saved.tokenizer.save(folder)
+    source_tokens, target_tokens = _token_names(folder, config)
+    spec.register_source_vocabulary(source_tokens)
+    spec.register_target_vocabulary(target_tokens)
+    spec.config.bos_token = spec.config.decoder_start_token = target_tokens[config.start_id]
+    spec.config.eos_token = target_tokens[config.eos_id]
+    if spec.config.unk_token not in target_tokens:
+        spec.config.unk_token = target_tokens[config.pad_id]
+    spec.config.layer_norm_epsilon = 1e-5
+    spec.config.add_attribute(OWN_SETTINGS, asdict(config))
+    spec.config.add_attribute(TRUE_BIASES, true_biases)
+    spec.validate()
+    spec.optimize(quantization)
+    spec.save(str(folder))
+    if config.forced_first_id is not None:
+        first = target_tokens[config.forced_first_id]
+        note(f"give translate_batch a target_prefix of {[first]} for each sentence")
+
+
+def open_copy(folder: Path, quantization: str = "float32") -> Copy:
+    import ctranslate2
+
+    config = own_config(read_json(folder / "config.json")[OWN_SETTINGS], folder)
+    translator = ctranslate2.Translator(str(folder), intra_threads=1)
+    source_tokens, target_tokens = _token_names(folder, config)
+    id_of = {token: index for index, token in enumerate(target_tokens)}
+    first = config.forced_first_id
+
+    def greedy(source: Ids, limit: int) -> Ids:
+        (result,) = translator.translate_batch(
+            [[source_tokens[each] for each in source]],
+            target_prefix=None if first is None else [[target_tokens[first]]],
+            beam_size=1,
+            min_decoding_length=0,
+            max_decoding_length=limit,
+            return_end_token=True,
+        )
+        return [id_of[token] for token in result.hypotheses[0]]
+
+    def log_probs(source: Ids, labels: Ids) -> np.ndarray:
+        (result,) = translator.score_batch(
+            [[source_tokens[each] for each in source]],
+            [[target_tokens[each] for each in labels[:-1]]],  # it adds the end token itself
+        )
+        return np.array(result.log_probs[: len(labels) - (labels[-1] != config.eos_id)])
+
+    return Copy(
+        f"CTranslate2 ({quantization})",
+        log_probs=log_probs,
+        greedy=greedy,
+        tolerance=INT8_TOLERANCE if quantization == "int8" else TOLERANCE,
+    )
+
+
+def read(folder: Path) -> SavedModel:
+    settings = read_json(folder / "config.json")
+    if not {OWN_SETTINGS, TRUE_BIASES} <= settings.keys():
+        raise InputError(
+            f"{folder} is a CTranslate2 model that `export` did not write; "
+            "import the checkpoint that it was converted from"
+        )
+    config, path = own_config(settings[OWN_SETTINGS], folder), folder / "model.bin"
+    try:
+        with path.open("rb") as file:
+            variables = _read_variables(file)
+        tensors: Tensors = {}
+        for place, names in _table(config).items():
+            tensors |= zip(names, np.split(variables.pop(place), len(names)), strict=True)
+        tensors[BIAS] = tensors[BIAS].copy()
+        tensors[BIAS][banned_ids(config)] = settings[TRUE_BIASES]
+    except KeyError as error:
+        raise InputError(f"{path} lacks {error.args[0]}; export it again") from error
+    except (struct.error, ValueError, IndexError) as error:
+        raise InputError(f"{path} is damaged ({error}); export it again") from error
+    if extra := [place for place, value in variables.items() if value.ndim]:
+        raise InputError(f"{path} holds {extra[0]}, which its settings do not; export it again")
+    return SavedModel(config, from_explicit(config, tensors), load_tokenizer(folder))
+
+
+def _table(config: ModelConfig) -> dict[str, list[str]]:
+    """Each of CTranslate2's variables, and the twin's names for the tensors that it stacks."""
+    table: dict[str, list[str]] = {place: [name] for name, place in _TOP_LEVEL.items()}
+    rows = []
+    for name in explicit_shapes(config).keys() - _TOP_LEVEL.keys():
+        parts = re.fullmatch(r"(\w+(?:\.layers\.\d+)?)\.(.+)\.(weight|bias)", name)
+        if not parts or parts[2] not in _MODULES:
+            raise InputError(f"CTranslate2 has no place for {name}; use --to torch")
+        scope, module, leaf = parts.groups()
+        if module.endswith("norm"):
+            leaf = "gamma" if leaf == "weight" else "beta"
+        place = f"{scope.replace('.layers.', '/layer_')}/{_MODULES[module]}/{leaf}"
+        rows.append((list(_MODULES).index(module), place, name))
+    for _, place, name in sorted(rows):
+        table.setdefault(place, []).append(name)
+    return table
+
+
+def _empty_spec(config: ModelConfig) -> Any:
+    from ctranslate2 import specs
+
+    shared = {
+        "num_heads": config.num_heads,
+        "activation": specs.Activation[_ACTIVATIONS[config.activation]],
+        "layernorm_embedding": config.embed_norm,
+        "no_final_norm": not config.has_final_norm,
+    }
+    encoder = specs.TransformerEncoderSpec(config.num_layers, **shared)
+    decoder = specs.TransformerDecoderSpec(config.decoder_layers, **shared)
+    for stack in (encoder, decoder):
+        # Set afterwards: the constructors give post-norm no final norm, though the engine runs one.
+        stack.pre_norm = config.pre_norm
+        stack.scale_embeddings = config.scale_embeddings
+    return specs.TransformerSpec(encoder, decoder)
+
+
+def _token_names(folder: Path, config: ModelConfig) -> tuple[list[str], list[str]]:
+    """A name for each row of the source and target embeddings: CTranslate2 takes no ids."""
+    tokenizer = load_tokenizer(folder)
+    if isinstance(tokenizer, MarianTokenizer):
+        source, target = tokenizer.vocabulary(), tokenizer.vocabulary(target=True)
+    else:
+        source = target = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+
+    def names(vocabulary: dict[str, int], rows: int) -> list[str]:
+        tokens = {index: token for token, index in vocabulary.items()}
+        return [tokens.get(index, f"<unused {index}>") for index in range(rows)]
+
+    return names(source, config.src_vocab_size), names(target, config.tgt_vocab_size)
+
+
+def _read_variables(file: BinaryIO) -> Tensors:
+    """model.bin, for which CTranslate2 has no reader in Python: a header, variables, aliases."""
+
+    def number(kind: str) -> int:
+        return struct.unpack(kind, file.read(struct.calcsize(kind)))[0]
+
+    def text() -> str:
+        return file.read(number("H"))[:-1].decode()
+
+    _version, _spec_name, _revision = number("I"), text(), number("I")
+    variables = {}
+    for _ in range(number("I")):
+        name, shape = text(), [number("I") for _ in range(number("B"))]
+        dtype = ("float32", "int8", "int16", "int32")[number("B")]
+        variables[name] = np.frombuffer(file.read(number("I")), dtype).reshape(shape)
+    quantized = [name for name in variables if f"{name}_scale" in variables]
+    for name in quantized:
+        variables[name] = variables[name] / variables.pop(f"{name}_scale")[:, None]
+    if quantized:
+        warn("this export is int8, so the run gets rounded weights, not the original ones")
+    aliases = [(text(), text()) for _ in range(number("I"))]
+    return variables | {alias: variables[name] for alias, name in aliases}

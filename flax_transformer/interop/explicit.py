@@ -1,0 +1,68 @@
+"""The weights with nothing left implicit, as other libraries store them.
+
+Our settings can leave tensors out: tied embeddings, sinusoids, a missing output bias. The explicit
+form holds them all, under the twin's names and in its layout, so a format's table only renames.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flax_transformer.config import ModelConfig
+from flax_transformer.interop.twin import from_torch, to_torch, weight_table
+from flax_transformer.model.embeddings import sinusoids
+
+Tensors = dict[str, np.ndarray]
+
+SOURCE, TARGET, OUTPUT = (f"{side}_embedding.weight" for side in ("src", "tgt", "output"))
+POSITIONS = ("encoder.positions.table.weight", "decoder.positions.table.weight")
+BIAS = "output_bias"
+
+
+def explicit_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    explicit = replace(config, positions="learned", tie_embeddings=False, output_bias=True)
+    return {row.torch_name: row.torch_shape for row in weight_table(explicit)}
+
+
+def to_explicit(config: ModelConfig, params: Mapping[str, Any]) -> Tensors:
+    tensors = to_torch(config, params)
+    implied = {
+        SOURCE: tensors[TARGET],
+        OUTPUT: tensors[TARGET],
+        BIAS: np.zeros(config.tgt_vocab_size, np.float32),
+        **dict.fromkeys(POSITIONS, sinusoid_table(config.max_length, config.embed_dim)),
+    }
+    return implied | tensors
+
+
+def from_explicit(config: ModelConfig, tensors: Tensors) -> dict[str, Any]:
+    """Flax parameters, without the tensors that `config` implies."""
+    implied = explicit_shapes(config).keys() - {row.torch_name for row in weight_table(config)}
+    return from_torch(config, {name: each for name, each in tensors.items() if name not in implied})
+
+
+def sinusoid_table(length: int, embed_dim: int) -> np.ndarray:
+    return sinusoids(length, embed_dim).astype(np.float32)
+
+
+def sines_first(embed_dim: int) -> np.ndarray:
+    """The order of features that turns sin, cos, sin, cos, … into all sines, then all cosines."""
+    return np.concatenate([np.arange(0, embed_dim, 2), np.arange(1, embed_dim, 2)])
+
+
+def reorder_features(tensors: Tensors, order: np.ndarray) -> Tensors:
+    """The same model, with the features of its residual stream in another order.
+
+    Every tensor that reads or writes that stream is reordered alike, so the logits do not change.
+    """
+
+    def reorder(name: str, tensor: np.ndarray) -> np.ndarray:
+        if name == BIAS or re.search(r"\.(query|key|value|expand)\.bias$", name):
+            return tensor
+        writes = re.search(r"\.(output|contract)\.weight$", name)
+        return tensor.take(order, axis=0 if writes else -1)
+
+    return {name: reorder(name, tensor) for name, tensor in tensors.items()}

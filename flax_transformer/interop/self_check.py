@@ -1,0 +1,131 @@
+"""Hold another library's copy of a model to ours, on sample sentences."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from flax_transformer.config import ModelConfig
+from flax_transformer.decoding.search import banned_ids
+from flax_transformer.model import Transformer
+from flax_transformer.runs import SavedModel
+
+SENTENCES = (
+    "Good morning.",
+    "The teacher bought three red books at the market yesterday.",
+    "Wie spät ist es? It's 10:45, isn't it?",
+    "今天天气很好，我们去公园吧。",
+)
+LONGEST = 48  # tokens on either side; a wrong weight shows long before that
+TOLERANCE = 1e-4  # as a share of the largest logit
+
+Ids = list[int]
+
+
+class Copy(NamedTuple):
+    """What the other library lets us see of its copy. Each function takes one sentence."""
+
+    library: str
+    logits: Callable[[Ids, Ids], np.ndarray] | None = None  # of the source and decoder input
+    log_probs: Callable[[Ids, Ids], np.ndarray] | None = None  # of the source and labels
+    greedy: Callable[[Ids, int], Ids] | None = None  # of the source and a limit on the length
+    encode: Callable[[str], Ids] | None = None
+    tolerance: float = TOLERANCE
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ok: bool
+    lines: list[str]
+
+
+def self_check(saved: SavedModel, copy: Copy, texts: Sequence[str] = SENTENCES) -> Verdict:
+    """Compare the two on each text as its own target, and on the copy's translation of it."""
+    config, tokenizer = saved.config, saved.tokenizer
+    longest = min(LONGEST, config.max_length)
+    encoded = tokenizer.encode(texts)
+    sources = [_shortened(ids, longest) for ids in encoded]
+    limits = [min(longest, config.output_limit(len(ids))) for ids in sources]
+    outputs = list(map(copy.greedy, sources, limits)) if copy.greedy else []
+    labels = [_shortened(ids, longest) for ids in tokenizer.encode(texts, target=True)]
+    pairs = [*zip(sources, outputs, strict=False), *zip(sources, labels, strict=True)]
+    ours = _our_logits(saved, pairs)
+
+    gaps = [_gap(config, copy, *pair, logits) for pair, logits in zip(pairs, ours, strict=True)]
+    difference = float(np.max(gaps))
+    magnitude = float(np.abs(np.concatenate(ours)).max())
+    ok = difference <= copy.tolerance * magnitude
+    lines = [
+        f"checked against {copy.library} on {len(texts)} sentences",
+        f"largest difference in {'logits' if copy.logits else 'log-probabilities'}: "
+        f"{difference:.1e}, or {difference / (magnitude or 1):.1e} of the largest logit "
+        f"(at most {copy.tolerance:.0e})",
+    ]
+    if copy.greedy:
+        same = sum(
+            _is_our_greedy(config, output, limit, logits, tie=TOLERANCE * magnitude)
+            for output, limit, logits in zip(outputs, limits, ours, strict=False)
+        )
+        # Quantized weights may well choose another token.
+        ok &= same == len(texts) or copy.tolerance > TOLERANCE
+        lines.append(f"same greedy tokens: {same} of {len(texts)}")
+    if copy.encode:
+        same = sum(copy.encode(text) == ids for text, ids in zip(texts, encoded, strict=True))
+        ok &= same == len(texts)
+        lines.append(f"same source tokens: {same} of {len(texts)}")
+    return Verdict(ok, lines)
+
+
+def _shortened(ids: Ids, longest: int) -> Ids:
+    return ids[:-1][: longest - 1] + ids[-1:]
+
+
+def _decoder_input(config: ModelConfig, labels: Ids) -> Ids:
+    return [config.start_id, *labels[:-1]]
+
+
+def _our_logits(saved: SavedModel, pairs: list[tuple[Ids, Ids]]) -> list[np.ndarray]:
+    config = saved.config
+    src, tgt = np.full((2, len(pairs), min(LONGEST, config.max_length)), config.pad_id, np.int32)
+    for row, (source, labels) in enumerate(pairs):
+        src[row, : len(source)] = source
+        tgt[row, : len(labels)] = _decoder_input(config, labels)
+    with jax.default_matmul_precision("highest"):
+        logits = np.asarray(_forward(Transformer(config), saved.params, src, tgt))
+    return [row[: len(labels)] for row, (_, labels) in zip(logits, pairs, strict=True)]
+
+
+_forward = jax.jit(
+    lambda model, params, *ids: model.apply({"params": params}, *ids), static_argnums=0
+)
+
+
+def _gap(config: ModelConfig, copy: Copy, source: Ids, labels: Ids, logits: np.ndarray) -> float:
+    if copy.logits:
+        return np.abs(copy.logits(source, _decoder_input(config, labels)) - logits).max()
+    assert copy.log_probs
+    allowed = _without_banned(config, logits)
+    ours = allowed[np.arange(len(labels)), labels] - np.logaddexp.reduce(allowed, axis=-1)
+    theirs = copy.log_probs(source, labels)  # one short if the labels were cut before their end
+    ours = ours[: len(theirs)]
+    return np.abs(theirs - ours).max(where=~np.isneginf(ours), initial=0)
+
+
+def _is_our_greedy(
+    config: ModelConfig, output: Ids, limit: int, logits: np.ndarray, tie: float
+) -> bool:
+    """Whether each token is the one that we would write next, or within `tie` of it."""
+    allowed = _without_banned(config, logits)
+    is_best = allowed[np.arange(len(output)), output] >= allowed.max(-1) - tie
+    if config.forced_first_id is not None:
+        is_best[0] = output[0] == config.forced_first_id
+    end = output.index(config.eos_id) + 1 if config.eos_id in output else limit
+    return bool(is_best.all()) and len(output) == end
+
+
+def _without_banned(config: ModelConfig, logits: np.ndarray) -> np.ndarray:
+    allowed = logits.astype(np.float64)
+    allowed[:, banned_ids(config)] = -np.inf
+    return allowed

@@ -1,0 +1,102 @@
+"""Write a folder that stock `AutoModelForSeq2SeqLM` and `AutoTokenizer` load."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flax_transformer.config import ModelConfig
+from flax_transformer.decoding.search import banned_ids
+from flax_transformer.interop.checkpoint import read_json, write_json, write_tensors
+from flax_transformer.interop.explicit import (
+    BIAS,
+    OUTPUT,
+    POSITIONS,
+    SOURCE,
+    TARGET,
+    Tensors,
+    reorder_features,
+    sines_first,
+    to_explicit,
+)
+from flax_transformer.interop.self_check import Copy, Ids
+from flax_transformer.interop.stock import (
+    OWN_SETTINGS,
+    SHARED,
+    family_of,
+    quietly,
+    stock_logits,
+    stock_name,
+    stock_settings,
+)
+from flax_transformer.messages import warn
+from flax_transformer.runs import SavedModel
+
+
+def write(saved: SavedModel, folder: Path) -> None:
+    config = saved.config
+    write_json(folder / "config.json", {**stock_settings(config), OWN_SETTINGS: asdict(config)})
+    write_json(folder / "generation_config.json", generation_settings(config))
+    write_tensors(folder, _stock_tensors(config, saved.params))
+    saved.tokenizer.save(folder)
+    path = folder / "tokenizer_config.json"
+    write_json(path, {**read_json(path), "model_max_length": config.max_length})
+    if family_of(config).model_type == "marian" and config.positions == "learned":
+        warn(
+            "this folder loads as it should, but Marian's save_pretrained leaves out position "
+            "tables, and this model's are learned: copy the folder, do not save it anew"
+        )
+
+
+def generation_settings(config: ModelConfig) -> dict[str, Any]:
+    """Greedy search as ours. Only the limit on the length cannot follow the source's length."""
+    return {
+        "decoder_start_token_id": config.start_id,
+        "eos_token_id": config.eos_id,
+        "pad_token_id": config.pad_id,
+        "forced_bos_token_id": config.forced_first_id,
+        "forced_eos_token_id": None,
+        "suppress_tokens": banned_ids(config) or None,
+        "max_length": config.max_length + 1,  # transformers counts the start token
+    }
+
+
+def open_copy(folder: Path) -> Copy:
+    import torch
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    with quietly():
+        model = AutoModelForSeq2SeqLM.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def greedy(source: Ids, limit: int) -> Ids:
+        with quietly():
+            return model.generate(torch.tensor([source]), max_length=limit + 1)[0, 1:].tolist()
+
+    return Copy(
+        f"transformers' {type(model).__name__}",
+        logits=partial(stock_logits, model),
+        greedy=greedy,
+        encode=partial(tokenizer.encode, verbose=False),
+    )
+
+
+def _stock_tensors(config: ModelConfig, params: dict[str, Any]) -> Tensors:
+    family, tensors = family_of(config), to_explicit(config, params)
+    if family.own_sinusoids and config.positions == "sinusoidal":
+        # With the class's own tables, the model survives tools that drop or rebuild them.
+        tensors = reorder_features(tensors, sines_first(config.embed_dim))
+    for name in POSITIONS:
+        tensors[name] = np.pad(tensors[name], [(family.position_offset, 0), (0, 0)])
+    tensors[BIAS] = tensors[BIAS][None]
+
+    # Only Marian can do without a shared table; untied, the other classes keep one unused.
+    has_shared = config.shares_source_embedding or family.model_type != "marian"
+    shared = {SHARED: tensors[SOURCE]} if has_shared else {}
+    if config.tie_embeddings:
+        del tensors[OUTPUT]
+    if config.shares_source_embedding:
+        del tensors[SOURCE], tensors[TARGET]
+    return shared | {stock_name(name): tensor for name, tensor in tensors.items()}

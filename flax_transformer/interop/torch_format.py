@@ -1,0 +1,47 @@
+"""A folder that `torch_reference.load` opens."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from flax_transformer.data.tokenizer import load_tokenizer
+from flax_transformer.errors import InputError
+from flax_transformer.interop.checkpoint import (
+    own_config,
+    read_json,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
+from flax_transformer.interop.self_check import Copy, Ids
+from flax_transformer.interop.twin import from_torch, to_torch
+from flax_transformer.runs import FORMAT_VERSION, SavedModel
+
+
+def write(saved: SavedModel, folder: Path) -> None:
+    write_json(folder / "config.json", {"format_version": FORMAT_VERSION, **asdict(saved.config)})
+    write_tensors(folder, to_torch(saved.config, saved.params))
+    saved.tokenizer.save(folder)
+
+
+def open_copy(folder: Path) -> Copy:
+    import torch
+
+    import torch_reference
+
+    twin = torch_reference.load(folder)
+
+    def logits(source: Ids, decoder_input: Ids) -> np.ndarray:
+        with torch.no_grad():
+            return twin(torch.tensor([source]), torch.tensor([decoder_input]))[0].numpy()
+
+    return Copy("torch_reference", logits=logits)
+
+
+def read(folder: Path) -> SavedModel:
+    config = own_config(read_json(folder / "config.json"), folder)
+    tensors = read_tensors(folder)
+    if "tgt_embedding.embedding" in tensors:
+        raise InputError(f"{folder} is a run's model already; use that run as it is, or copy it")
+    return SavedModel(config, from_torch(config, tensors), load_tokenizer(folder))

@@ -1,0 +1,221 @@
+"""Small models with random weights, ours and transformers'."""
+
+import io
+import json
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+import sentencepiece
+import torch
+import transformers
+from flax.traverse_util import unflatten_dict
+from tokenizers import ByteLevelBPETokenizer
+
+from flax_transformer import runs
+from flax_transformer.cli import main
+from flax_transformer.config import DataConfig, ModelConfig
+from flax_transformer.data.builtin import builtin_pairs
+from flax_transformer.data.tokenizer import build_tokenizer
+from flax_transformer.decoding.batching import SearchConfig, search_all
+from flax_transformer.interop.twin import weight_table
+from flax_transformer.model import Transformer
+
+STOCK_SIZES = {
+    "d_model": 12,
+    "encoder_layers": 1,
+    "decoder_layers": 2,
+    "encoder_attention_heads": 3,
+    "decoder_attention_heads": 3,
+    "encoder_ffn_dim": 20,
+    "decoder_ffn_dim": 20,
+    "max_position_embeddings": 40,
+}
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(each) for each in args])
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def pairs():
+    return builtin_pairs("en-zh", held_out=True)[:200]
+
+
+@pytest.fixture(scope="session")
+def make_run(tmp_path_factory, pairs):
+    """A run whose every weight is random, biases and norm scales too."""
+    tokenizer = build_tokenizer(
+        [text for pair in pairs for text in pair], DataConfig(vocab_size=400)
+    )
+
+    def make(deviation=0.3, **settings):
+        sizes = {"src_vocab_size": tokenizer.vocab_size, "tgt_vocab_size": tokenizer.vocab_size}
+        sizes |= {"embed_dim": 12, "num_layers": 1, "num_heads": 3, "ff_dim": 20, "max_length": 40}
+        config, random = ModelConfig(**sizes | settings), np.random.default_rng(0)
+        flat = {
+            row.flax_name: random.normal(row.flax_name.endswith("scale"), deviation, row.flax_shape)
+            for row in weight_table(config)
+        }
+        saved = runs.SavedModel(config, unflatten_dict(flat, sep="."), tokenizer)
+        return runs.create_run(tmp_path_factory.mktemp("run"), saved)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def plain_run(make_run):
+    return make_run()
+
+
+@pytest.fixture(scope="session")
+def our_greedy():
+    def search(saved, sources):
+        found = search_all(Transformer(saved.config), saved.params, sources, SearchConfig(beam=1))
+        return [[each for each in best.ids if each != saved.config.eos_id] for (best,) in found]
+
+    return search
+
+
+@pytest.fixture(scope="session")
+def assert_same_model(our_greedy):
+    """Hold a run to a transformers model and tokenizer, on a padded batch of pairs."""
+
+    def check(run, model, tokenizer, pairs, tolerance=1e-5, greedy=True, **generation):
+        saved = runs.load_model(run)
+        config = saved.config
+        sources, targets = (list(side) for side in zip(*pairs, strict=True))
+        source_ids = saved.tokenizer.encode(sources)
+        assert source_ids == tokenizer(sources).input_ids
+        assert saved.tokenizer.encode(targets, True) == tokenizer(text_target=targets).input_ids
+
+        batch = tokenizer(sources, padding=True, return_tensors="pt")
+        labels = tokenizer(text_target=targets, padding=True, return_tensors="pt")
+        start = torch.full((len(pairs), 1), model.generation_config.decoder_start_token_id)
+        tgt = torch.cat([start, labels.input_ids[:, :-1]], dim=1)
+        with torch.no_grad():
+            expected = model(**batch, decoder_input_ids=tgt).logits.numpy()
+        apply = jax.jit(Transformer(config).apply)
+        logits = np.asarray(apply({"params": saved.params}, batch.input_ids.numpy(), tgt.numpy()))
+        real = labels.attention_mask.bool().numpy()
+        error = np.abs(logits - expected)[real].max() / np.abs(expected[real]).max()
+        assert error <= tolerance
+        if not greedy:
+            return error
+
+        theirs = model.generate(**batch, **generation)[:, 1:].tolist()
+        for source, ours, ids in zip(
+            source_ids, our_greedy(saved, source_ids), theirs, strict=True
+        ):
+            ids = ids[: [*ids, config.eos_id].index(config.eos_id)][
+                : config.output_limit(len(source))
+            ]
+            assert ours == ids
+            assert saved.tokenizer.decode(ours) == tokenizer.decode(
+                ids, skip_special_tokens=True
+            ).replace("\ufffd", "")
+        return error
+
+    return check
+
+
+def randomized(model):
+    """transformers starts biases at 0 and scales at 1, which would hide a misplaced one."""
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        if "embed_positions" not in name or model.config.model_type == "bart":
+            is_scale = "norm" in name and name.endswith("weight")
+            tensor.normal_(float(is_scale), 0.3, generator=generator)
+    return model.eval()
+
+
+@pytest.fixture(scope="session")
+def make_marian(tmp_path_factory, pairs):
+    """A checkpoint with opus-mt's habits, and its model and tokenizer."""
+
+    def train_pieces(texts, size):
+        proto = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts),
+            model_writer=proto,
+            vocab_size=size,
+            hard_vocab_limit=False,
+            num_threads=1,
+            minloglevel=2,
+        )
+        model = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+        return proto.getvalue(), [model.id_to_piece(each) for each in range(3, len(model))]
+
+    source, target = (train_pieces(texts, 600) for texts in zip(*pairs, strict=True))
+
+    def make(separate=False, **settings):
+        folder = tmp_path_factory.mktemp("marian")
+        (folder / "source.spm").write_bytes(source[0])
+        (folder / "target.spm").write_bytes(target[0])
+        if separate:
+            specials = ["</s>", "<unk>", "<pad>"]
+            vocabularies = {"vocab": specials + source[1], "target_vocab": specials + target[1]}
+        else:
+            pieces = sorted({*source[1], *target[1]})
+            vocabularies = {"vocab": ["</s>", "<unk>", ">>cmn<<", *pieces, "<pad>"]}
+        for name, tokens in vocabularies.items():
+            (folder / f"{name}.json").write_text(json.dumps({t: i for i, t in enumerate(tokens)}))
+        options = {"tokenizer_class": "MarianTokenizer", "separate_vocabs": separate}
+        (folder / "tokenizer_config.json").write_text(json.dumps(options))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+        pad = tokenizer.pad_token_id
+        habits = {
+            "vocab_size": len(vocabularies["vocab"]),
+            "decoder_vocab_size": len(vocabularies["target_vocab" if separate else "vocab"]),
+            "share_encoder_decoder_embeddings": not separate,
+            "activation_function": "swish",
+            "scale_embedding": True,
+            "pad_token_id": pad,
+            "decoder_start_token_id": pad,
+        }
+        config = transformers.MarianConfig(**STOCK_SIZES | habits | settings)
+        model = randomized(transformers.MarianMTModel(config))
+        model.generation_config.update(bad_words_ids=[[pad]], num_beams=4, max_length=40)
+        model.save_pretrained(folder)
+        return folder, model, tokenizer
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_bart(tmp_path_factory, pairs):
+    """A checkpoint whose tokenizer is only vocab.json and merges.txt, with spare embeddings."""
+    pieces = ByteLevelBPETokenizer()
+    pieces.train_from_iterator(
+        [text for pair in pairs for text in pair],
+        vocab_size=500,
+        special_tokens=["<s>", "<pad>", "</s>", "<unk>", "<mask>"],
+        show_progress=False,
+    )
+
+    def make(**settings):
+        folder = tmp_path_factory.mktemp("bart")
+        pieces.save_model(str(folder))
+        sizes = STOCK_SIZES | {"vocab_size": pieces.get_vocab_size() + 3}
+        config = transformers.BartConfig(**sizes | settings)
+        model = randomized(transformers.BartForConditionalGeneration(config))
+        model.generation_config.update(forced_bos_token_id=0)
+        model.save_pretrained(folder)
+        return folder, model, transformers.AutoTokenizer.from_pretrained(folder)
+
+    return make

@@ -1,0 +1,237 @@
+import json
+
+import ctranslate2
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+import flax_transformer as ft
+import torch_reference
+from flax_transformer import runs
+from flax_transformer.config import PRESETS, ModelConfig, settings_of
+from flax_transformer.interop import ctranslate2_format, stock, to_transformers, torch_format
+
+SHORT_PAIRS = [("Good morning.", "早上好。"), ("a </s> b <pad>", "龘🙂"), ("I read.", "我读书。")]
+
+# Together they hold every value of each setting that changes what is computed.
+SETTINGS = {
+    "pegasus": {},
+    "marian": {"pre_norm": False, "activation": "silu", "output_bias": True, "embed_dim": 9},
+    "bart": {"pre_norm": False, "embed_norm": True, "tie_embeddings": False, "forced_first_id": 7},
+    "mbart": {
+        "embed_norm": True,
+        "positions": "learned",
+        "activation": "gelu",
+        "scale_embeddings": False,
+        "num_decoder_layers": 2,
+        "output_ratio": 3.5,
+    },
+}
+
+
+@pytest.fixture(scope="module", params=SETTINGS)
+def family_run(request, make_run):
+    return request.param, make_run(**SETTINGS[request.param])
+
+
+def load_stock(folder):
+    model, loading = AutoModelForSeq2SeqLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values())
+    return model, AutoTokenizer.from_pretrained(folder)
+
+
+def assert_round_trip(cli, run, to, folder):
+    exported = cli("export", run, "--to", to, "--out", folder / "export")
+    assert exported.status == 0, exported
+    assert "largest difference" in exported.out
+    imported = cli("import", folder / "export", "--out", folder / "back")
+    assert imported.status == 0, imported
+    assert "does not keep" not in imported.err
+    for name in ("config.json", "model.safetensors"):
+        assert (folder / "back/model" / name).read_bytes() == (run / "model" / name).read_bytes()
+    texts = [text for pair in SHORT_PAIRS for text in pair]
+    assert runs.read_tokenizer(folder / "back").encode(texts) == runs.read_tokenizer(run).encode(
+        texts
+    )
+
+
+@pytest.mark.parametrize("to", ["torch", "transformers", "ctranslate2"])
+def test_an_export_imports_to_the_same_bytes(cli, family_run, to, tmp_path):
+    assert_round_trip(cli, family_run[1], to, tmp_path)
+
+
+def test_stock_classes_give_our_logits_and_greedy_tokens(
+    cli, family_run, assert_same_model, tmp_path
+):
+    family, run = family_run
+    assert cli("export", run, "--to", "transformers", "--out", tmp_path).status == 0
+    model, tokenizer = load_stock(tmp_path)
+    assert model.config.model_type == family
+    assert_same_model(run, model, tokenizer, SHORT_PAIRS)
+
+
+@pytest.mark.parametrize("pre_norm", [True, False])
+def test_sinusoid_classes_take_learned_positions_and_untied_tables(
+    cli, make_run, pre_norm, tmp_path
+):
+    run = make_run(pre_norm=pre_norm, positions="learned", tie_embeddings=False)
+    assert_round_trip(cli, run, "transformers", tmp_path)
+
+
+def test_a_marian_export_survives_save_pretrained(cli, make_run, assert_same_model, tmp_path):
+    run = make_run(**SETTINGS["marian"])
+    cli("export", run, "--to", "transformers", "--out", tmp_path / "export")
+    for part in load_stock(tmp_path / "export"):
+        part.save_pretrained(tmp_path / "again")
+    assert not any("positions" in name for name in load_file(tmp_path / "again/model.safetensors"))
+    assert_same_model(run, *load_stock(tmp_path / "again"), SHORT_PAIRS)
+
+
+@pytest.mark.parametrize("to", ["transformers", "ctranslate2"])
+def test_an_export_never_writes_what_our_decoding_bans(cli, make_run, to, tmp_path):
+    run = make_run(**SETTINGS["marian"])
+    params = runs.load_model(run).params
+    params["output_bias"][:2] = 50  # <s> and <pad>
+    runs.write_weights(run, params)
+    result = cli("export", run, "--to", to, "--out", tmp_path)
+    assert result.status == 0
+    assert "same greedy tokens: 4 of 4" in result.out
+
+
+def test_each_library_translates_a_trained_run_as_we_do(cli, tiny_run, pairs, tmp_path):
+    texts = [source for source, _ in pairs[:8]]
+    expected = ft.load(tiny_run).translate(texts, beam=1)
+    for to in ("transformers", "ctranslate2", "torch"):
+        assert cli("export", tiny_run, "--to", to, "--out", tmp_path / to).status == 0
+
+    model, tokenizer = load_stock(tmp_path / "transformers")
+    ids = model.generate(**tokenizer(texts, padding=True, return_tensors="pt"))
+    assert clean(tokenizer.batch_decode(ids, skip_special_tokens=True)) == expected
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "ctranslate2")
+    tokens = [tokenizer.convert_ids_to_tokens(tokenizer.encode(text)) for text in texts]
+    results = ctranslate2.Translator(str(tmp_path / "ctranslate2")).translate_batch(
+        tokens, beam_size=1
+    )
+    assert (
+        clean(tokenizer.convert_tokens_to_string(each.hypotheses[0]) for each in results)
+        == expected
+    )
+
+    twin = torch_reference.load(tmp_path / "torch")
+    src, tgt = torch.tensor([tokenizer.encode(texts[0])]), [tokenizer.bos_token_id]
+    while tgt[-1] != tokenizer.eos_token_id and len(tgt) < 100:
+        tgt.append(int(twin(src, torch.tensor([tgt]))[0, -1].argmax()))
+    assert clean([tokenizer.decode(tgt, skip_special_tokens=True)]) == expected[:1]
+
+
+def clean(texts):
+    return [text.replace("\ufffd", "").strip() for text in texts]
+
+
+def test_int8_is_smaller_and_imports_to_nearly_the_same_weights(cli, tiny_run, tmp_path):
+    for kind in ("float32", "int8"):
+        options = ["--to", "ctranslate2", "--quantization", kind, "--out", tmp_path / kind]
+        assert cli("export", tiny_run, *options).status == 0
+    assert ctranslate2.Translator(str(tmp_path / "int8")).compute_type.startswith("int8")
+    sizes = [(tmp_path / kind / "model.bin").stat().st_size for kind in ("int8", "float32")]
+    assert sizes[0] < 0.7 * sizes[1]
+    assert "rounded" in cli("import", tmp_path / "int8", "--out", tmp_path / "back").err
+    back = load_file(tmp_path / "back" / runs.WEIGHTS)
+    for name, tensor in load_file(tiny_run / runs.WEIGHTS).items():
+        assert np.abs(back[name] - tensor).max() <= np.abs(tensor).max() / 253  # half a step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", ["torch", "transformers", "ctranslate2"])
+def test_the_tutorial_preset_exports(cli, make_run, to, tmp_path):
+    run = make_run(**settings_of(ModelConfig, PRESETS["tutorial"]), ff_dim=None, deviation=0.04)
+    assert_round_trip(cli, run, to, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"final_norm": False}, "pre_norm = true with final_norm = false"),
+        ({"pre_norm": False, "final_norm": True}, "pre_norm = false with final_norm = true"),
+        ({"src_vocab_size": 410}, "src_vocab_size"),
+    ],
+)
+def test_a_setting_that_no_stock_class_has_is_named(cli, make_run, settings, named, tmp_path):
+    run = make_run(**settings)
+    result = cli("export", run, "--to", "transformers", "--out", tmp_path / "out")
+    assert result.status == 2
+    assert named in result.err
+    assert not any(tmp_path.iterdir())
+    assert_round_trip(cli, run, "ctranslate2", tmp_path)
+
+
+def swap_query_and_key(monkeypatch):
+    monkeypatch.setitem(stock._MODULES, "self_attention.query", "self_attn.k_proj")
+    monkeypatch.setitem(stock._MODULES, "self_attention.key", "self_attn.q_proj")
+
+
+def start_with_another_token(monkeypatch):
+    right = to_transformers.generation_settings
+    monkeypatch.setattr(
+        to_transformers,
+        "generation_settings",
+        lambda config: right(config) | {"forced_bos_token_id": 9},
+    )
+
+
+def use_another_activation(monkeypatch):
+    monkeypatch.setitem(ctranslate2_format._ACTIVATIONS, "relu", "GELU")
+
+
+def negate_the_weights(monkeypatch):
+    right = torch_format.to_torch
+    monkeypatch.setattr(
+        torch_format, "to_torch", lambda *args: {name: -it for name, it in right(*args).items()}
+    )
+
+
+@pytest.mark.parametrize(
+    ("to", "plant"),
+    [
+        ("transformers", swap_query_and_key),
+        ("transformers", start_with_another_token),
+        ("ctranslate2", use_another_activation),
+        ("torch", negate_the_weights),
+    ],
+)
+def test_a_wrong_export_exits_1_and_leaves_nothing(
+    cli, plain_run, to, plant, monkeypatch, tmp_path
+):
+    plant(monkeypatch)
+    result = cli("export", plain_run, "--to", to, "--out", tmp_path / "out")
+    assert result.status == 1
+    assert "largest difference" in result.out
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_used_folder_is_left_alone(cli, plain_run, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    for args in (["export", plain_run, "--to", "torch"], ["import", plain_run]):
+        for out in (tmp_path, tmp_path / "config.json"):
+            result = cli(*args, "--out", out)
+            assert result.status == 2
+            assert "choose an empty or new folder" in result.err
+    assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == [{}]
+
+
+def test_only_ctranslate2_quantizes(cli, plain_run, tmp_path):
+    result = cli("export", plain_run, "--to", "torch", "--quantization", "int8", "--out", tmp_path)
+    assert result.status == 2
+    assert "--to ctranslate2" in result.err
+
+
+def test_a_cut_ctranslate2_file_is_named(cli, plain_run, tmp_path):
+    cli("export", plain_run, "--to", "ctranslate2", "--out", tmp_path / "export")
+    file = tmp_path / "export/model.bin"
+    file.write_bytes(file.read_bytes()[:5000])
+    result = cli("import", tmp_path / "export", "--out", tmp_path / "run")
+    assert result.status == 2
+    assert "model.bin is damaged" in result.err
