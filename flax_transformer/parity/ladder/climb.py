@@ -66,8 +66,8 @@ def rungs(subject: Subject) -> Iterator[Rung]:
     # Random weights seldom end a sentence, so those that have just learned to are used instead.
     learned = not subject.trained and subject.size <= SMALL
     writer = replace(subject, params=run.params, pairs=small.pairs) if learned else subject
-    for precision in both:
-        yield Rung(6, f"decoding in {precision}", decoding.check_decoding(writer, precision))
+    yield Rung(6, "decoding in float64", decoding.check_decoding(writer))
+    yield Rung(6, "decoding in float32", decoding.check_translating(writer))
 
     yield Rung(7, "torch.nn.Transformer", third_party.check_torch_layers(subject))
     if find_spec("transformers"):

@@ -6,10 +6,14 @@ from itertools import zip_longest
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
-from flax_transformer.decoding.batching import SearchConfig, search_all
-from flax_transformer.parity.ladder.precision import computing_in, torch_device
+from flax_transformer.decoding import search
+from flax_transformer.decoding.batching import Hypothesis, SearchConfig, search_all
+from flax_transformer.interop.twin import Params
+from flax_transformer.model import Transformer
+from flax_transformer.parity.ladder.precision import computing_in, quick_jit, torch_device
 from flax_transformer.parity.ladder.subject import SAMPLE, Subject
 from flax_transformer.parity.ladder.tolerances import EXACT, TOLERANCES, measure
 from flax_transformer.parity.report import Check
@@ -17,33 +21,57 @@ from torch_reference.decoding import search as twin_search
 from torch_reference.model import Transformer as Twin
 from torch_reference.training.batches import pad
 
-GREEDY = SearchConfig(beam=1, batch_size=SAMPLE)
-BEAM = SearchConfig(beam=3, n_best=2, length_penalty=0.6, batch_size=SAMPLE)
+BEAM, N_BEST, LENGTH_PENALTY = 3, 2, 0.6
 
 
-def check_decoding(subject: Subject, precision: str) -> list[Check]:
-    """Greedy search, and in float64 beam search too, whose pruning has too many near ties else."""
+def check_decoding(subject: Subject) -> list[Check]:
+    """In float64 both searches give the same tokens, with the same scores."""
+    config, (batch, twin_batch) = subject.config, subject.batches(subject.sample())
+    limits = [config.output_limit(len(source)) for source, _ in subject.pairs[:SAMPLE]]
+    with computing_in("float64"):
+        greedy, beam = jax.device_get(
+            _both_searches(*subject.flax("float64"), batch.src, np.array(limits), max(limits))
+        )
+        twin, src = subject.twin("float64"), twin_batch.src
+        twin_greedy = [[each] for each in twin_search.greedy_search(twin, src)]
+        twin_beam = twin_search.beam_search(twin, src, None, BEAM, N_BEST, LENGTH_PENALTY)
+    checks = []
+    for name, found, in_torch in ("greedy", greedy, twin_greedy), ("beam", beam, twin_beam):
+        for row, theirs in enumerate(in_torch):
+            ours = [
+                Hypothesis(ids[ids != config.pad_id].tolist(), score)
+                for ids, score in zip(found.tokens[row], found.scores[row], strict=True)
+                if score != -math.inf
+            ]
+            checks += _same_hypotheses(f"{name} search, sentence {row + 1}", ours, theirs)
+    return checks
+
+
+def check_translating(subject: Subject) -> list[Check]:
+    """Greedy search in float32, sorted, padded and compiled as `translate` has it."""
     sources = [source for source, _ in subject.pairs[:SAMPLE]]
     src = pad(sources, subject.config.pad_id, torch_device())
-    checks = []
-    with computing_in(precision):
-        model, params = subject.flax(precision)
-        params, twin = jax.device_put(params), subject.twin(precision)
-        in_flax = search_all(model, params, sources, GREEDY)
-        for row, theirs in enumerate(twin_search.greedy_search(twin, src)):
-            place, ours = f"greedy search, sentence {row + 1}", in_flax[row]
-            if precision == "float64":
-                checks += _same_hypotheses(place, ours, [theirs])
-            else:
-                checks.append(same_but_for_a_tie(place, twin, src[row], ours[0].ids, theirs.ids))
-        if precision == "float64":
-            in_flax = search_all(model, params, sources, BEAM)
-            in_torch = twin_search.beam_search(
-                twin, src, None, BEAM.beam, BEAM.n_best, BEAM.length_penalty
+    with computing_in("float32"):
+        in_flax = search_all(*subject.flax("float32"), sources, SearchConfig(beam=1))
+        twin = subject.twin("float32")
+        return [
+            same_but_for_a_tie(
+                f"greedy search, sentence {row + 1}", twin, src[row], ours[0].ids, theirs.ids
             )
-            for row, both in enumerate(zip(in_flax, in_torch, strict=True)):
-                checks += _same_hypotheses(f"beam search, sentence {row + 1}", *both)
-    return checks
+            for row, (ours, theirs) in enumerate(
+                zip(in_flax, twin_search.greedy_search(twin, src), strict=True)
+            )
+        ]
+
+
+@quick_jit("model", "steps")
+def _both_searches(
+    model: Transformer, params: Params, src: np.ndarray, limits: np.ndarray, steps: int
+) -> tuple[search.Hypotheses, search.Hypotheses]:
+    return (
+        search.greedy_search(model, params, src, limits, steps),
+        search.beam_search(model, params, src, limits, steps, BEAM, N_BEST, LENGTH_PENALTY),
+    )
 
 
 def same_but_for_a_tie(

@@ -13,14 +13,14 @@ from flax_transformer.data.batches import Layout, PackedBatches, Position, read_
 from flax_transformer.data.packing import Shape
 from flax_transformer.interop.twin import Params
 from flax_transformer.parity.ladder.precision import computing_in
-from flax_transformer.parity.ladder.subject import Subject
-from flax_transformer.parity.ladder.trainers import Trainers, worst_of_each
+from flax_transformer.parity.ladder.subject import LONGEST_LABELS, LONGEST_SOURCE, Subject
+from flax_transformer.parity.ladder.trainers import Trainers, quick_step, worst_of_each
 from flax_transformer.parity.report import Check
+from flax_transformer.training.step import train_step
 
 STEPS = 200  # as long as the tolerance is made for
 RECIPE = TrainConfig(steps=STEPS, lr=3e-3)  # at ten times this rate, two right models part
-# Over 512 target slots, and an odd number, so that the fused loss cuts them into unequal chunks.
-SHAPE = Shape(rows=13, source=32, target=41)
+SHAPE = Shape(rows=6, source=LONGEST_SOURCE, target=LONGEST_LABELS)
 
 BATCH_TOKENS = 512
 TIMED_STEPS = 20
@@ -43,7 +43,7 @@ def long_run(subject: Subject) -> Lockstep:
     """200 steps on two batches in turn, which are few enough to learn in that time."""
     rows = [[index] for index in range(2 * SHAPE.rows)]
     layouts = [Layout(rows[step % 2 :: 2], SHAPE) for step in range(STEPS)]
-    return _train(subject, RECIPE, layouts, f"{STEPS} steps")
+    return _train(subject, RECIPE, layouts, f"{STEPS} steps", quick_step)
 
 
 def train_in_lockstep(subject: Subject, steps: int) -> Lockstep:
@@ -59,7 +59,7 @@ def train_in_lockstep(subject: Subject, steps: int) -> Lockstep:
 
     # A trained model has small, sharp minima, which the ladder's rate would throw it out of.
     recipe = TrainConfig(steps=steps, lr=1e-4 if subject.trained else RECIPE.lr)
-    run = _train(subject, recipe, layouts(steps), "lockstep")
+    run = _train(subject, recipe, layouts(steps), "lockstep", train_step)
     in_flax, in_torch = _speeds(subject, recipe, list(layouts(min(steps, TIMED_STEPS))))
     return replace(run, flax_tokens_per_second=in_flax, torch_tokens_per_second=in_torch)
 
@@ -69,12 +69,16 @@ def without_dropout(subject: Subject) -> Subject:
 
 
 def _train(
-    subject: Subject, recipe: TrainConfig, layouts: Iterable[Layout], label: str
+    subject: Subject,
+    recipe: TrainConfig,
+    layouts: Iterable[Layout],
+    label: str,
+    step: Callable[..., Any],
 ) -> Lockstep:
     steps = recipe.steps or 0
     checks: list[Check] = []
     with computing_in("float64"):
-        trainers = Trainers(without_dropout(subject), recipe, "float64", label)
+        trainers = Trainers(without_dropout(subject), recipe, "float64", label, step)
         for done, layout in enumerate(layouts, 1):
             trainers.step(layout, (done - 1) / steps)
             new = trainers.check_metrics()
@@ -112,5 +116,5 @@ def _speeds(
         return tokens / (time.perf_counter() - start)
 
     with computing_in("float32"):
-        trainers = Trainers(without_dropout(subject), recipe, "float32", "speed")
+        trainers = Trainers(without_dropout(subject), recipe, "float32", "speed", train_step)
         return speed(trainers.step_flax, flax_batches), speed(trainers.step_torch, torch_batches)

@@ -1,7 +1,7 @@
 """Where, and in what precision, the two sides compute."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 from flax_transformer.parity.difference import highest_precision
 
 DTYPES = {"float64": jnp.float64, "float32": jnp.float32, "bf16": jnp.bfloat16}
+# Together they compile a training step about five times as fast, into somewhat slower code.
+QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
 @contextmanager
@@ -30,10 +32,22 @@ def quick_jit(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @cache
-        def compiled(backend: str) -> Callable[..., Any]:
-            options = {"xla_backend_optimization_level": 0} if backend == "cpu" else None
-            return jax.jit(function, static_argnames=static, compiler_options=options)
+        def jitted() -> Callable[..., Any]:
+            return jax.jit(function, static_argnames=static, compiler_options=_quick_options())
 
-        return wraps(function)(lambda *args: compiled(jax.default_backend())(*args))
+        return wraps(function)(lambda *args: jitted()(*args))
 
     return decorate
+
+
+@cache
+def _quick_options() -> dict[str, Any]:
+    """Those of `QUICK` that this release of XLA takes."""
+    if jax.default_backend() != "cpu":
+        return {}
+    options = {}
+    for name, value in QUICK.items():
+        with suppress(jax.errors.JaxRuntimeError):
+            jax.jit(jnp.negative).lower(1.0).compile({name: value})
+            options[name] = value
+    return options

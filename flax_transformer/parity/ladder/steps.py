@@ -2,21 +2,18 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
-from flax_transformer.config import TrainConfig
-from flax_transformer.data.batches import Batch, Layout
-from flax_transformer.data.packing import pack
+from flax_transformer.data.batches import Layout
+from flax_transformer.data.packing import Shape, pack
 from flax_transformer.interop.twin import from_torch
-from flax_transformer.model import Transformer
-from flax_transformer.parity.ladder.lockstep import RECIPE, SHAPE, STEPS, without_dropout
-from flax_transformer.parity.ladder.precision import computing_in, quick_jit
+from flax_transformer.parity.ladder.lockstep import RECIPE, STEPS, without_dropout
+from flax_transformer.parity.ladder.precision import computing_in
 from flax_transformer.parity.ladder.subject import PAIRS, Subject
 from flax_transformer.parity.ladder.tolerances import TOLERANCES
-from flax_transformer.parity.ladder.trainers import Trainers, worst_of_each
+from flax_transformer.parity.ladder.trainers import Trainers, quick_step, worst_of_each
 from flax_transformer.parity.ladder.values import (
     compare_places,
     feeds_relu,
@@ -28,6 +25,8 @@ from flax_transformer.parity.report import Check
 from flax_transformer.training import step as flax_step
 from torch_reference.model.dropout import Dropout
 
+# Over 512 target slots, and an odd number, so that the fused loss cuts them into unequal chunks.
+SHAPE = Shape(rows=13, source=32, target=41)
 LATE = 0.9  # progress at which the rate is low enough to leave trained weights sound
 KINK_MARGIN = 1e-5  # a share of the largest input, and far above float32's rounding
 
@@ -38,7 +37,7 @@ def check_dropout(subject: Subject) -> list[Check]:
     rates = {"dropout": config.dropout or 0.1, "inner_dropout": config.inner_dropout or None}
     subject = subject.with_settings(**rates)
     with computing_in("float64"):
-        trainers = Trainers(subject, RECIPE, "float64", "dropout", _quick_step)
+        trainers = Trainers(subject, RECIPE, "float64", "dropout", quick_step)
         in_flax = flax_values(subject, "float64", flax_step.step_key(trainers.state))
         for name, module in trainers.twin.named_modules():
             if isinstance(module, Dropout) and name in in_flax:
@@ -62,20 +61,15 @@ def check_packed(subject: Subject, precision: str) -> list[Check]:
         subject = _clear_of_kinks(subject, layout)
     checks: list[Check] = []
     with computing_in(precision):
-        trainers = Trainers(subject, RECIPE, precision, f"packed {precision}")
+        # In float32 this is the very program that training runs, optimised as it is there.
+        train_step = quick_step if precision == "float64" else flax_step.train_step
+        trainers = Trainers(subject, RECIPE, precision, f"packed {precision}", train_step)
         for step in range(2 if precision == "float64" else 1):
             trainers.step(layout, LATE + step / STEPS)
             checks += trainers.check_metrics() + trainers.check_tensors()
             if not all(check.ok for check in checks):
                 break
     return worst_of_each(checks)
-
-
-@quick_jit("model", "config")
-def _quick_step(
-    model: Transformer, config: TrainConfig, state: Any, batch: Batch, progress: float
-) -> Any:
-    return flax_step.train_step(model, config, state, batch, progress)
 
 
 def _replay(mask: np.ndarray, x: torch.Tensor) -> torch.Tensor:

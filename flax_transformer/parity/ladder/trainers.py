@@ -8,7 +8,7 @@ import jax
 import optax
 
 from flax_transformer.config import TrainConfig, settings_of
-from flax_transformer.data.batches import Layout
+from flax_transformer.data.batches import Batch, Layout
 from flax_transformer.interop.twin import (
     Params,
     load_weights,
@@ -16,6 +16,8 @@ from flax_transformer.interop.twin import (
     moments_to_torch,
     to_torch,
 )
+from flax_transformer.model import Transformer
+from flax_transformer.parity.ladder.precision import quick_jit
 from flax_transformer.parity.ladder.subject import Subject
 from flax_transformer.parity.ladder.tolerances import TOLERANCES, measure
 from flax_transformer.parity.report import Check
@@ -34,10 +36,10 @@ class Trainers:
         recipe: TrainConfig,
         precision: str,
         label: str,
-        train_step: Callable[..., Any] | None = None,
+        train_step: Callable[..., Any],
     ) -> None:
         self.subject, self.recipe, self.precision, self.label = subject, recipe, precision, label
-        self.train_step = train_step or flax_step.train_step
+        self.train_step = train_step
         self.model, params = subject.flax(precision)
         self.state = flax_step.init_state(params, recipe)
         self.twin = subject.twin(precision)
@@ -60,7 +62,7 @@ class Trainers:
         self.step_flax(batch, progress)
         self.step_torch(twin_batch, progress)
 
-    def step_flax(self, batch: Any, progress: float) -> None:
+    def step_flax(self, batch: Batch, progress: float) -> None:
         self.state, metrics = self.train_step(self.model, self.recipe, self.state, batch, progress)
         self.flax_metrics.append(jax.device_get(metrics))
 
@@ -112,6 +114,14 @@ class Trainers:
     def _measure(self, place: str, kind: str, ours: Any, theirs: Any, limit: float) -> Check:
         what, detail = f"{kind or 'metric'}, {self.label}", f"At step {len(self.flax_metrics)}."
         return measure(place, what, ours, theirs, limit, detail)
+
+
+@quick_jit("model", "config")
+def quick_step(
+    model: Transformer, config: TrainConfig, state: Any, batch: Batch, progress: float
+) -> Any:
+    """The trainer's step, compiled in haste."""
+    return flax_step.train_step(model, config, state, batch, progress)
 
 
 def worst_of_each(checks: Iterable[Check]) -> list[Check]:
