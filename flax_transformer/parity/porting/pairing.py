@@ -1,0 +1,288 @@
+"""Pair the port's slots with PyTorch's tensors by shape, role and place in the computation.
+
+No values are compared here, so a fault in the port cannot mislead it. Where several pairings fit
+equally, all are listed for `settling` to choose among.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+from typing import NamedTuple
+
+import numpy as np
+
+from flax_transformer.parity.porting.original import CONVOLUTIONS
+from flax_transformer.parity.porting.uses import Slot, Source
+
+_HINTS = {"q": "q|wq|query|queries", "k": "k|wk|keys?", "v": "v|wv|values?", "g": "gate", "u": "up"}
+
+
+class Part(NamedTuple):
+    """A range of a source's output features, as shares of the whole."""
+
+    source: Source
+    start: float = 0
+    stop: float = 1
+
+    def cut(self, array: np.ndarray) -> np.ndarray:
+        width = array.shape[-1]
+        return array[..., round(self.start * width) : round(self.stop * width)]
+
+
+@dataclass(frozen=True)
+class Pick:
+    """What fills a slot."""
+
+    parts: tuple[Part, ...]
+    axes: tuple[int, ...] | None = None  # set for a tensor that is copied as stored
+    rows: tuple[int, int] | None = None  # see the inputs as a grid of this shape, and transpose it
+    columns: tuple[int, int] | None = None  # likewise for groups of outputs
+    bias: bool = False  # whether it is the parts' biases that are meant
+
+    @property
+    def names(self) -> list[str]:
+        sources = [part.source.bias if self.bias else part.source for part in self.parts]
+        return [source.name for source in sources if source]
+
+    def array(self, slot: Slot) -> np.ndarray:
+        if self.axes is not None:
+            return self.parts[0].source.stored.squeeze().transpose(self.axes).reshape(slot.shape)
+        blocks = []
+        for part in self.parts:
+            matrix, bias = part.source.matrix, part.source.bias_values
+            assert matrix is not None
+            if self.bias:
+                matrix = np.zeros_like(matrix[:1]) if bias is None else bias[None]
+            blocks.append(part.cut(matrix))
+        joined = regroup(np.concatenate(blocks, axis=1), self.columns)
+        if self.bias:
+            return joined.reshape(slot.shape)
+        return slot.store(regroup(joined.T, self.rows).T)
+
+
+def regroup(array: np.ndarray, grid: tuple[int, int] | None) -> np.ndarray:
+    """See the last axis as `grid` (with any remainder innermost), and swap the grid's axes."""
+    if grid is None:
+        return array
+    return array.reshape(*array.shape[:-1], *grid, -1).swapaxes(-3, -2).reshape(array.shape)
+
+
+class Pairing:
+    """One complete pairing. `choices` says which of its equal options a slot takes."""
+
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        sources: Sequence[Source],
+        pins: Mapping[str, set[str]],
+        choices: Mapping[Slot, int | Pick],
+    ) -> None:
+        self.sources = sources
+        self.pins = pins
+        self.pinned = set().union(*pins.values())
+        self.picks: dict[Slot, Pick] = {}
+        self.options: dict[Slot, list[Pick]] = {}
+        self.taken: defaultdict[Hashable, list[Part]] = defaultdict(list)
+        self.placed: set[Hashable] = set()
+        self.spoken_for: set[Source] = set()
+        for slot in slots:
+            options = self.options[slot] = self._options(slot)
+            choice = choices.get(slot, 0)
+            if options:
+                self._take(
+                    slot, options[choice % len(options)] if isinstance(choice, int) else choice
+                )
+
+    def _take(self, slot: Slot, pick: Pick) -> None:
+        self.picks[slot] = pick
+        self.placed.update(pick.names)
+        for part in pick.parts:
+            source = part.source.bias if pick.bias else part.source
+            if source:
+                self.taken[source.piece].append(part._replace(source=source))
+            if pick.axes is None and part.source.bias:
+                self.spoken_for.add(part.source.bias)
+
+    def _is_free(self, part: Part) -> bool:
+        overlaps = [
+            other
+            for other in self.taken.get(part.source.piece, ())
+            if other.start < part.stop and part.start < other.stop
+        ]
+        same_use = any(other.source is part.source for other in overlaps)
+        return not same_use and len(overlaps) < part.source.aliases
+
+    def unused(self) -> list[Source]:
+        """One source for each tensor that is not wholly in the port."""
+        shares: defaultdict[str, float] = defaultdict(float)
+        for parts in self.taken.values():
+            for source, start, stop in parts:
+                size = source.view[1] / source.stored.size if source.view else 1
+                shares[source.name] += (stop - start) * size
+        return list({s.name: s for s in self.sources if shares[s.name] < 1 - 1e-9}.values())
+
+    def _options(self, slot: Slot) -> list[Pick]:
+        leader = self.picks.get(slot.leader) if slot.leader else None
+        if leader and leader.axes is None and any(part.source.bias for part in leader.parts):
+            own = replace(leader, bias=True)
+            if self.pins.get(slot.path, set(own.names)).issuperset(own.names):
+                return [own]
+        allowed = self.pins.get(slot.path)
+        sources = [
+            source
+            for source in self.sources
+            if (source.name in allowed if allowed else self._may_fill(source, slot))
+        ]
+        picks = [*_matrix_picks(slot, sources), *_stored_picks(slot, sources)]
+        picks = [pick for pick in picks if allowed or all(map(self._is_free, pick.parts))]
+        if allowed:
+            picks = [pick for pick in picks if all(map(self._is_free, pick.parts))] or picks
+        parents = self._translate(slot.parents)
+        misfits = [self._misfit(slot, parents, pick) for pick in picks]
+        best = [pick for pick, misfit in zip(picks, misfits, strict=True) if misfit == min(misfits)]
+        return sorted(best, key=lambda pick: _preference(slot, pick))
+
+    def _may_fill(self, source: Source, slot: Slot) -> bool:
+        if source.name in self.pinned or source in self.spoken_for:
+            return False
+        if slot.kind not in ("params", "batch_stats") and source.trainable:
+            return False
+        # A bias that PyTorch's layer lacks must not take the next norm's shift.
+        if slot.role == "bias" and source.step and source.step.name.endswith("_norm"):
+            return False
+        if slot.role == "bias" and source.role == "bias" and not source.parents <= self.placed:
+            return False
+        return (source.role == "idle") == (slot.role == "idle")
+
+    def _translate(self, parents: frozenset[Hashable]) -> set[Hashable]:
+        """A slot's parents under their PyTorch names."""
+        names: set[Hashable] = set()
+        for parent in parents:
+            if not isinstance(parent, Slot):
+                names.add(parent)
+            elif parent in self.picks:
+                names.update(self.picks[parent].names)
+        return names
+
+    def _misfit(self, slot: Slot, parents: set[Hashable], pick: Pick) -> tuple:
+        """How badly a pick suits a slot, gravest matter first."""
+        source = pick.parts[0].source
+        either = parents | source.parents
+        overlap = len(parents & source.parents) / len(either) if either else 1
+        return (
+            (slot.role == "product") != (source.role == "product"),
+            overlap == 0,
+            any(isinstance(parent, str) for parent in source.parents - self.placed),
+            source.trainable != (slot.kind == "params"),
+            source.role.replace("bias", "shift") != slot.role.replace("bias", "shift"),
+            -overlap,
+            len(pick.parts) > 1 or pick.parts[0][1:] != (0, 1),
+        )
+
+
+def _matrix_picks(slot: Slot, sources: Sequence[Source]) -> Iterator[Pick]:
+    """A whole matrix, a share of a fused one, or several to fuse."""
+    if not slot.matrix_shape:
+        return
+    rows, columns = slot.matrix_shape
+    narrower = defaultdict(list)
+    for source in sources:
+        if source.matrix is None or len(source.matrix) != rows:
+            continue
+        width = source.matrix.shape[1]
+        if width < columns:
+            narrower[source.parents].append((source, width))
+        elif width % columns == 0:
+            for start in range(0, width, columns) if width <= 66 * columns else ():
+                yield Pick((Part(source, start / width, (start + columns) / width),))
+        elif (width - columns) % 2 == 0 and columns % ((width - columns) // 2) == 0:
+            yield Pick((Part(source, 0, columns / width),))  # queries beside narrower keys
+    for siblings in narrower.values():
+        for count in (2, 3, 4):
+            for group in permutations(siblings[:12] if count < 4 else siblings[:4], count):
+                if sum(width for _, width in group) == columns:
+                    yield Pick(tuple(Part(source) for source, _ in group))
+
+
+def _stored_picks(slot: Slot, sources: Sequence[Source]) -> Iterator[Pick]:
+    """A tensor of the slot's size, with its axes in any order that gives the slot's shape."""
+    shape = tuple(length for length in slot.shape if length != 1)
+    for source in sources:
+        if source.stored.size != math.prod(shape):
+            continue
+        if slot.matrix_shape and source.matrix is not None:
+            continue
+        own = source.stored.squeeze().shape
+        orders = list(permutations(range(len(own))))
+        fitting = [axes for axes in orders if tuple(own[axis] for axis in axes) == shape]
+        if not fitting and len(own) != len(shape) and (len(own) > 1) == (slot.role == "product"):
+            fitting = orders[:6]  # heads have an axis of their own on one side only
+        if slot.role == "idle" and slot.path.endswith("kernel"):
+            fitting.reverse()
+        for axes in fitting if slot.role == "product" or len(own) > 2 else fitting[:1]:
+            yield Pick((Part(source),), axes)
+
+
+def _hint(name: str) -> str | None:
+    words = re.findall("[a-z]+", " ".join(name.lower().split(".")[-2:]))
+    hints = [hint for hint, form in _HINTS.items() if any(re.fullmatch(form, w) for w in words)]
+    return hints[0] if len(hints) == 1 else None
+
+
+def _preference(slot: Slot, pick: Pick) -> tuple:
+    """Among equal options: names that say the same, such as `query` and `q_proj`, then order."""
+    wanted = "qkv" if len(pick.parts) == 3 else [_hint(slot.path)]
+    discord = 0
+    for want, (source, start, stop) in zip(wanted, pick.parts, strict=False):
+        third = math.isclose(stop - start, 1 / 3)
+        hint = "qkv"[round(3 * start)] if third else _hint(source.name)
+        discord += 1 if None in (want, hint) else 0 if want == hint else 2
+    return discord, [(part.source.order, part.start) for part in pick.parts]
+
+
+def flattenings(pick: Pick, sources: Sequence[Source]) -> list[tuple[int, int]]:
+    """[channels, positions] for each convolution whose flattened output this layer may read."""
+    source = pick.parts[0].source
+    if source.matrix is None or source.step is None or source.step.name in CONVOLUTIONS:
+        return []
+    channels = {
+        other.matrix.shape[1]
+        for other in sources
+        if other.name in source.parents and other.matrix is not None and _convolves(other)
+    }
+    rows = len(source.matrix)
+    return [(count, rows // count) for count in channels if rows % count == 0 and 1 < count < rows]
+
+
+def rearrangements(slot: Slot, pick: Pick, split: bool, sources: Sequence[Source]) -> list[Pick]:
+    """Less usual layouts of a pick. `split` says that the port cuts the layer's output up."""
+    source = pick.parts[0].source
+    if pick.axes is not None or pick.bias or not slot.matrix_shape or source.matrix is None:
+        return []
+    rows, columns = slot.matrix_shape
+    picks = []
+    for count in (n for n in (3, 2) if split and columns % n == 0):
+        if len(pick.parts) == 1 and pick.parts[0][1:] == (0, 1):
+            shares = [Part(source, n / count, (n + 1) / count) for n in range(count)]
+            picks += [replace(pick, parts=parts) for parts in permutations(shares)][1:]
+        for heads in (n for n in range(2, 65) if columns // count % n == 0):
+            picks += [replace(pick, columns=grid) for grid in ((count, heads), (heads, count))]
+    if _convolves(source):
+        if slot.products[0][0].name == "dot_general":  # patches cut by hand, channels outermost
+            channels = source.stored.shape[1]
+            picks += [replace(pick, rows=(rows // channels, channels))] * (rows % channels == 0)
+        return picks
+    for other in sources:  # the output is reshaped into an image
+        if source.name in other.parents and _convolves(other):
+            assert other.step and other.step.data is not None
+            channels = other.step.data.shape[1]
+            if columns % channels == 0:
+                picks.append(replace(pick, columns=(channels, columns // channels)))
+    return picks
+
+
+def _convolves(source: Source) -> bool:
+    return source.role == "product" and bool(source.step and source.step.name in CONVOLUTIONS)

@@ -1,0 +1,152 @@
+"""Look for the output of each PyTorch submodule among the port's values."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from flax_transformer.parity.difference import relative_error, to_numpy
+from flax_transformer.parity.porting.graph import Run
+from flax_transformer.parity.porting.matching import Match, Pool
+from flax_transformer.parity.porting.original import Enough, Original, Trace, Tweak
+from flax_transformer.parity.porting.port import Port
+from flax_transformer.parity.record import Call, named_arrays
+
+Key = tuple[str, int, str]  # a submodule, which call of it, and which of its outputs
+
+
+@dataclass(eq=False)
+class Place:
+    key: Key
+    value: int  # its number in the trace
+    match: Match
+    telling: bool  # False for a constant tensor, which could match by chance
+    call: Call
+    after_dropout: str | None  # a dropout layer that ran since the previous place
+
+    @property
+    def name(self) -> str:
+        return self.key[0]
+
+
+class OutputPair(NamedTuple):
+    name: str  # the path within PyTorch's result
+    position: int  # among the port's outputs
+    axes: tuple[int, ...] | None  # puts the port's axes in PyTorch's order
+
+    def arrange(self, array: Any, shape: Sequence[int]) -> Any:
+        array = array if self.axes is None else array.transpose(self.axes)
+        same = [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
+        return array.reshape(shape) if same else array
+
+    def match(self, run: Run, expected: Any) -> Match:
+        source = run.graph.outputs[self.position]
+        values = self.arrange(to_numpy(run[source]), tuple(expected.shape))
+        return Match(relative_error(values, expected), values, source)
+
+
+def pair_outputs(original: Original, port: Port, run: Run, own_inputs: bool) -> list[OutputPair]:
+    """Pair outputs by path when the two results have the same form, and else by their values."""
+    expected = original.plain.outputs
+    ranked = []
+    for rank, (name, tensor) in enumerate(expected.items()):
+        for position, other in enumerate(port.output_names):
+            ndim = len(run.graph.shapes[run.graph.outputs[position]])
+            orders: list[tuple[int, ...] | None] = [None]
+            if ndim > 2 and original.has_channels:
+                orders.append((0, ndim - 1, *range(1, ndim - 1)))
+            if ndim > 2 and own_inputs:
+                orders.append((1, 0, *range(2, ndim)))
+            same_path = name == other and ("'" in name or list(expected) == port.output_names)
+            for axes in orders:
+                pair = OutputPair(name, position, axes)
+                error = pair.match(run, tensor).error
+                ranked.append(((not same_path, error, abs(rank - position), len(ranked)), pair))
+    pairs: dict[str, OutputPair] = {}
+    for _, pair in sorted(ranked):
+        if pair.name not in pairs and all(pair.position != p.position for p in pairs.values()):
+            pairs[pair.name] = pair
+    return [pairs[name] for name in expected if name in pairs]
+
+
+class Walk:
+    """One PyTorch run in which each output that has a match is replaced by that match.
+
+    Rounding then cannot build up from layer to layer, so each error is the layer's own, and a ReLU
+    input next to zero opens the same gate on both sides.
+    """
+
+    def __init__(
+        self, original: Original, run: Run, outputs: list[OutputPair], tolerance: float
+    ) -> None:
+        self.original, self.run, self.tolerance = original, run, tolerance
+        self.outputs = {pair.name: pair for pair in outputs}
+        self.places: dict[Key, Place] = {}
+        self.dropout: str | None = None
+        self.pool = Pool(run, tolerance)
+
+    def go(
+        self,
+        tweak: Tweak | None = None,
+        known: Mapping[Key, Place] | None = None,
+        until: Key | None = None,
+        gradients: bool = False,
+    ) -> Trace:
+        """Run to the end or to `until`. Places in `known` keep their matches without a search."""
+        self.places, self.dropout = {}, None
+        visit = partial(self._visit, known or {}, until)
+        return self.original.run(tweak, partial(self._watch, visit), gradients=gradients)
+
+    def _watch(self, visit: Callable, trace: Trace, call: Call, result: Any) -> Any:
+        if "Dropout" in call.kind or "DropPath" in call.kind:
+            self.dropout = call.name
+        tensors = dict(named_arrays(result))
+        replaced = {
+            id(tensor): visit(trace, call, path, tensor, array)
+            for (path, tensor), array in zip(tensors.items(), call.outputs, strict=True)
+            if isinstance(tensor, torch.Tensor)
+        }
+        if type(result) is tuple:
+            return tuple(replaced.get(id(item), item) for item in result)
+        return replaced.get(id(result), result)
+
+    def _visit(
+        self,
+        known: Mapping[Key, Place],
+        until: Key | None,
+        trace: Trace,
+        call: Call,
+        path: str,
+        tensor: torch.Tensor,
+        array: np.ndarray,
+    ) -> torch.Tensor:
+        key, is_root = (call.name, call.index, path), not call.name
+        if is_root and path not in self.outputs:
+            return tensor
+        if not is_root and (array.dtype.kind != "f" or not array.size):
+            return tensor
+        passes_on = any(np.array_equal(array, given) for given in call.inputs)
+        if not is_root and passes_on and (call.kind == "Identity" or self.dropout == call.name):
+            return tensor
+
+        if is_root:
+            match = self.outputs[path].match(self.run, array)
+        else:
+            match = known[key].match if key in known else self.pool.find(array)
+        telling = bool(array.size and array.min() != array.max())
+        value = trace.value(tensor)
+        self.places[key] = Place(key, value, match, telling, call, self.dropout)
+        self.dropout = None
+        if key == until:
+            raise Enough
+        if is_root:
+            return tensor
+        # Always a copy, so that the steps are numbered alike whether or not there is a match.
+        tensor = tensor.clone()
+        if match.error <= self.tolerance:
+            with trace.paused():
+                tensor.data.copy_(torch.tensor(np.array(match.values)))
+        return tensor

@@ -1,0 +1,240 @@
+"""Choose among the pairings that shapes leave open, by the values that come out.
+
+The port is walked from one matrix product to the next. If the input of a product is not what
+PyTorch fed the same layer, the open choices that lead to it are tried in turn. If none gives that
+input the port has a fault there: PyTorch's value is put in, so that later layers are judged fairly.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, islice, product
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from flax_transformer.parity.difference import to_numpy
+from flax_transformer.parity.porting.causes import Trial, arithmetic_trials
+from flax_transformer.parity.porting.graph import MOVES, Run
+from flax_transformer.parity.porting.matching import arrange, distance
+from flax_transformer.parity.porting.original import Original, Trace
+from flax_transformer.parity.porting.pairing import (
+    Pairing,
+    Pick,
+    flattenings,
+    rearrangements,
+    regroup,
+)
+from flax_transformer.parity.porting.patches import mask_patches, without_dropout
+from flax_transformer.parity.porting.port import Port
+from flax_transformer.parity.porting.uses import TORCH_PRODUCTS, Slot, Source
+
+_EXACT = 2e-5
+_CLEARLY_BETTER = 0.7  # short of an exact match, what it takes to overrule names and order
+_MOST_OPTIONS = 120
+
+Choices = dict[Slot, int | Pick]
+
+
+class Checkpoint(NamedTuple):
+    value: int
+    slot: Slot | None  # the matrix that is applied to the value; None for an output
+
+
+class Agreement(NamedTuple):
+    error: float
+    expected: np.ndarray | None = None  # PyTorch's value in the port's layout
+    rows: tuple[int, int] | None = None
+
+
+class Settler:
+    def __init__(
+        self,
+        original: Original,
+        port: Port,
+        leaves: list,
+        slots: Sequence[Slot],
+        sources: Sequence[Source],
+        pins: Mapping[str, set[str]],
+    ) -> None:
+        self.original, self.port, self.graph = original, port, port.graph
+        self.slots, self.sources, self.pins = slots, sources, pins
+        self.run = Run(self.graph, leaves, port.inputs)
+        self.run.patch = without_dropout(self.run)
+        self.rows: dict[Slot, tuple[int, int] | None] = {}
+        self.loaded: dict[Slot, Pick] = {}
+        self.open = set(slots)
+        self.guessed: list[Slot] = []  # paired by names and order alone
+        self.misses = 0
+        self._choose({})
+
+    def settle(self) -> None:
+        products = [(op, data, slot) for slot in self.slots for op, data in slot.products]
+        products.sort(key=lambda item: item[0].index)
+        checkpoints = [Checkpoint(data, slot) for _, data, slot in products]
+        for checkpoint in checkpoints + [Checkpoint(value, None) for value in self.graph.outputs]:
+            self._visit(checkpoint)
+
+    def _choose(self, choices: Choices) -> None:
+        self.choices = choices
+        self.pairing = Pairing(self.slots, self.sources, self.pins, choices)
+        for slot, pick in self.pairing.picks.items():
+            pick = replace(pick, rows=self.rows.get(slot) or pick.rows)
+            if self.loaded.get(slot) != pick:
+                self.loaded[slot] = pick
+                self.run[slot.value] = jnp.asarray(
+                    pick.array(slot), self.port.leaves[slot.leaf].dtype
+                )
+
+    def _visit(self, checkpoint: Checkpoint) -> None:
+        if not self._expected(checkpoint, self.original.plain):
+            return
+        ops = self.graph.ancestors([checkpoint.value], stop=self.run.given)
+        reached = {value for op in ops for value in op.inputs}
+        upstream = [slot for slot in self.slots if slot.value in reached and slot in self.open]
+        agreement = self._agreement(checkpoint, self.original.plain)
+        if agreement.error > _EXACT:
+            agreement = self._search(checkpoint, upstream)
+        if checkpoint.slot and agreement.rows and checkpoint.slot not in self.rows:
+            self.rows[checkpoint.slot] = agreement.rows
+            self._choose(self.choices)
+        if agreement.error > _EXACT:
+            self.misses += 1
+            self.open -= set(upstream)
+            if checkpoint.slot and agreement.expected is not None:
+                dtype = self.run[checkpoint.value].dtype
+                self.run[checkpoint.value] = jnp.asarray(agreement.expected, dtype)
+        else:
+            # Twin branches can be exchanged unnoticed until they join, so they stay open till then.
+            for group in _siblings(upstream):
+                if len(group) > 1 or len(self.pairing.options[group[0]]) == 1:
+                    self.open -= set(group)
+
+    def _uses(self, checkpoint: Checkpoint) -> list[Source]:
+        pick = self.pairing.picks.get(checkpoint.slot) if checkpoint.slot else None
+        piece = pick.parts[0].source.piece if pick else None
+        return [s for s in self.sources if s.piece == piece and s.matrix is not None]
+
+    def _expected(self, checkpoint: Checkpoint, trace: Trace) -> list[np.ndarray]:
+        if checkpoint.slot is None:
+            arrays = [to_numpy(output) for output in trace.outputs.values()]
+        else:
+            steps = [trace.ops[use.step.index] for use in self._uses(checkpoint) if use.step]
+            arrays = [step.data for step in steps if step.data is not None]
+        size = math.prod(self.graph.shapes[checkpoint.value])
+        return [array.astype(np.float32) for array in arrays if array.size == size > 0]
+
+    def _agreement(
+        self, checkpoint: Checkpoint, trace: Trace, grids: Sequence | None = None
+    ) -> Agreement:
+        actual = to_numpy(self.run[checkpoint.value]).astype(np.float32)
+        best = Agreement(math.inf)
+        for expected in self._expected(checkpoint, trace):
+            for grid in grids or [None, *self._flattenings(checkpoint)]:
+                arranged = arrange(regroup(expected, grid), actual)
+                if (error := distance(actual, arranged)) < best.error:
+                    best = Agreement(error, arranged, grid)
+            if best.error > _EXACT and actual.shape[-1:] != expected.shape[-1:] and actual.ndim > 2:
+                # Patches that are cut by hand hold the image's values in an order of their own.
+                error = distance(np.sort(actual, axis=None), np.sort(expected, axis=None))
+                best = Agreement(error) if error < 1e-7 else best
+        return best
+
+    def _flattenings(self, checkpoint: Checkpoint) -> list[tuple[int, int]]:
+        pick = self.pairing.picks.get(checkpoint.slot) if checkpoint.slot else None
+        return flattenings(pick, self.sources) if pick and pick.axes is None else []
+
+    def _search(self, checkpoint: Checkpoint, upstream: list[Slot]) -> Agreement:
+        """Take the choices that explain the checkpoint best, and say how it then agrees."""
+        plain, own = self.original.plain, checkpoint.slot
+        groups = _siblings(upstream)[::-1] + [[own]] * (own in self.open)  # type: ignore[list-item]
+        groups = [group for group in groups if len(self.pairing.options[group[0]]) > 1]
+        scores: list[float] = []
+        for group in groups:
+            options = self._reorderings(group)
+            scores = []
+            for choices in options:
+                self._choose(choices)
+                if (agreement := self._agreement(checkpoint, plain)).error <= _EXACT:
+                    return agreement
+                scores.append(agreement.error)
+            good = min(scores) / _CLEARLY_BETTER
+            self._choose(next(c for c, score in zip(options, scores, strict=True) if score <= good))
+
+        kept = self.choices
+        options = [kept, *(c for group in groups for c in self._reorderings(group)[1:])]
+        options += self._unusual(upstream)
+        if len(options) > 1 or self._flattenings(checkpoint):
+            # The right choice may be exact only once the port's own fault is allowed for.
+            worlds = chain([(plain, {})], self._with_known_faults(checkpoint))
+            if found := self._first_exact(checkpoint, options, list(worlds)):
+                return self._agreement(checkpoint, plain, [found.rows])
+            self._choose(kept)
+        agreement = self._agreement(checkpoint, plain)
+        if agreement.error > 1e-2:
+            self.guessed += [slot for group in groups if len(group) > 1 for slot in group]
+        return agreement
+
+    def _first_exact(
+        self, checkpoint: Checkpoint, options: list[Choices], worlds: list[tuple[Trace, Mapping]]
+    ) -> Agreement | None:
+        for choices in options:
+            self._choose(choices)
+            for trace, patch in worlds:
+                with self.run.patched(patch), suppress(IndexError):  # the trace may end early
+                    if (agreement := self._agreement(checkpoint, trace)).error <= _EXACT:
+                        return agreement
+        return None
+
+    def _reorderings(self, group: list[Slot]) -> list[Choices]:
+        ranks = product(*(range(min(len(self.pairing.options[slot]), 6)) for slot in group))
+        others = [
+            self.choices | dict(zip(group, r, strict=True)) for r in islice(ranks, _MOST_OPTIONS)
+        ]
+        now = [self.choices.get(slot, 0) for slot in group]
+        return [self.choices, *(c for c in others if [c[slot] for slot in group] != now)]
+
+    def _unusual(self, upstream: list[Slot]) -> Iterator[Choices]:
+        for slot in reversed(upstream):
+            if slot.products and slot in self.pairing.picks:
+                pick, split = self.pairing.picks[slot], self._is_split(slot)
+                for other in rearrangements(slot, pick, split, self.sources):
+                    yield self.choices | {slot: other}
+
+    def _is_split(self, slot: Slot) -> bool:
+        value = slot.products[0][0].outputs[0]
+        while len(users := self.graph.users[value]) == 1 and users[0].name in MOVES | {"add"}:
+            value = users[0].outputs[0]
+        return any(op.name in ("split", "slice", "dynamic_slice", "unstack") for op in users)
+
+    def _with_known_faults(self, checkpoint: Checkpoint) -> Iterator[tuple[Trace, Mapping]]:
+        plain = self.original.plain
+        steps = [use.step for use in self._uses(checkpoint) if use.step]
+        ends = [value for step in steps for value in step.inputs]
+        ends = ends or [plain.value(output) for output in plain.outputs.values()]
+        stop = {
+            value for step in plain.ops if step.name in TORCH_PRODUCTS for value in step.outputs
+        }
+        sites = plain.ancestors(ends, stop)
+        feeding = {value for step in sites for value in step.inputs} | set(ends)
+        sites += [plain.maker[value] for value in feeding & stop]
+        last = max((step.index for step in steps), default=None)
+        trials: Iterator[Trial] = arithmetic_trials(sites, self.run)
+        for trial in trials:
+            with suppress(RuntimeError):  # another padding may give shapes that do not fit
+                yield self.original.run(trial.tweak, last_step=last), {}
+        ops = self.graph.ancestors([checkpoint.value], stop=self.run.given)
+        for patch in mask_patches(self.run, ops):
+            yield plain, patch
+
+
+def _siblings(slots: Sequence[Slot]) -> list[list[Slot]]:
+    """Groups of slots that nothing but values can tell apart."""
+    groups = defaultdict(list)
+    for slot in slots:
+        if slot.leader is None:
+            groups[slot.parents, slot.role, slot.matrix_shape or slot.shape].append(slot)
+    return list(groups.values())

@@ -1,0 +1,159 @@
+"""Fill a Flax port with the weights of its PyTorch original."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from flax_transformer.errors import InputError
+from flax_transformer.parity.difference import highest_precision
+from flax_transformer.parity.porting.mapping import read_mapping
+from flax_transformer.parity.porting.original import Original
+from flax_transformer.parity.porting.pairing import Pairing
+from flax_transformer.parity.porting.port import Port, open_ports
+from flax_transformer.parity.porting.settling import Settler
+from flax_transformer.parity.porting.uses import Slot, Source, find_slots, find_sources
+
+_LEARNED = ("params", "batch_stats")
+
+
+def transfer_weights(
+    torch_module: Any,
+    flax_module: Any,
+    /,
+    *inputs: Any,
+    mapping: Mapping[str, Any] | None = None,
+    flax_inputs: tuple | None = None,
+    torch_kwargs: Mapping[str, Any] | None = None,
+    flax_kwargs: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Variables for `flax_module` that hold the weights of `torch_module`. Neither is changed.
+
+    Args:
+        inputs, kwargs: example inputs for both modules, as NumPy arrays.
+        mapping: for a Flax path, the name of a PyTorch tensor or layer, or an array, or a function
+            from PyTorch's tensors to an array. A name from either side with None is left out.
+        flax_inputs: the port's positional inputs, where they are not `inputs`.
+        torch_kwargs, flax_kwargs: keyword arguments for one side only.
+
+    Returns:
+        A dict for Linen's `apply`, or a state for `nnx.update`.
+
+    Raises:
+        InputError: if a parameter or a batch statistic on either side finds no partner.
+    """
+    with highest_precision():
+        original = Original(torch_module, inputs, {**kwargs, **(torch_kwargs or {})})
+        args = inputs if flax_inputs is None else flax_inputs
+        attempts: list[_Transfer] = []
+        for port in open_ports(
+            original, flax_module, None, args, {**kwargs, **(flax_kwargs or {})}
+        ):
+            attempts.append(_Transfer(original, port, mapping or {}))
+            if attempts[-1].flaws == (0, 0):
+                break
+        best = min(attempts, key=lambda attempt: attempt.flaws)
+    if best.unfilled or best.unused:
+        raise InputError(_describe_leftovers(best.unfilled, best.unused))
+    for message in best.warnings():
+        warnings.warn(message, stacklevel=2)
+    return best.variables()
+
+
+class _Transfer:
+    """The transfer for one layout of the inputs."""
+
+    def __init__(self, original: Original, port: Port, mapping: Mapping[str, Any]) -> None:
+        self.port = port
+        explicit = read_mapping(mapping, original, port)
+        self.mapped = set(explicit.values)
+        self.leaves, wanted = list(port.leaves), []
+        for leaf, (path, kind) in enumerate(zip(port.paths, port.kinds, strict=True)):
+            if leaf in explicit.values:
+                self.leaves[leaf] = jnp.asarray(explicit.values[leaf], port.leaves[leaf].dtype)
+            elif kind in _LEARNED or path in explicit.pins:
+                wanted.append(leaf)
+            else:
+                # A table or a mask that the port builds is its own work, and stays to be checked.
+                own = self.leaves[leaf] = port.own_leaves[leaf]
+                if jnp.issubdtype(own.dtype, jnp.floating) and own.size and np.ptp(own) == 0:
+                    wanted.append(leaf)
+        self.slots = find_slots(port, wanted)
+        sources = find_sources(original, skip=explicit.spent)
+        self.pairing = Pairing(self.slots, sources, explicit.pins, {})
+        self.flaws = (len(self.unfilled) + len(self.unused), 0)
+        if self.flaws == (0, 0):
+            self.settler = Settler(original, port, self.leaves, self.slots, sources, explicit.pins)
+            self.settler.settle()
+            self.pairing = self.settler.pairing
+            self.flaws = (len(self.unfilled) + len(self.unused), self.settler.misses)
+
+    @property
+    def unfilled(self) -> list[Slot]:
+        empty = [slot for slot in self.slots if slot not in self.pairing.picks]
+        return [slot for slot in empty if slot.kind in _LEARNED or slot.path in self.pairing.pins]
+
+    @property
+    def unused(self) -> list[Source]:
+        return [source for source in self.pairing.unused() if _is_learned(source)]
+
+    def variables(self) -> Any:
+        leaves, graph = list(self.leaves), self.port.graph
+        layers = defaultdict(list)
+        for slot in self.pairing.picks:
+            array = self.settler.run[slot.value]
+            if slot.value in graph.maker:
+                layers[slot.leaf].append((graph.maker[slot.value].params["step"], array))
+            else:
+                leaves[slot.leaf] = array
+        for leaf, steps in layers.items():
+            leaves[leaf] = jnp.stack([array for _, array in sorted(steps, key=lambda s: s[0])])
+        # On a CPU, JAX may share memory with the array it was given, and so with PyTorch.
+        return self.port.variables([leaf.copy() for leaf in leaves])
+
+    def warnings(self) -> list[str]:
+        port, picks = self.port, self.pairing.picks
+        filled = self.mapped | {slot.leaf for slot in picks}
+        lists = {
+            "these PyTorch buffers were not copied, so the port must compute them": [
+                source.name for source in self.pairing.unused()
+            ],
+            "these Flax variables keep the values that the port gave them": [
+                path
+                for leaf, path in enumerate(port.paths)
+                if leaf not in filled and port.kinds[leaf] != "rngs"
+            ],
+            "these inputs do not reach these variables, so they were paired by shape alone": [
+                f"{slot.path} = {picks[slot].names[0]}"
+                for slot in picks
+                if slot.role == "idle" and slot.path not in self.pairing.pins
+            ],
+            "no pairing of these gives PyTorch's values, so the likeliest was taken; "
+            "compare_modules finds the fault, and the transfer should be repeated after the fix": [
+                f"{slot.path} = {' + '.join(picks[slot].names)}" for slot in self.settler.guessed
+            ],
+        }
+        return [f"{text}: {', '.join(names)}" for text, names in lists.items() if names]
+
+
+def _is_learned(source: Source) -> bool:
+    return source.trainable or source.name.endswith(("running_mean", "running_var"))
+
+
+def _describe_leftovers(unfilled: list[Slot], unused: list[Source]) -> str:
+    lines = ["the two modules do not hold the same tensors."]
+    lines += [f"  nothing in PyTorch fills {slot.path} {list(slot.shape)}" for slot in unfilled]
+    lines += [
+        f"  nothing in Flax takes {source.name} {list(source.stored.shape)}"
+        + " (which these inputs do not reach)" * (source.role == "idle")
+        for source in unused
+    ]
+    lines.append(
+        "Check the port's sizes and its use_bias settings. If they are right, name the pairs: "
+        "mapping={'flax.path': 'torch.name'}, with None for a tensor to leave out."
+    )
+    return "\n".join(dict.fromkeys(lines))

@@ -1,0 +1,223 @@
+"""What each tensor does: in PyTorch it is a source of values, in the port a slot to fill.
+
+Roles and positions come from the computation, so classes and names need not be known.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from flax_transformer.parity.difference import to_numpy
+from flax_transformer.parity.porting.dataflow import Meeting, find_meetings
+from flax_transformer.parity.porting.graph import MOVES, Graph, Primitive
+from flax_transformer.parity.porting.original import CONVOLUTIONS, LINEAR, Original, Step
+from flax_transformer.parity.porting.port import Port
+
+TORCH_PRODUCTS = LINEAR | CONVOLUTIONS | {"einsum", "bmm", "tensordot"}
+FLAX_PRODUCTS = {"dot_general", "conv_general_dilated"}
+_ROLES = {"mul": "scale", "rmul": "scale", "div": "scale", "add": "shift", "radd": "shift"}
+_ROLES |= {"sub": "mean", "embedding": "table", "getitem": "table", "gather": "table"}
+_NORM_ROLES = {
+    "weight": "scale",
+    "bias": "shift",
+    "running_mean": "mean",
+    "running_var": "variance",
+}
+
+
+@dataclass(eq=False)
+class Source:
+    """One use of a PyTorch tensor."""
+
+    name: str
+    stored: np.ndarray
+    trainable: bool
+    aliases: int  # how many names the tensor has, and so how many slots it may fill
+    order: int
+    role: str = "idle"
+    parents: frozenset[Hashable] = frozenset()
+    step: Step | None = None
+    view: tuple[int, int] | None = None  # offset and size, if only a slice of it is used
+    matrix: np.ndarray | None = None  # as [inputs, outputs], for a linear layer or a convolution
+    bias: "Source | None" = None
+    bias_values: np.ndarray | None = None
+
+    @property
+    def piece(self) -> Hashable:
+        return self.name, self.view
+
+
+@dataclass(eq=False)
+class Slot:
+    """A Flax variable, or one layer's share of a variable that `scan` has stacked."""
+
+    path: str
+    leaf: int  # its position among the port's variables
+    value: int  # its number in the graph
+    shape: tuple[int, ...]
+    kind: str
+    role: str = "idle"
+    parents: frozenset[Hashable] = frozenset()
+    leader: "Slot | None" = None  # the matrix whose bias this is
+    products: list[tuple[Primitive, int]] = field(default_factory=list)  # each with its data
+    matrix_shape: tuple[int, int] | None = None
+    axes: tuple[int, ...] = ()  # of the product's operand: inputs, then outputs
+    operand_shape: tuple[int, ...] = ()
+    moves: list[tuple[Primitive, tuple[int, ...]]] = field(default_factory=list)
+
+    def store(self, matrix: np.ndarray) -> np.ndarray:
+        """The variable that acts as this [inputs, outputs] matrix: undo the port's moves on it."""
+        array = matrix.reshape([self.operand_shape[axis] for axis in self.axes])
+        array = array.transpose(np.argsort(self.axes))
+        for op, shape_before in self.moves:
+            if op.name == "transpose":
+                array = array.transpose(np.argsort(op.params["permutation"]))
+            elif op.name == "rev":
+                array = np.flip(array, op.params["dimensions"])
+            array = array.reshape(shape_before)
+        return array
+
+
+def find_sources(original: Original, skip: Collection[str]) -> list[Source]:
+    trace, module = original.plain, original.module
+    weights = {value: name for value, name in trace.weights.items() if name not in skip}
+    tensors = {name: trace.tensors[value] for value, name in weights.items()}
+    aliases = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+    sources: list[Source] = []
+
+    def add(name: str) -> Source:
+        tensor = original.tensors[name]
+        trainable = isinstance(tensor, torch.nn.Parameter)
+        count = max(aliases[id(tensor)], 1)
+        sources.append(Source(name, to_numpy(tensor), trainable, count, len(sources)))
+        return sources[-1]
+
+    inputs = dict(zip(trace.input_values, map(to_numpy, trace.inputs), strict=True))
+    biases: dict[Step, tuple[Source, np.ndarray]] = {}
+    for meeting in find_meetings(trace, inputs, weights, TORCH_PRODUCTS):
+        step, operand, source = meeting.op, trace.tensors[meeting.operand], add(str(meeting.weight))
+        whole = tensors[source.name]
+        source.step, source.parents = step, meeting.parents
+        source.role = _torch_role(meeting, operand)
+        if operand.untyped_storage().data_ptr() != whole.untyped_storage().data_ptr():
+            continue
+        if source.role in ("product", "bias") and operand.numel() < whole.numel():
+            source.view = (int(operand.storage_offset()), operand.numel())
+        if source.role == "bias":
+            biases[step] = source, to_numpy(operand)
+        elif source.role == "product":
+            source.matrix = _torch_matrix(step, operand)
+    for source in sources:
+        if source.matrix is not None and source.step in biases:
+            source.bias, source.bias_values = biases[source.step]
+            source.bias.parents = frozenset([source.name])
+    used = {source.name for source in sources}
+    for name in tensors:
+        if name not in used:
+            add(name)
+    return [source for source in sources if source.stored.dtype.kind in "fc"]
+
+
+def _torch_role(meeting: Meeting, operand: torch.Tensor) -> str:
+    step = meeting.op
+    if step.name in TORCH_PRODUCTS:
+        if operand.ndim > 1:
+            return "product"
+        return "bias" if step.name in CONVOLUTIONS | {"linear", "addmm"} else "other"
+    if step.name.endswith("_norm"):
+        given = dict(step.kwargs)
+        if step.name == "batch_norm" and len(step.args) == 3:
+            given |= {"running_mean": step.args[1], "running_var": step.args[2]}
+        return next(
+            (role for key, role in _NORM_ROLES.items() if given.get(key) is operand), "other"
+        )
+    return "variance" if meeting.rooted else _ROLES.get(step.name, "other")
+
+
+def _torch_matrix(step: Step, operand: torch.Tensor) -> np.ndarray | None:
+    position = 2 if step.name == "addmm" else 1
+    if step.data is None or step.argument(position, "weight") is not operand:
+        return None
+    weight = to_numpy(operand)
+    if step.name in LINEAR:
+        return None if weight.ndim != 2 else weight.T if step.name == "linear" else weight
+    if "transpose" in step.name:
+        # It equals a plain convolution of the spread-out input with the mirrored kernel.
+        groups, window = step.argument(6, "groups", 1), weight.shape[2:]
+        weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+        weight = np.flip(
+            weight.reshape(-1, weight.shape[2], *window), tuple(range(2, operand.ndim))
+        )
+    return np.moveaxis(weight, (1, 0), (-2, -1)).reshape(-1, len(weight))
+
+
+def find_slots(port: Port, leaves: Collection[int]) -> list[Slot]:
+    """The slots for these variables, in order of first use."""
+    graph = port.graph
+    slots: dict[int, Slot] = {}
+    for leaf in leaves:
+        value = graph.variables[leaf]
+        users = graph.users[value]
+        stacked = users and all(op.name == "step" for op in users)
+        stacked = stacked and len(users) == graph.shapes[value][0]
+        for part in [op.outputs[0] for op in users] if stacked else [value]:
+            slots[part] = Slot(port.paths[leaf], leaf, part, graph.shapes[part], port.kinds[leaf])
+
+    inputs = dict(zip(graph.inputs, map(to_numpy, port.inputs), strict=True))
+    used: dict[Slot, None] = {}
+    results: dict[int, Slot] = {}
+    for meeting in find_meetings(graph, inputs, slots, FLAX_PRODUCTS):
+        op, slot = meeting.op, meeting.weight
+        assert isinstance(slot, Slot)
+        other = next((value for value in op.inputs if value != meeting.operand), meeting.operand)
+        if slot not in used:
+            used[slot] = None
+            slot.parents = meeting.parents
+            slot.role = "variance" if meeting.rooted else _ROLES.get(op.name, "other")
+            if op.name in FLAX_PRODUCTS and len(graph.shapes[meeting.operand]) > 1:
+                slot.role = "product"
+                _read_product(graph, slot, op, meeting.operand)
+            elif slot.role == "shift" and (leader := results.get(_unmoved(graph, other)[0])):
+                assert leader.matrix_shape
+                if math.prod(slot.shape) == leader.matrix_shape[1]:
+                    slot.role, slot.leader = "bias", leader
+        if op.name in FLAX_PRODUCTS:
+            slot.products.append((op, other))
+            if slot.matrix_shape:
+                results[op.outputs[0]] = slot
+    return [*used, *(slot for slot in slots.values() if slot not in used)]
+
+
+def _unmoved(graph: Graph, value: int) -> tuple[int, list[tuple[Primitive, tuple[int, ...]]]]:
+    """The value that `value` is a rearrangement of, and the moves between, latest first."""
+    moves = []
+    while (op := graph.maker.get(value)) and op.name in MOVES:
+        before = graph.shapes[op.inputs[0]]
+        if math.prod(before) != math.prod(graph.shapes[value]):
+            break
+        moves.append((op, before))
+        value = op.inputs[0]
+    return value, moves
+
+
+def _read_product(graph: Graph, slot: Slot, op: Primitive, operand: int) -> None:
+    origin, moves = _unmoved(graph, operand)
+    shape, side = graph.shapes[operand], op.inputs.index(operand)
+    if op.name == "dot_general":
+        contracted, batch = op.params["dimension_numbers"]
+        if batch[0]:
+            return
+        pairs = sorted(zip(contracted[1 - side], contracted[side], strict=True))
+        inward = [int(axis) for _, axis in pairs]
+    else:
+        _, channels, *window = op.params["dimension_numbers"].rhs_spec
+        inward = [*window, channels]
+    if origin == slot.value:
+        slot.axes = (*inward, *(axis for axis in range(len(shape)) if axis not in inward))
+        slot.operand_shape, slot.moves = shape, moves
+        rows = math.prod(shape[axis] for axis in inward)
+        slot.matrix_shape = (rows, math.prod(shape) // rows)
