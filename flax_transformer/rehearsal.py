@@ -1,0 +1,192 @@
+"""Do a little of each kind of work that `train` does, with its own code, and time it.
+
+Call `rehearse` in a fresh process, so that the imports and the peak memory are those of a run.
+"""
+
+import copy
+import math
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flax_transformer import device, runs
+from flax_transformer.data.batches import Position, fill_batch, read_from
+from flax_transformer.decoding.batching import SearchConfig, _rows, search_all
+from flax_transformer.decoding.scores import bleu
+from flax_transformer.errors import InputError
+from flax_transformer.messages import note, warn
+from flax_transformer.model import Transformer
+from flax_transformer.preparation import Prepared, prepare
+from flax_transformer.training.checkpoints import save_checkpoint
+from flax_transformer.training.loop import LESS_MEMORY
+from flax_transformer.training.step import init_params, init_state, train_step
+from flax_transformer.training.validation import Validator
+from flax_transformer.workload import Costs, Workload
+
+TIMED_SECONDS = 4  # of steps; long enough to average out a machine's jitter
+
+
+def rehearse(
+    data: Sequence[str], valid: Sequence[str], chosen: Mapping[str, Any], timed: bool
+) -> tuple[Workload, Costs | None]:
+    """Without `timed`, this only fills the caches. A model that does not fit has no costs."""
+    device.keep_freed_memory()
+    device.keep_compiled_programs()
+    prepared = prepare(data, valid, chosen, device.nominal_flops())
+    if not timed:
+        device.warn_of_unused_gpu()
+        note("\n".join([*prepared.summary.lines(), "compiling, and then timing a few real steps"]))
+    rehearsal = _Rehearsal(prepared, timed)
+    try:
+        with device.explaining_memory(LESS_MEMORY), TemporaryDirectory() as folder:
+            return rehearsal.work, rehearsal.run(Path(folder))
+    except InputError as error:
+        warn(f"the run cannot be timed on this machine: {error}")
+        return rehearsal.work, None
+
+
+class _Rehearsal:
+    """Work that a run repeats, or never does, is timed. The rest is what a run does once."""
+
+    def __init__(self, prepared: Prepared, timed: bool) -> None:
+        self.prepared, self.timed = prepared, timed
+        self.model = Transformer(prepared.model, device.compute_dtype(prepared.train.precision))
+        self.took: dict[str, float] = defaultdict(float)
+        with self._timing("census"):
+            self.work = Workload.of(prepared)
+
+    def run(self, folder: Path) -> Costs:
+        work, config = self.work, self.prepared.schedule
+        value_bytes = jnp.dtype(self.model.dtype).itemsize
+        device.check_fits(work.peak_bytes(value_bytes), LESS_MEMORY)
+        runs.write_architecture(folder, work.model, self.prepared.tokenizer)
+        jax.eval_shape(lambda: init_state(init_params(self.model, config.seed), config))
+        self.state = init_state(init_params(self.model, config.seed), config)
+
+        compiling, step = self._steps()
+        validation = self._validation()
+        self._save(folder)
+        if self.timed:
+            with self._timing("save"):  # the first also set Orbax up, which a run does once
+                self._save(folder / "again")
+            self.took["first save"] = self.took["save"]
+        _write_report(folder)
+
+        timed_shape = next(iter(work.shapes))
+        wider = work.peak_bytes(value_bytes) - work.step_bytes(timed_shape, value_bytes)
+        gpu = jax.local_devices()[0].memory_stats()
+        return Costs(
+            device=device.describe_device(),
+            not_once=sum(self.took.values()),
+            compile=compiling,
+            step=step,
+            validation=validation,
+            save=self.took["save"],
+            peak_bytes=_peak_resident_bytes() + (0 if gpu else wider),
+            gpu_bytes=gpu["peak_bytes_in_use"] + wider if gpu else None,
+        )
+
+    def _steps(self) -> tuple[float, float]:
+        """Seconds to compile the commonest shape, and for the mean step over all shapes."""
+        prepared, work = self.prepared, self.work
+        shape = next(iter(work.shapes))
+        layouts = (layout for layout, _ in read_from(prepared.batches, Position()))
+        batches = (fill_batch(prepared.pairs, x, work.model) for x in layouts if x.shape == shape)
+        # A warm-up starts at rate 0, so the weights stay untrained, as `_validation` assumes.
+        progress = np.float32(0)
+        began = time.monotonic()
+        lowered = train_step.lower(
+            self.model, prepared.schedule, self.state, next(batches), progress
+        )
+        compiled = lowered.compile()
+        compiling = time.monotonic() - began
+        if not self.timed:
+            return compiling, 0
+
+        with self._timing("steps"):
+            self.state, running = compiled(self.state, next(batches), progress)
+            jax.block_until_ready(running)  # the first step also faults its pages in
+            began, count = time.monotonic(), 0
+            while time.monotonic() - began < TIMED_SECONDS:
+                # As in training, a step is queued before the one ahead of it is awaited.
+                self.state, queued = compiled(self.state, next(batches), progress)
+                jax.block_until_ready(running)
+                running, count = queued, count + 1
+            jax.block_until_ready(running)
+            seconds = (time.monotonic() - began) / count
+        mean_flops = sum(share * work.step_flops(each) for each, share in work.shapes.items())
+        return compiling, seconds * mean_flops / work.step_flops(shape)
+
+    def _validation(self) -> float:
+        """Seconds for one validation, scaled up from one batch of loss and one of decoding."""
+        prepared, config, params = self.prepared, self.prepared.train, self.state.params
+        whole = Validator(
+            self.model,
+            prepared.tokenizer,
+            prepared.valid,
+            config.valid_pairs,
+            config.label_smoothing,
+        )
+        if not whole.pairs:
+            return 0
+        lengths = whole.tokens.lengths
+        width = int(lengths[:, 0].max())
+        rows = _rows(len(lengths), width, None)
+        middle = np.argsort(lengths[:, 0])[max(len(lengths) - rows, 0) // 2 :][:rows].tolist()
+        part = copy.copy(whole)
+        part.pairs, part.batches = [whole.pairs[i] for i in middle], whole.batches[:1]
+        part(params)
+        if not self.timed:
+            return 0
+
+        with self._timing("part"):
+            part(params)
+        self.took["first part"] = self.took["part"]
+        with self._timing("search"):
+            sources = [whole.tokens[i][0].tolist() for i in middle]
+            found = search_all(self.model, params, sources, SearchConfig(beam=1), width)
+        with self._timing("bleu"):
+            references = [reference for _, reference in whole.pairs]
+            bleu(references, references)
+        # An untrained model writes on to its limit, and a good one stops with the reference.
+        written = max(len(best.ids) for best, *_ in found)
+        expected = (written + int(lengths[middle, 1].max())) / 2
+        searching = (
+            self.took["search"] * expected / max(written, 1) * math.ceil(len(lengths) / rows)
+        )
+        scoring = max(self.took["part"] - self.took["search"], 0) * len(whole.batches)
+        return searching + scoring + self.took["bleu"]
+
+    def _save(self, folder: Path) -> None:
+        (folder / "model").mkdir(parents=True, exist_ok=True)
+        runs.write_weights(folder, self.state.params)
+        save_checkpoint(runs.state_folder(folder), self.state, {})
+
+    @contextmanager
+    def _timing(self, work: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.took[work] += time.monotonic() - began
+
+
+def _write_report(folder: Path) -> None:
+    with suppress(InputError, ImportError):  # without plotly, a run skips it too
+        from flax_transformer.plots.report import RunHistory, report_page
+
+        report_page([RunHistory("rehearsal", {}, [])], runs.report_path(folder))
+
+
+def _peak_resident_bytes() -> int:
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
