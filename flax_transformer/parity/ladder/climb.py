@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from flax_transformer.parity.ladder import decoding, steps, third_party, values
 from flax_transformer.parity.ladder.lockstep import STEPS, Lockstep, long_run
+from flax_transformer.parity.ladder.precision import threads_for
 from flax_transformer.parity.ladder.subject import SMALL, Subject, miniature
 from flax_transformer.parity.report import Check, Report
 
@@ -26,13 +27,14 @@ def climb(subject: Subject, reached: Callable[[Rung], None] = lambda rung: None)
     """Climb until a rung fails. `reached` hears of each one as it ends."""
     checks: list[Check] = []
     notes: list[str] = []
-    for rung in rungs(subject):
-        reached(rung)
-        checks += rung.checks
-        notes += [rung.note] if rung.note else []
-        if not all(check.ok for check in rung.checks):
-            notes.append(f"Rung {rung.number} ({rung.title}) failed; those above it were not run.")
-            break
+    with threads_for(subject.size):
+        for rung in rungs(subject):
+            reached(rung)
+            checks += rung.checks
+            notes += [rung.note] if rung.note else []
+            if not all(check.ok for check in rung.checks):
+                notes.append(f"Rung {rung.number} ({rung.title}) failed, so the climb ended there.")
+                break
     return Report(checks, notes)
 
 

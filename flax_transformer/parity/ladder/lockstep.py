@@ -12,7 +12,7 @@ from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Layout, PackedBatches, Position, read_from
 from flax_transformer.data.packing import Shape
 from flax_transformer.interop.twin import Params
-from flax_transformer.parity.ladder.precision import computing_in
+from flax_transformer.parity.ladder.precision import computing_in, threads_for
 from flax_transformer.parity.ladder.subject import LONGEST_LABELS, LONGEST_SOURCE, Subject
 from flax_transformer.parity.ladder.trainers import Trainers, quick_step, worst_of_each
 from flax_transformer.parity.report import Check
@@ -77,7 +77,7 @@ def _train(
 ) -> Lockstep:
     steps = recipe.steps or 0
     checks: list[Check] = []
-    with computing_in("float64"):
+    with computing_in("float64"), threads_for(subject.size):
         trainers = Trainers(without_dropout(subject), recipe, "float64", label, step)
         for done, layout in enumerate(layouts, 1):
             trainers.step(layout, (done - 1) / steps)

@@ -22,6 +22,17 @@ def computing_in(precision: str) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def threads_for(parameters: int) -> Iterator[None]:
+    """Keep a small twin on one thread: on a busy machine, more mostly wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if parameters < 20_000_000 else before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def torch_device() -> str:
     """The twin joins the Flax model on a GPU."""
     return "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"

@@ -1,0 +1,46 @@
+"""The models that the suite compares. Equal settings share their compiled programs."""
+
+from flax_transformer.config import ModelConfig
+from flax_transformer.parity.ladder.subject import SMALL_MODEL, fresh_subject
+
+SETTINGS = {
+    "default": {"num_decoder_layers": 1},
+    "post-norm": {
+        "src_vocab_size": 41,
+        "num_layers": 1,
+        "num_decoder_layers": 2,
+        "ff_dim": 44,
+        "dropout": 0.2,
+        "inner_dropout": 0.3,
+        "pre_norm": False,
+        "embed_norm": True,
+        "positions": "learned",
+        "activation": "gelu",
+        "scale_embeddings": False,
+        "output_bias": True,
+        "max_length": 12,
+        "start_id": 2,  # BART starts from </s>, and must then write <s>
+        "forced_first_id": 0,
+    },
+    "untied": {
+        "embed_dim": 39,
+        "num_heads": 3,
+        "num_layers": 1,
+        "final_norm": False,
+        "activation": "silu",
+        "tie_embeddings": False,
+        "embed_init": "xavier",
+        "pad_id": 36,  # Marian starts from <pad>
+        "start_id": 36,
+        "eos_id": 0,
+        "output_ratio": 1.0,
+    },
+}
+
+
+def config_for(setting, **changes):
+    return ModelConfig(**SMALL_MODEL | SETTINGS[setting] | changes)
+
+
+def subject_for(setting, seed=0, **changes):
+    return fresh_subject(config_for(setting, **changes), seed)

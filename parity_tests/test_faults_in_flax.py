@@ -1,0 +1,102 @@
+"""Mistakes planted in the Flax model, and in both models at once.
+
+Each needs programs of its own, so those high on the ladder compile their own rung alone.
+"""
+
+import itertools
+
+import flax.linen as nn
+import jax.numpy as jnp
+import pytest
+import torch
+
+from flax_transformer.model import embeddings, feed_forward, layers, stacks, transformer
+from flax_transformer.parity.ladder import decoding, steps, third_party, values
+from flax_transformer.parity.ladder.climb import climb
+from flax_transformer.parity.report import Report
+from parity_tests.settings import subject_for
+from torch_reference.model import embeddings as twin_embeddings
+from torch_reference.model import feed_forward as twin_feed_forward
+from torch_reference.model import layers as twin_layers
+from torch_reference.model import stacks as twin_stacks
+
+FIRST_NORM = "encoder.layers.0.self_residual.norm"
+UNUSED_LENGTHS = itertools.count(100)
+
+
+def uncompiled(**changes):
+    """Settings that no other test has, so that no compiled program is shared with a sound model."""
+    return subject_for("default", num_layers=1, max_length=next(UNUSED_LENGTHS), **changes)
+
+
+def first(checks):
+    difference = Report(checks).first_difference
+    assert difference is not None
+    return difference.name, difference.what
+
+
+def use_norms(patch, in_flax, in_torch=None):
+    for module in (embeddings, layers, stacks):
+        patch.setattr(module, "make_norm", lambda config: in_flax())
+    for module in (twin_embeddings, twin_layers, twin_stacks) if in_torch else ():
+        patch.setattr(module, "make_norm", lambda config: in_torch(config.embed_dim))
+
+
+def test_flax_default_epsilon(monkeypatch):
+    use_norms(monkeypatch, nn.LayerNorm)
+    assert first(climb(uncompiled()).checks) == (FIRST_NORM, "value, float64")
+
+
+def test_flax_default_gelu(monkeypatch):
+    monkeypatch.setitem(feed_forward.ACTIVATIONS, "gelu", nn.gelu)
+    place = "encoder.layers.0.feed_forward.activation"
+    assert first(climb(uncompiled(activation="gelu")).checks) == (place, "value, float64")
+
+
+def test_packed_sentences_see_each_other(monkeypatch):
+    real = transformer.segment_mask
+    monkeypatch.setattr(transformer, "segment_mask", lambda q, k: real(q > 0, k > 0))
+    subject = uncompiled()
+    Report(values.check_values(subject, "float64")).assert_ok()
+    assert first(steps.check_packed(subject, "float64")) == ("loss", "metric, packed float64")
+
+
+def test_positions_run_on_through_a_packed_row(monkeypatch):
+    def positions(segments):
+        return jnp.broadcast_to(jnp.arange(segments.shape[1]), segments.shape)
+
+    monkeypatch.setattr(transformer, "segment_positions", positions)
+    assert first(steps.check_packed(uncompiled(), "float64")) == ("loss", "metric, packed float64")
+
+
+def test_cache_that_never_advances(monkeypatch):
+    real = layers.Past.extend
+    monkeypatch.setattr(
+        layers.Past, "extend", lambda past, new: real(past, new)._replace(filled=past.filled)
+    )
+    assert first(decoding.check_decoding(uncompiled()))[0] == "greedy search, sentence 1"
+
+
+def test_a_mistake_in_both_models_is_left_to_the_third_party(monkeypatch):
+    monkeypatch.setitem(feed_forward.ACTIVATIONS, "gelu", nn.gelu)
+    monkeypatch.setitem(twin_feed_forward.ACTIVATIONS, "gelu", torch.nn.GELU("tanh"))
+    subject = uncompiled(activation="gelu")
+    Report(values.check_values(subject, "float64")).assert_ok()
+    found = first(third_party.check_torch_layers(subject))
+    assert found == ("encoder.layers.0", "value, torch.nn.Transformer")
+
+
+def test_a_new_norm_in_one_model_only(monkeypatch):
+    use_norms(monkeypatch, nn.RMSNorm)
+    assert first(climb(uncompiled()).checks) == (f"{FIRST_NORM}.bias", "weight, round trip")
+
+
+def test_a_new_norm_with_each_frameworks_default_epsilon(monkeypatch):
+    use_norms(monkeypatch, nn.RMSNorm, torch.nn.RMSNorm)
+    assert first(climb(uncompiled()).checks) == (FIRST_NORM, "value, float64")
+
+
+@pytest.mark.slow
+def test_a_new_norm_that_is_right_needs_no_change_to_the_ladder(monkeypatch):
+    use_norms(monkeypatch, nn.RMSNorm, lambda width: torch.nn.RMSNorm(width, eps=1e-6))
+    climb(uncompiled()).assert_ok()

@@ -1,0 +1,153 @@
+"""Every rung, for each setting. A setting climbs once, and the tests read its rungs."""
+
+from dataclasses import MISSING, fields
+from functools import cache
+from typing import Literal, get_args, get_origin
+
+import numpy as np
+import pytest
+
+from flax_transformer.config import ModelConfig
+from flax_transformer.interop.twin import weight_table
+from flax_transformer.parity.ladder import lockstep, third_party, values
+from flax_transformer.parity.ladder.climb import rungs
+from flax_transformer.parity.ladder.tolerances import TOLERANCES
+from flax_transformer.parity.report import Report
+from parity_tests.settings import SETTINGS, config_for, subject_for
+
+each_setting = pytest.mark.parametrize("setting", SETTINGS)
+
+
+@cache
+def climbed(setting):
+    return list(rungs(subject_for(setting)))
+
+
+def agreeing(setting, number):
+    """Assert that a rung passed; return the places that it compared, by what was compared."""
+    checks = [check for rung in climbed(setting) if rung.number == number for check in rung.checks]
+    Report(checks).assert_ok()
+    return {
+        what: {check.name for check in checks if check.what == what}
+        for what in {check.what for check in checks}
+    }
+
+
+def parameters(setting):
+    return {row.torch_name for row in weight_table(config_for(setting))}
+
+
+def assert_a_real_run(run):
+    assert len(run.flax_losses) == len(run.torch_losses) == 200
+    assert max(run.flax_losses[-2:]) < min(run.flax_losses[:2]) / 2
+    assert 0 < run.clipped_steps < 200
+
+
+@each_setting
+def test_weights_come_back_unchanged(setting):
+    assert agreeing(setting, 0) == {"weight, round trip": parameters(setting)}
+
+
+@each_setting
+def test_every_value_agrees(setting):
+    places = agreeing(setting, 1)
+    layers = {name.rpartition(".")[0] for name in parameters(setting)} - {"", "output_embedding"}
+    attention = {
+        f"{layer}_attention.{part}"
+        for layer in ("encoder.layers.0.self", "decoder.layers.0.self", "decoder.layers.0.cross")
+        for part in ("scores", "mask", "softmax", "heads")
+    }
+    assert places["value, float64"] == places["value, float32"] >= layers | attention | {"logits"}
+    assert places["value, bf16"] == {"logits"}
+
+
+@each_setting
+def test_the_loss_and_every_gradient_agree(setting):
+    places = agreeing(setting, 2)
+    assert places["value, float64"] == places["value, float32"] == {"loss"}
+    assert places["gradient, float64"] == places["gradient, float32"] == parameters(setting)
+
+
+@each_setting
+def test_two_hundred_steps_agree(setting):
+    places = agreeing(setting, 3)
+    for kind in ("first moment", "second moment", "weight"):
+        assert places[f"{kind}, 200 steps"] == parameters(setting)
+    assert_a_real_run(next(rung.run for rung in climbed(setting) if rung.run))
+
+
+@each_setting
+def test_a_step_with_replayed_dropout_agrees(setting):
+    assert agreeing(setting, 4)["weight, dropout"] == parameters(setting)
+
+
+@each_setting
+def test_the_packed_step_agrees_with_padded_batches(setting):
+    places = agreeing(setting, 5)
+    assert places["weight, packed float64"] == parameters(setting)
+    assert places["first moment, packed float32"] == parameters(setting)
+
+
+@each_setting
+def test_cached_decoding_agrees_with_uncached(setting):
+    places = agreeing(setting, 6)
+    assert len(places["tokens, float64"]) == len(places["score, float64"]) == 10
+    assert len(places["tokens, float32"]) == 5
+
+
+@each_setting
+def test_third_parties_agree(setting):
+    places = agreeing(setting, 7)
+    assert places["value, torch.nn.Transformer"] >= {"encoder.layers.0", "encoder", "decoder"}
+    assert len(places["rate, transformers"]) == 3
+
+
+def test_post_norm_with_a_final_norm_and_one_head_agrees():
+    subject = subject_for("untied", pre_norm=False, final_norm=True, num_heads=1)
+    checks = values.check_values(subject, "float64") + third_party.check_torch_layers(subject)
+    Report(checks).assert_ok()
+
+
+@pytest.mark.parametrize("option", fields(ModelConfig), ids=lambda option: option.name)
+def test_the_settings_use_every_model_option(option):
+    used = {getattr(config_for(setting), option.name) for setting in SETTINGS}
+    if get_origin(option.type) is Literal:
+        assert used == set(get_args(option.type))
+    elif option.default is not MISSING:
+        assert len(used) > 1
+    else:
+        assert {config_for(name).shares_source_embedding for name in SETTINGS} == {True, False}
+
+
+def test_the_tolerances_are_the_documented_ones():
+    assert TOLERANCES == {
+        ("value", "float64"): 1e-10,
+        ("gradient", "float64"): 1e-10,
+        ("training", "float64"): 1e-8,
+        ("value", "float32"): 1e-5,
+        ("gradient", "float32"): 1e-4,
+        ("logits", "bf16"): 5e-2,
+    }
+
+
+@pytest.mark.slow
+def test_lockstep_goes_on_past_two_hundred_steps():
+    run = lockstep.train_in_lockstep(subject_for("untied"), 210)
+    Report(run.checks).assert_ok()
+    np.testing.assert_allclose(run.flax_losses, run.torch_losses, rtol=1e-8)
+    assert len(run.flax_losses) == 210
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+@each_setting
+def test_the_tolerances_hold_over_twenty_seeds(setting, seed):
+    """With `-s`, it prints the largest error of each kind."""
+    largest = {}
+    for rung in rungs(subject_for(setting, seed)):
+        Report(rung.checks).assert_ok()
+        if rung.run:
+            assert_a_real_run(rung.run)
+        for check in rung.checks:
+            largest[check.what] = max(largest.get(check.what, 0), check.error)
+    print("", *(f"{what}: {error:.1e}" for what, error in largest.items()), sep="\n")
