@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# PyTorch's threads spin while they wait, which starves the other test process.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -57,7 +57,8 @@ class ModelConfig:
     start_id: int = 0  # the decoder's first input
     eos_id: int = 2
     forced_first_id: int | None = None  # BART's first output is always <s>
-    output_ratio: float = 2.0  # bounds a translation's length: see `output_limit`
+    output_ratio: float = 2.0  # see `output_limit`
+    longest_output: int | None = None  # see `greedy_limit`
 
     def __post_init__(self) -> None:
         _check_fields(self)
@@ -90,8 +91,13 @@ class ModelConfig:
     def shares_source_embedding(self) -> bool:
         return self.tie_embeddings and self.src_vocab_size == self.tgt_vocab_size
 
+    @property
+    def greedy_limit(self) -> int:
+        """Most tokens in a greedy translation: one number, so that other libraries can match it."""
+        return min(self.max_length, self.longest_output or self.max_length)
+
     def output_limit(self, source_length: int) -> int:
-        """Most tokens in a translation, so that a model that repeats itself is cut short."""
+        """Most tokens in a hypothesis of beam search, whose cost grows with this limit."""
         return min(self.max_length, math.ceil(self.output_ratio * source_length) + 16)
 
 

@@ -76,9 +76,9 @@ def prepare(
 
     settings = sizing.default_budget(chosen, bool(corpus.builtins)) | dict(chosen)
     if tokenizer is None:
-        size = sizing.default_vocab_size(corpus.text_bytes, settings, flops_per_second)
-        reading = replace(reading, vocab_size=settings.setdefault("vocab_size", size))
         texts = [text for pair in corpus.sample(SAMPLE_PAIRS) for text in pair]
+        size = sizing.default_vocab_size(corpus.text_bytes, texts, settings, flops_per_second)
+        reading = replace(reading, vocab_size=settings.setdefault("vocab_size", size))
         tokenizer = build_tokenizer(texts, reading)
         settings |= {
             "src_vocab_size": tokenizer.vocab_size,
@@ -113,6 +113,8 @@ def prepare(
 def on_top_of(base: ModelConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """The settings for fine-tuning `base`, whose architecture and tokenizer are fixed."""
     fixed = {name: value for name, value in asdict(base).items() if name not in TUNABLE}
+    if base.longest_output:  # the new pairs may be longer
+        fixed["longest_output"] = None
     clashes = [name for name in chosen if name in fixed and chosen[name] != fixed[name]]
     clashes += chosen.keys() & {"vocab_size", "tokenizer", "retrain_tokenizer"}
     if clashes:

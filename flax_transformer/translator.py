@@ -72,7 +72,7 @@ class Translator:
             )
 
     def attention_maps(self, text: str, target: str | None = None) -> AttentionMaps:
-        """The tokens and weights behind `attention`, as the attention figures take them."""
+        """The tokens and weights that `attention` draws, as arrays."""
         model, tokenizer = self._model, self._tokenizer
         source = self._encode(text, target=False)
         if target is None:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import flax_transformer as ft
@@ -25,3 +26,22 @@ def tiny_run(tmp_path_factory, tiny_corpus):
     """A briefly trained run. Copy it before changing it."""
     out = tmp_path_factory.mktemp("runs") / "tiny"
     return ft.train(data=tiny_corpus, out=out, steps=200, eval_every=100, lr=1e-2, **TINY)
+
+
+@pytest.fixture(scope="session")
+def random_params():
+    """Makes weights for a model with every tensor random, biases and norms included."""
+    import jax
+
+    def make(model, seed=0, deviation=0.3):
+        ids = np.zeros((1, 1), np.int32)
+        shapes = jax.eval_shape(model.init, jax.random.key(0), ids, ids)["params"]
+        rng = np.random.default_rng(seed)
+
+        def draw(path, leaf):
+            centre = path[-1].key == "scale"
+            return rng.normal(centre, deviation, leaf.shape).astype(np.float32)
+
+        return jax.tree.map_with_path(draw, shapes)
+
+    return make

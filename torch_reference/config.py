@@ -31,6 +31,7 @@ class ModelConfig:
     eos_id: int = 2
     forced_first_id: int | None = None  # BART's first output is always <s>
     output_ratio: float = 2.0  # bounds a translation's length: see `output_limit`
+    longest_output: int | None = None
 
     def __post_init__(self) -> None:
         if self.num_heads < 1 or self.embed_dim % self.num_heads:

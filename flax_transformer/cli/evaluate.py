@@ -12,7 +12,7 @@ from flax_transformer.errors import InputError
 from flax_transformer.messages import note
 
 
-@with_settings(["columns", "encoding"])
+@with_settings(["columns", "encoding", "separator", "quoted"])
 def command(
     run: Run,
     source: Annotated[str, typer.Argument(metavar="SRC", help="The pairs to score on.")],

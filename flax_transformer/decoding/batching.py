@@ -21,6 +21,7 @@ class SearchConfig:
     n_best: int = 1
     length_penalty: float = 1.0
     batch_size: int | None = None  # by default, as many as suit the length and the device
+    cut_short: bool = False  # hold greedy search to beam search's tighter limit, to save time
 
     def __post_init__(self) -> None:
         for name in ("beam", "n_best", "batch_size"):
@@ -74,10 +75,15 @@ def _search_batch(
     search: SearchConfig,
 ) -> list[list[Hypothesis]]:
     config = model.config
+
+    def limit(source_length: int) -> int:
+        fixed = search.beam == 1 and not search.cut_short
+        return config.greedy_limit if fixed else config.output_limit(source_length)
+
     src, limits = np.full(shape, config.pad_id, np.int32), np.zeros(shape[0], np.int32)
     for row, ids in enumerate(sources):
-        src[row, : len(ids)], limits[row] = ids, config.output_limit(len(ids))
-    steps, penalty = config.output_limit(shape[1]), float(search.length_penalty)
+        src[row, : len(ids)], limits[row] = ids, limit(len(ids))
+    steps, penalty = limit(shape[1]), float(search.length_penalty)
     if search.beam == 1:
         found = greedy_search(model, params, src, limits, steps, penalty)
     else:

@@ -4,7 +4,8 @@ It uses nominal speeds and never a measurement, so the same command always picks
 """
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ PARAMETERS_PER_TOKEN = 12  # of the corpus; a larger model only memorises it
 START_UP_SECONDS = 30
 DEFAULT_EPOCHS = 20
 BUILTIN_MINUTES = 2.5
+WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # a Han character or kana counts as one
 
 
 def default_budget(chosen: Mapping[str, Any], builtin: bool) -> dict[str, Any]:
@@ -28,12 +30,19 @@ def default_budget(chosen: Mapping[str, Any], builtin: bool) -> dict[str, Any]:
     return {"minutes": BUILTIN_MINUTES} if builtin else {"epochs": DEFAULT_EPOCHS}
 
 
-def default_vocab_size(text_bytes: int, chosen: Mapping[str, Any], flops_per_second: float) -> int:
-    """Enough text to learn each entry from, and enough compute for the output layer."""
-    size = min(3 * math.sqrt(text_bytes), 32_000)
+def default_vocab_size(
+    text_bytes: int, sample: Sequence[str], chosen: Mapping[str, Any], flops_per_second: float
+) -> int:
+    """Enough text to learn each entry from, and enough compute for the output layer.
+
+    Entries beyond the corpus's own words would be whole phrases, which do not generalise.
+    """
+    texts = sample[:: len(sample) // 100_000 * 2 + 1]  # an odd stride takes in both languages
+    words = {word for text in texts for word in WORD.findall(text)}
+    size = min(3 * math.sqrt(text_bytes), 300 + len(words), 32_000)
     if "minutes" in chosen:
         size = min(size, 2.5 * _flops(chosen["minutes"], flops_per_second) ** 0.25)
-    return max(500, 100 * round(size / 100))
+    return max(300, 100 * round(size / 100))
 
 
 def default_settings(
@@ -68,6 +77,7 @@ def default_settings(
         "dropout": _dropout(seen / corpus_tokens),
         "inner_dropout": 0.0,
         "output_ratio": max(2.0, round(float(1.5 * sample[:, 1].sum() / sample[:, 0].sum()), 1)),
+        "longest_output": 8 * math.ceil(lengths[:, 1].max() / 8 + 1),
         "batch_tokens": min(batch, max(256, _power_of_2(corpus_tokens / 16))),
         "lr": float(f"{3e-3 * (128 / model.embed_dim) ** 0.75:.2g}"),
     }

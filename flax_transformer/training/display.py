@@ -54,9 +54,8 @@ class Display:
 
     def validation(self, step: int, scores: Scores, best: bool) -> None:
         verdict = "  (best so far)" if best else ""
-        note(
-            f"step {step:,}: validation loss {scores.valid_loss:.3f}, BLEU {scores.bleu:.1f}{verdict}"
-        )
+        figures = f"validation loss {scores.valid_loss:.3f}, BLEU {scores.bleu:.1f}"
+        note(f"step {step:,}: {figures}{verdict}")
         for sample in scores.samples:
             note(printable(f"    {sample['source'][:100]}  →  {sample['translation'][:100]}"))
 

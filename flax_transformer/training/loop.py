@@ -121,7 +121,7 @@ class Loop:
         return row
 
     def _validate(self) -> dict[str, Any]:
-        """Score the weights and keep them if they are the best; with nothing to score, keep them."""
+        """Score the weights and keep them if they are the best, or if no pair can score them."""
         tally, scores, best = self.tally, None, True
         if self.validator.pairs:
             with self._timed("validation"):

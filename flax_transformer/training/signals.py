@@ -10,7 +10,7 @@ STOPS = (signal.SIGINT, signal.SIGTERM)
 
 @contextmanager
 def deferred_stop() -> Iterator[list[int]]:
-    """Collect the first signal in the list, and exit as it asked on leaving. A second acts at once."""
+    """Put the first signal in the list, and obey it on leaving. A second one acts at once."""
     received: list[int] = []
     on_main_thread = threading.current_thread() is threading.main_thread()
     usual = {number: signal.getsignal(number) for number in STOPS if on_main_thread}

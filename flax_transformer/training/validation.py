@@ -69,7 +69,7 @@ class Validator:
         sources, references = zip(*self.pairs, strict=True)
         # One width for all, since a compile costs more than the padding does.
         width = int(self.tokens.lengths[:, 0].max())
-        search = SearchConfig(beam=1)
+        search = SearchConfig(beam=1, cut_short=True)
         found = translate_lines(self.model, params, self.tokenizer, sources, search, width=width)
         translations = [best.text for best, *_ in found]
         samples = [

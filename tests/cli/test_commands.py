@@ -1,0 +1,93 @@
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import sacrebleu
+
+import flax_transformer as ft
+from flax_transformer.cli import main
+from flax_transformer.runs import read_metrics
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_help_loads_nothing_heavy():
+    script = (
+        "import atexit, sys; atexit.register(lambda: print('loaded:', *sys.modules));"
+        "from flax_transformer.cli import main; main(['train', '--help'])"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    text, modules = output.split("loaded:")
+    assert "--minutes" in text
+    assert not {"jax", "torch", "transformers", "datasets", "plotly"} & set(modules.split())
+
+
+def test_training_learns_and_leaves_a_whole_folder(tiny_run):
+    rows = read_metrics(tiny_run)
+    assert {"step", "loss", "lr", "pairs", "tokens", "seconds"} <= rows[0].keys()
+    assert rows[-1]["loss"] < 0.6 * rows[0]["loss"]
+    assert [row["step"] for row in rows if "bleu" in row] == [100, 200]
+    assert (tiny_run / "report.html").is_file()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_line_n_out_belongs_to_line_n_in(command, tiny_run, tmp_path, monkeypatch, encoding):
+    lines = ["He has a dog.", "", "She\rsings\u2028now."]
+    content = "\r\n".join(lines).encode(encoding)
+    expected = "".join(f"{line}\n" for line in ft.load(tiny_run).translate(lines))
+    (tmp_path / "in.txt").write_bytes(content)
+    assert command("translate", tiny_run, "--input", tmp_path / "in.txt")[:2] == (0, expected)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(content))))
+    assert command("translate", tiny_run)[:2] == (0, expected)
+
+
+def test_n_best_gives_json_lines_best_first(command, tiny_run):
+    _, output, _ = command("translate", tiny_run, "He has a dog.", "--n-best", 3)
+    found = json.loads(output)["translations"]
+    scores = [each["score"] for each in found]
+    assert len(scores) == 3
+    assert scores == sorted(scores, reverse=True)
+    assert [found[0]["text"]] == ft.load(tiny_run).translate(["He has a dog."])
+
+
+def test_evaluate_scores_the_translations_that_it_writes(command, tiny_run, tiny_corpus, tmp_path):
+    lines = tiny_corpus.read_text("utf-8").splitlines()[:16]
+    test, written = tmp_path / "test.tsv", tmp_path / "out.txt"
+    test.write_text("\n".join(lines), "utf-8")
+    options = "--beam", 1, "--hypotheses", written, "--json"
+    result = json.loads(command("evaluate", tiny_run, test, *options)[1])
+    found, wanted = written.read_text("utf-8").splitlines(), [s.split("\t")[1] for s in lines]
+    assert result["bleu"] == sacrebleu.corpus_bleu(found, [wanted], tokenize="zh").score > 0
+    assert result["chrf"] == sacrebleu.corpus_chrf(found, [wanted]).score
+    assert result["pairs"] == 16
+
+
+def test_bad_input_is_one_message_and_status_2(command, tiny_run, tiny_corpus, tmp_path):
+    (tmp_path / "latin.txt").write_bytes(b"\ncaf\xe9\n")
+    for arguments, cause in [
+        (["train", "--embed-dim", 30, "--num-heads", 4, "--out", tmp_path / "run"], "divide"),
+        (["train", "--preset", "huge"], "tutorial"),
+        (["train", "--resume"], "--out"),
+        (["translate", tmp_path / "nowhere", "Hi"], "does not exist"),
+        (["translate", tiny_run, "--input", tmp_path / "none.txt"], "none.txt"),
+        (["translate", tiny_run, "--input", tmp_path / "latin.txt"], "line 2"),
+        (["evaluate", tiny_run, tiny_corpus, "--hypotheses", tiny_corpus], "the corpus itself"),
+    ]:
+        status, output, message = command(*arguments)
+        assert (status, output, message.count("\n")) == (2, "", 1)
+        assert cause in message
+    assert not (tmp_path / "run").exists()

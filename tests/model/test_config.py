@@ -1,0 +1,43 @@
+import pytest
+
+from flax_transformer.config import gather_settings
+from flax_transformer.errors import InputError
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"embed_dim": 100, "num_heads": 8}, "num_heads 8 does not divide embed_dim 100"),
+        ({"steps": 5, "minutes": 1}, "only one of --steps, --minutes"),
+        ({"dropout": 1.0}, "dropout .* below 1"),
+        ({"lr": float("nan")}, "lr .* above 0"),
+        ({"steps": 0}, "at least 1"),
+        ({"steps": 2.5}, "whole number"),
+        ({"activation": "tanh"}, "one of relu, gelu, silu"),
+        ({"pre_norm": "no"}, "true or false"),
+        ({"num_head": 4}, "did you mean 'num_heads'"),
+        ({"pad_id": 4}, "unknown setting"),
+    ],
+)
+def test_an_impossible_setting_is_named(options, message):
+    with pytest.raises(InputError, match=message):
+        gather_settings(options)
+
+
+def test_options_win_over_the_file_and_the_file_over_the_preset(tmp_path):
+    file = tmp_path / "settings.toml"
+    file.write_text("embed_dim = 256\nlr = 0.5\nsteps = 9\n")
+    chosen = gather_settings({"lr": 0.25, "seed": None}, "tutorial", file)
+    assert (chosen["lr"], chosen["embed_dim"], chosen["num_layers"]) == (0.25, 256, 6)
+    assert chosen["steps"] == 9
+    assert "epochs" not in chosen
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("embd_dim = 8", r"'embd_dim' in .*settings\.toml.*embed_dim"), ("lr = ", "cannot read")],
+)
+def test_a_faulty_file_is_named(tmp_path, text, message):
+    (tmp_path / "settings.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        gather_settings({}, file=tmp_path / "settings.toml")

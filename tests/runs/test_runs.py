@@ -1,0 +1,223 @@
+import errno
+import json
+import os
+import resource
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import flax_transformer as ft
+from flax_transformer import runs
+from flax_transformer.training import loop, validation
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}
+
+
+def test_ctrl_c_saves_and_resuming_gives_the_same_bytes(stopped, assert_like_unbroken):
+    assert sorted(path.name for path in (stopped / "state").iterdir()) == ["4", "7"]
+    assert len(ft.load(stopped).translate(["Hello."], beam=1)) == 1
+    assert_like_unbroken(ft.train(out=stopped, resume=True))
+
+
+def test_resuming_a_finished_run_changes_nothing(unbroken, tmp_path, recipe, assert_like_unbroken):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    assert_like_unbroken(ft.train(out=run, resume=True, **recipe))
+
+
+def flip_bits(checkpoint):
+    largest = max(contents(checkpoint).items(), key=lambda item: len(item[1]))
+    damaged = bytearray(largest[1])
+    damaged[len(damaged) // 2] ^= 0xFF
+    largest[0].write_bytes(damaged)
+
+
+def truncate(checkpoint):
+    for path, content in contents(checkpoint).items():
+        path.write_bytes(content[: len(content) // 2])
+
+
+@pytest.mark.parametrize("damage", [flip_bits, truncate])
+def test_a_damaged_checkpoint_falls_back(stopped, damage, capsys, assert_like_unbroken):
+    damage(stopped / "state/7")
+    assert_like_unbroken(ft.train(out=stopped, resume=True))
+    messages = capsys.readouterr().err
+    assert "7 is damaged" in messages
+    assert "resuming after step 4" in messages
+
+
+def test_with_every_checkpoint_damaged_nothing_is_lost(stopped):
+    truncate(stopped / "state")
+    before = contents(stopped)
+    with pytest.raises(ft.InputError, match="--init-from"):
+        ft.train(out=stopped, resume=True)
+    assert contents(stopped) == before
+
+
+@contextmanager
+def files_no_larger_than(size):
+    """The system then fails a longer write part-way, as it does on a full disk."""
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+
+def test_a_full_disk_leaves_the_checkpoint_whole(stopped, monkeypatch, assert_like_unbroken):
+    before, save = contents(stopped / "state"), loop.save_checkpoint
+    with monkeypatch.context() as patch, pytest.raises(ft.InputError, match="no space is left"):
+        patch.setattr(loop, "save_checkpoint", files_no_larger_than(5000)(save))
+        ft.train(out=stopped, resume=True)
+    assert contents(stopped / "state") == before
+    assert_like_unbroken(ft.train(out=stopped, resume=True))
+
+
+def test_a_full_disk_leaves_the_model_whole(stopped, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = contents(stopped)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(ft.InputError, match="no space is left"):
+        runs.write_weights(stopped, {"other": np.ones(3)})
+    assert contents(stopped) == before
+
+
+def test_nothing_is_overwritten(stopped, recipe, tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/thesis.txt").write_text("mine")
+    (tmp_path / "other.tsv").write_text("a b\tc d\ne f\tg h\ni j\tk l\n")
+    before = contents(tmp_path)
+    for arguments, message in [
+        ({"out": stopped, **recipe}, "--resume"),
+        ({"out": tmp_path / "notes", **recipe}, "already holds files"),
+        ({"out": tmp_path / "notes/thesis.txt", **recipe}, "is a file"),
+        ({"out": tmp_path / "notes", "resume": True}, "no run to resume"),
+        ({"out": stopped, "resume": True, "lr": 0.5}, r"--lr 0.5 \(was 0.01\)"),
+        ({"out": stopped, "resume": True, "data": tmp_path / "other.tsv"}, "data has changed"),
+    ]:
+        with pytest.raises(ft.InputError, match=message):
+            ft.train(**arguments)
+    with runs.locked(stopped), pytest.raises(ft.InputError, match="another process"):
+        ft.train(out=stopped, resume=True)
+    assert contents(tmp_path) == before
+
+
+def test_each_run_without_a_name_gets_a_new_folder(tmp_path):
+    assert len({runs.new_folder(tmp_path) for _ in range(3)}) == 3
+
+
+def test_a_run_that_fails_before_its_first_step_leaves_no_folder(tmp_path):
+    with pytest.raises(ft.InputError, match=r"missing\.tsv"):
+        ft.train(data=tmp_path / "missing.tsv", out=tmp_path / "run")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_model(stopped, monkeypatch):
+    before, step = contents(stopped / "model") | contents(stopped / "state"), loop.Loop._step
+
+    def poisoned(self, *arguments):
+        params = jax.tree.map(lambda leaf: leaf * np.nan, self.state.params)
+        self.state = self.state._replace(params=params)
+        step(self, *arguments)
+
+    monkeypatch.setattr(loop.Loop, "_step", poisoned)
+    with pytest.raises(ft.InputError, match=r"not finite at step 8.*--lr"):
+        ft.train(out=stopped, resume=True)
+    assert contents(stopped / "model") | contents(stopped / "state") == before
+
+
+def test_running_out_of_memory_names_the_option_to_lower(stopped, recipe, tmp_path, monkeypatch):
+    with pytest.raises(ft.InputError, match=r"out of memory.*--embed-dim"):
+        ft.train(out=tmp_path / "huge", **recipe | {"embed_dim": 2**20})
+    monkeypatch.setattr(loop.Loop, "_step", lambda *_: jax.numpy.zeros(2**45).block_until_ready())
+    with pytest.raises(ft.InputError, match=r"out of memory.*--batch-tokens"):
+        ft.train(out=stopped, resume=True)
+
+
+def test_patience_stops_a_run_and_the_best_model_is_kept(recipe, tmp_path, monkeypatch):
+    bleus, seen = iter([5.0, 9.0, 8.0, 7.0, 50.0]), []
+
+    def scripted(self, params):
+        seen.append(jax.tree.map(np.array, params))
+        return validation.Scores(1.0, next(bleus), [])
+
+    monkeypatch.setattr(validation.Validator, "__call__", scripted)
+    run = ft.train(out=tmp_path / "run", **recipe | {"eval_every": 2, "patience": 2})
+    assert runs.read_metrics(run)[-1]["step"] == 8
+    jax.tree.map(np.testing.assert_array_equal, runs.load_model(run).params, seen[1])
+
+
+def test_epochs_see_each_pair_once_and_tensorboard_gets_the_numbers(recipe, tmp_path):
+    from tensorboardX.proto.event_pb2 import Event
+
+    pairs = [line.split("\t") for line in recipe["data"].read_text("utf-8").splitlines()]
+    changes = {"data": iter(pairs[:150]), "valid": pairs[150:160], "steps": None, "epochs": 2}
+    run = ft.train(out=tmp_path / "run", tensorboard=True, **recipe | changes)
+    rows = runs.read_metrics(run)
+    assert rows[-1]["pairs"] == 300
+
+    (file,) = (run / "tensorboard").iterdir()
+    data, losses = file.read_bytes(), []
+    while data:  # each record: its length, a checksum, an event, a checksum
+        end = 12 + int.from_bytes(data[:8], "little")
+        values = Event.FromString(data[12:end]).summary.value
+        losses += [value.simple_value for value in values if value.tag == "loss"]
+        data = data[end + 4 :]
+    assert losses == [row["loss"] for row in rows]
+
+
+def test_fine_tuning_starts_from_the_model_and_keeps_its_architecture(unbroken, recipe, tmp_path):
+    options = {"data": recipe["data"], "init_from": unbroken, "steps": 2, "batch_tokens": 1024}
+    with pytest.raises(ft.InputError, match="leave out --embed-dim"):
+        ft.train(out=tmp_path / "run", embed_dim=64, **options)
+    run = ft.train(out=tmp_path / "run", **options)
+    assert runs.read_metrics(run)[0]["loss"] < runs.read_metrics(unbroken)[0]["loss"] - 0.5
+    tokenizer = "model/tokenizer.json"
+    assert (run / tokenizer).read_bytes() == (unbroken / tokenizer).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "format_version 2, newer"),
+        ({"num_layers": 2}, "layers_1"),
+        ({"colour": "red"}, "damaged"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(stopped, change, message):
+    config = stopped / "model/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ft.InputError, match=message):
+        ft.load(stopped)
+
+
+def test_cut_off_weights_are_refused(stopped):
+    weights = stopped / "model/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    with pytest.raises(ft.InputError, match=r"model\.safetensors is damaged"):
+        ft.load(stopped)
+
+
+def test_a_folder_of_format_1_translates_and_resumes(tmp_path):
+    """The folder holds random weights: its one step was the warm-up's first, at a rate of 0."""
+    run = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    expected = json.loads((FORMAT_1 / "expected.json").read_text("utf-8"))
+    translator = ft.load(run)
+    assert translator.translate([expected["text"]], beam=1) == [expected["translation"]]
+    weights = translator.attention_maps(expected["text"], expected["target"]).weights
+    np.testing.assert_allclose(weights["cross"][0, 0], expected["cross_attention"], atol=1e-4)
+
+    ft.train(data=FORMAT_1 / "pairs.tsv", out=run, resume=True)
+    losses = [row["loss"] for row in runs.read_metrics(run)]
+    np.testing.assert_allclose(losses, expected["losses"], rtol=1e-3)

@@ -1,0 +1,73 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from flax_transformer import device
+from flax_transformer.config import TrainConfig
+from flax_transformer.planning.sizing import default_settings
+from flax_transformer.training import budget
+from flax_transformer.training.budget import Budget, Tally
+
+
+def run_on_the_clock(monkeypatch, tally, seconds_before):
+    """Steps of one second in a one-minute budget; gives the progress after each."""
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    minute, seen = Budget(TrainConfig(minutes=1), 100, started=-seconds_before), []
+    while tally.progress < 1:
+        clock.now += 1
+        minute.advance(tally, reserve=10)
+        seen.append(tally.progress)
+    return seen
+
+
+def test_the_clock_spreads_the_schedule_over_the_time_that_start_up_and_the_end_leave(monkeypatch):
+    seen = run_on_the_clock(monkeypatch, Tally(), seconds_before=9)
+    np.testing.assert_allclose(seen, np.linspace(0, 1, 41))
+
+
+def test_a_resumed_run_has_the_time_that_it_had_left(monkeypatch):
+    seen = run_on_the_clock(monkeypatch, Tally(progress=0.6), seconds_before=39)
+    np.testing.assert_allclose(seen, np.linspace(0.6, 1, 11))
+
+
+def sized(pairs, flops=3e10, **chosen):
+    vocabulary = {"src_vocab_size": 4000, "tgt_vocab_size": 4000}
+    return default_settings(vocabulary | chosen, np.full((pairs, 2), 10), flops)
+
+
+def test_default_sizes_grow_with_the_budget_until_the_corpus_is_too_small():
+    short, long = sized(500_000, minutes=2), sized(500_000, minutes=600)
+    assert short["embed_dim"] < long["embed_dim"]
+    assert short["batch_tokens"] < long["batch_tokens"]
+    assert short["lr"] > long["lr"]
+    little = sized(2000, minutes=600)
+    assert little["embed_dim"] < long["embed_dim"]
+    assert little["dropout"] > short["dropout"]
+
+
+def test_defaults_fit_around_what_the_user_chose():
+    assert sized(1000, steps=9, num_heads=7)["embed_dim"] % 7 == 0
+    assert 50 % sized(1000, steps=9, embed_dim=50)["num_heads"] == 0
+    assert sized(1000, steps=9, lr=0.5)["lr"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"), [("7.5", False), ("8.0", True), ("12.0", True)]
+)
+def test_bf16_follows_the_compute_capability(capability, expected):
+    assert device.has_bf16(SimpleNamespace(compute_capability=capability)) is expected
+
+
+def test_an_nvidia_gpu_that_jax_does_not_use_gets_a_warning(monkeypatch, tmp_path, capsys):
+    cpu_only = SimpleNamespace(
+        config=SimpleNamespace(jax_platforms=None), default_backend=lambda: "cpu"
+    )
+    monkeypatch.setattr(device, "jax", cpu_only)
+    monkeypatch.setattr(device, "NVIDIA_DEVICES", [tmp_path / "nvidia0"])
+    device.warn_of_unused_gpu()
+    assert capsys.readouterr().err == ""
+    (tmp_path / "nvidia0").touch()
+    device.warn_of_unused_gpu()
+    assert 'pip install ".[cuda]"' in capsys.readouterr().err
