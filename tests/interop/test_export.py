@@ -106,29 +106,30 @@ def test_each_library_translates_a_trained_run_as_we_do(cli, tiny_run, pairs, tm
     for to in ("transformers", "ctranslate2", "torch"):
         assert cli("export", tiny_run, "--to", to, "--out", tmp_path / to).status == 0
 
+    config = runs.read_config(tiny_run)
+    limits = [config.output_limit(len(ids)) for ids in runs.read_tokenizer(tiny_run).encode(texts)]
+
+    def texts_of(outputs):
+        """`translate` cuts a translation that runs on, and drops unfinished characters."""
+        cut = [ids[:limit] for ids, limit in zip(outputs, limits, strict=False)]
+        decoded = tokenizer.batch_decode(cut, skip_special_tokens=True)
+        return [text.replace("\ufffd", "").strip() for text in decoded]
+
     model, tokenizer = load_stock(tmp_path / "transformers")
     ids = model.generate(**tokenizer(texts, padding=True, return_tensors="pt"))
-    assert clean(tokenizer.batch_decode(ids, skip_special_tokens=True)) == expected
+    assert texts_of(ids[:, 1:].tolist()) == expected
 
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "ctranslate2")
     tokens = [tokenizer.convert_ids_to_tokens(tokenizer.encode(text)) for text in texts]
-    results = ctranslate2.Translator(str(tmp_path / "ctranslate2")).translate_batch(
-        tokens, beam_size=1
-    )
-    assert (
-        clean(tokenizer.convert_tokens_to_string(each.hypotheses[0]) for each in results)
-        == expected
-    )
+    translator = ctranslate2.Translator(str(tmp_path / "ctranslate2"))
+    best = [each.hypotheses[0] for each in translator.translate_batch(tokens, beam_size=1)]
+    assert texts_of(map(tokenizer.convert_tokens_to_ids, best)) == expected
 
     twin = torch_reference.load(tmp_path / "torch")
-    src, tgt = torch.tensor([tokenizer.encode(texts[0])]), [tokenizer.bos_token_id]
-    while tgt[-1] != tokenizer.eos_token_id and len(tgt) < 100:
+    src, tgt = torch.tensor([tokenizer.encode(texts[0])]), [twin.config.start_id]
+    while tgt[-1] != config.eos_id and len(tgt) <= limits[0]:
         tgt.append(int(twin(src, torch.tensor([tgt]))[0, -1].argmax()))
-    assert clean([tokenizer.decode(tgt, skip_special_tokens=True)]) == expected[:1]
-
-
-def clean(texts):
-    return [text.replace("\ufffd", "").strip() for text in texts]
+    assert texts_of([tgt[1:]]) == expected[:1]
 
 
 def test_int8_is_smaller_and_imports_to_nearly_the_same_weights(cli, tiny_run, tmp_path):

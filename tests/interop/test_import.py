@@ -232,7 +232,6 @@ def test_an_import_is_a_run_like_any_other(cli, imported, kind, request, tiny_co
     commands = [
         ["translate", run, "Good morning."],
         ["attention", run, "Good morning.", "--out", tmp_path / "attention.html"],
-        ["compare", run, "--steps", 2],
         ["train", "--init-from", run, "--data", tiny_corpus, "--steps", 30, "--out", tuned],
         ["report", run, tuned, "--out", tmp_path / "report.html"],
         ["export", tuned, "--to", "transformers", "--out", tmp_path / "transformers"],
@@ -249,7 +248,16 @@ def test_an_import_is_a_run_like_any_other(cli, imported, kind, request, tiny_co
 
 
 @pytest.mark.slow
-def test_bart_large_cnn_gives_transformers_logits_and_greedy_text(imported, assert_same_model):
+@pytest.mark.parametrize("kind", ["marian", "bart"])
+def test_an_import_agrees_with_the_twin(cli, imported, kind, request):
+    result = cli("compare", imported(request.getfixturevalue(kind)[0]))
+    assert result.status == 0, result
+
+
+@pytest.mark.slow
+def test_bart_large_cnn_gives_transformers_logits_and_greedy_text(
+    imported, assert_same_model, record_property
+):
     name = "facebook/bart-large-cnn"
     run = imported(name)
     articles = [
@@ -270,4 +278,5 @@ def test_bart_large_cnn_gives_transformers_logits_and_greedy_text(imported, asse
         AutoTokenizer.from_pretrained(name),
     )
     plain = GREEDY | {"min_length": 0, "no_repeat_ngram_size": 0, "max_length": 200}
-    print("relative error:", assert_same_model(run, model, tokenizer, articles, 1e-4, **plain))
+    error = assert_same_model(run, model, tokenizer, articles, 1e-4, **plain)
+    record_property("relative_error", error)
