@@ -42,7 +42,7 @@ def compare_modules(
         variables: Linen's variables or an NNX state; None for an NNX module's own.
         inputs, kwargs: example inputs for both modules, as NumPy arrays.
         tolerance: the error allowed in a value, as a share of its tensor's largest magnitude:
-            1e-4, or 5e-2 if either side's weights are in half precision. Gradients get ten times it.
+            1e-4, or 5e-2 for weights in half precision. Gradients get ten times as much.
         gradients: whether to compare gradients once the values agree.
         flax_inputs: the port's positional inputs, where they are not `inputs`.
         torch_kwargs, flax_kwargs: keyword arguments for one side only.
@@ -100,7 +100,7 @@ def _notes(port: Port, locator: Locator, unpaired: list[str]) -> Iterator[str]:
     if original.batch_statistics:
         yield "Batch norm ran on the batch's statistics on both sides, and PyTorch without dropout."
     elif any(_depends_on_mode(module) for module in original.module.modules()):
-        yield "The PyTorch module has dropout or batch norm left on; it was compared as after .eval()."
+        yield "PyTorch's dropout or batch norm was left on, so it was compared as after .eval()."
     if port.moved:
         yield "The port was given its inputs with the channels last."
     if unpaired:

@@ -20,6 +20,8 @@ from flax_transformer.parity.porting.patches import without_stop_gradient
 from flax_transformer.parity.porting.port import Port
 from flax_transformer.parity.report import Check
 
+_QUICK_COMPILE = {"xla_backend_optimization_level": 0}  # the program runs only once
+
 
 class Tensor(NamedTuple):
     """A parameter or an input, with its gradient."""
@@ -128,7 +130,9 @@ class Gradients:
                 for pair, weight in zip(self.weights, weights, strict=True)
             )
 
-        gradients = jax.jit(jax.grad(total))(free, arrays, list(self.weights.values()))
+        gradients = jax.jit(jax.grad(total), compiler_options=_QUICK_COMPILE)(
+            free, arrays, list(self.weights.values())
+        )
         return [Tensor(names[n], to_numpy(free[n]), to_numpy(gradients[n])) for n in free]
 
     def _errors(self, expected: list[Tensor], actual: list[Tensor]) -> dict[str, float]:

@@ -18,6 +18,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from flax_transformer.parity.porting.dataflow import Dataflow, Operation
+from flax_transformer.parity.porting.primitives import run_primitive
 
 _CALLS = {
     "jit",
@@ -109,7 +110,7 @@ class Graph(Dataflow[Primitive]):
                 outputs = self._unroll(params, inputs)
             else:
                 shapes = [getattr(var.aval, "shape", ()) for var in equation.outvars]
-                apply = partial(_bind, equation.primitive, params)
+                apply = partial(run_primitive, equation.primitive, params)
                 outputs = self._emit(name, apply, inputs, shapes, params, traceback)
             values.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
@@ -130,11 +131,6 @@ class Graph(Dataflow[Primitive]):
             shape = (len(column), *self.shapes[column[0]])
             carry += self._emit("stack", lambda *rows: [jnp.stack(rows)], column, [shape], {})
         return carry
-
-
-def _bind(primitive: Any, params: Mapping[str, Any], *arguments: Any) -> Sequence[Any]:
-    result = primitive.bind(*arguments, **params)
-    return result if primitive.multiple_results else [result]
 
 
 class Run:

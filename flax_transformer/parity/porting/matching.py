@@ -19,8 +19,12 @@ _CANDIDATES = 8
 
 def distance(actual: np.ndarray, expected: np.ndarray) -> float:
     """The root of the squared difference, relative to `expected`: steadier than the maximum."""
+    with np.errstate(all="ignore"):
+        error = float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 1e-30))
+    if math.isfinite(error):
+        return error
     actual, expected = (np.clip(np.nan_to_num(x), -1e9, 1e9) for x in (actual, expected))
-    return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 1e-30))
+    return float(np.linalg.norm(actual - expected) / (float(np.linalg.norm(expected)) + 1e-30))
 
 
 def arrange(value: np.ndarray, like: np.ndarray) -> np.ndarray:
@@ -30,6 +34,7 @@ def arrange(value: np.ndarray, like: np.ndarray) -> np.ndarray:
     own, other = tuple(range(value.ndim)), tuple(range(like.ndim))
     orders = [(axes, other) for axes in (permutations(own) if value.ndim < 7 else [own])]
     orders += [(own, axes) for axes in (permutations(other) if like.ndim < 7 else [])]
+    orders = list(dict.fromkeys(orders))
     orders.sort(key=lambda order: value.transpose(order[0]).shape != like.shape)
     best, least = orders[0], math.inf
     for mine, theirs in orders:
@@ -87,7 +92,7 @@ class Pool:
             run[output]
         self.by_size: defaultdict[int, dict[int, Any]] = defaultdict(dict)
         for value, array in sorted(run.values.items()):
-            if np.size(array) and jnp.issubdtype(jnp.result_type(array), jnp.floating):
+            if np.size(array) and jnp.issubdtype(array.dtype, jnp.floating):
                 self.by_size[np.size(array)][value] = array
         self.profiles: dict[int, np.ndarray] = {}
 

@@ -37,7 +37,7 @@ def without_dropout(run: Run) -> Patch:
     random, rates = graph.descendants(draws), set()
     tests = [op for op in graph.ops if op.name == "lt" and op.inputs[0] in random]
     for op, position, keep in constant_operands(run, tests, ["lt"]):
-        patch[op] = _changing(op, position, jnp.ones_like)
+        patch[op] = _changing(op, position, np.ones_like)
         rates.add(keep)
     nearby = [
         op
@@ -50,7 +50,7 @@ def without_dropout(run: Run) -> Patch:
     for op, position, number in constant_operands(run, nearby, ["div", "mul"]):
         keep = number if op.name == "div" else 1 / (number or 1)
         if position == 1 and any(np.isclose(keep, rate) for rate in rates):
-            patch[op] = _changing(op, position, jnp.ones_like)
+            patch[op] = _changing(op, position, np.ones_like)
     return patch
 
 

@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, islice, product
-from typing import NamedTuple
+from itertools import islice, product
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from flax_transformer.parity.difference import to_numpy
@@ -63,7 +63,6 @@ class Settler:
         self.original, self.port, self.graph = original, port, port.graph
         self.slots, self.sources, self.pins = slots, sources, pins
         self.run = Run(self.graph, leaves, port.inputs)
-        self.run.patch = without_dropout(self.run)
         self.rows: dict[Slot, tuple[int, int] | None] = {}
         self.loaded: dict[Slot, Pick] = {}
         self.open = set(slots)
@@ -75,8 +74,10 @@ class Settler:
         products = [(op, data, slot) for slot in self.slots for op, data in slot.products]
         products.sort(key=lambda item: item[0].index)
         checkpoints = [Checkpoint(data, slot) for _, data, slot in products]
-        for checkpoint in checkpoints + [Checkpoint(value, None) for value in self.graph.outputs]:
-            self._visit(checkpoint)
+        checkpoints += [Checkpoint(value, None) for value in self.graph.outputs]
+        with self.run.patched(without_dropout(self.run)):
+            for checkpoint in checkpoints:
+                self._visit(checkpoint)
 
     def _choose(self, choices: Choices) -> None:
         self.choices = choices
@@ -85,9 +86,7 @@ class Settler:
             pick = replace(pick, rows=self.rows.get(slot) or pick.rows)
             if self.loaded.get(slot) != pick:
                 self.loaded[slot] = pick
-                self.run[slot.value] = jnp.asarray(
-                    pick.array(slot), self.port.leaves[slot.leaf].dtype
-                )
+                self.run[slot.value] = _on_device(pick.array(slot), self.port.leaves[slot.leaf])
 
     def _visit(self, checkpoint: Checkpoint) -> None:
         if not self._expected(checkpoint, self.original.plain):
@@ -105,8 +104,9 @@ class Settler:
             self.misses += 1
             self.open -= set(upstream)
             if checkpoint.slot and agreement.expected is not None:
-                dtype = self.run[checkpoint.value].dtype
-                self.run[checkpoint.value] = jnp.asarray(agreement.expected, dtype)
+                self.run[checkpoint.value] = _on_device(
+                    agreement.expected, self.run[checkpoint.value]
+                )
         else:
             # Twin branches can be exchanged unnoticed until they join, so they stay open till then.
             for group in _siblings(upstream):
@@ -169,8 +169,8 @@ class Settler:
         options += self._unusual(upstream)
         if len(options) > 1 or self._flattenings(checkpoint):
             # The right choice may be exact only once the port's own fault is allowed for.
-            worlds = chain([(plain, {})], self._with_known_faults(checkpoint))
-            if found := self._first_exact(checkpoint, options, list(worlds)):
+            worlds = [(plain, {}), *self._with_known_faults(checkpoint)]
+            if found := self._first_exact(checkpoint, options, worlds):
                 return self._agreement(checkpoint, plain, [found.rows])
             self._choose(kept)
         agreement = self._agreement(checkpoint, plain)
@@ -229,6 +229,11 @@ class Settler:
         ops = self.graph.ancestors([checkpoint.value], stop=self.run.given)
         for patch in mask_patches(self.run, ops):
             yield plain, patch
+
+
+def _on_device(array: np.ndarray, like: Any) -> jax.Array:
+    # Copied first, since on a CPU JAX may share memory with its argument, and so with PyTorch.
+    return jax.device_put(np.array(array, like.dtype, order="C"))
 
 
 def _siblings(slots: Sequence[Slot]) -> list[list[Slot]]:

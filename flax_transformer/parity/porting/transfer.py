@@ -74,7 +74,7 @@ class _Transfer:
         self.leaves, wanted = list(port.leaves), []
         for leaf, (path, kind) in enumerate(zip(port.paths, port.kinds, strict=True)):
             if leaf in explicit.values:
-                self.leaves[leaf] = jnp.asarray(explicit.values[leaf], port.leaves[leaf].dtype)
+                self.leaves[leaf] = jnp.array(explicit.values[leaf], port.leaves[leaf].dtype)
             elif kind in _LEARNED or path in explicit.pins:
                 wanted.append(leaf)
             else:
@@ -112,8 +112,7 @@ class _Transfer:
                 leaves[slot.leaf] = array
         for leaf, steps in layers.items():
             leaves[leaf] = jnp.stack([array for _, array in sorted(steps, key=lambda s: s[0])])
-        # On a CPU, JAX may share memory with the array it was given, and so with PyTorch.
-        return self.port.variables([leaf.copy() for leaf in leaves])
+        return self.port.variables(leaves)
 
     def warnings(self) -> list[str]:
         port, picks = self.port, self.pairing.picks
