@@ -20,8 +20,7 @@ import numpy as np
 
 from flax_transformer import device, runs
 from flax_transformer.data.batches import Position, fill_batch, read_from
-from flax_transformer.decoding.batching import SearchConfig, _rows, search_all
-from flax_transformer.decoding.scores import bleu
+from flax_transformer.decoding.batching import _rows
 from flax_transformer.errors import InputError
 from flax_transformer.messages import note, warn
 from flax_transformer.model import Transformer
@@ -151,20 +150,15 @@ class _Rehearsal:
         with self._timing("part"):
             part(params)
         self.took["first part"] = self.took["part"]
+        part.batches = []
         with self._timing("search"):
-            sources = [whole.tokens[i][0].tolist() for i in middle]
-            found = search_all(self.model, params, sources, SearchConfig(beam=1), width)
-        with self._timing("bleu"):
-            references = [reference for _, reference in whole.pairs]
-            bleu(references, references)
+            part(params)
         # An untrained model writes on to its limit, and a good one stops with the reference.
-        written = max(len(best.ids) for best, *_ in found)
-        expected = (written + int(lengths[middle, 1].max())) / 2
-        searching = (
-            self.took["search"] * expected / max(written, 1) * math.ceil(len(lengths) / rows)
-        )
-        scoring = max(self.took["part"] - self.took["search"], 0) * len(whole.batches)
-        return searching + scoring + self.took["bleu"]
+        source, reference = lengths[middle].max(0).tolist()
+        limit = prepared.model.output_limit(source)
+        searches = math.ceil(len(lengths) / rows) * (limit + reference) / (2 * limit)
+        loss = max(self.took["part"] - self.took["search"], 0)
+        return searches * self.took["search"] + len(whole.batches) * loss
 
     def _save(self, folder: Path) -> None:
         (folder / "model").mkdir(parents=True, exist_ok=True)

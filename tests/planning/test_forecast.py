@@ -50,6 +50,7 @@ def forecast_with(monkeypatch, work):
     return make
 
 
+@pytest.mark.slow
 def test_the_printed_command_trains_the_planned_run(plan, tiny, tmp_path, capsys):
     answer = plan(f"{tiny} --epochs 3 --no-pre-norm")
     assert answer.keys() >= {"params", "tokens", "flops", "days", "law"}
