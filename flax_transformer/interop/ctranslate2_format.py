@@ -100,6 +100,7 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
     spec.validate()
     spec.optimize(quantization)
     spec.save(str(folder))
+    note(f"to stop where `translate` does, use max_decoding_length={config.greedy_limit}")
     if config.forced_first_id is not None:
         first = target_tokens[config.forced_first_id]
         note(f"give translate_batch a target_prefix of {[first]} for each sentence")

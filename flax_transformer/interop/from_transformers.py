@@ -10,6 +10,7 @@ import numpy as np
 from flax_transformer.config import ModelConfig
 from flax_transformer.data.marian_tokenizer import MarianTokenizer
 from flax_transformer.data.tokenizer import FastTokenizer, Tokenizer
+from flax_transformer.decoding.search import banned_ids
 from flax_transformer.errors import InputError
 from flax_transformer.interop.checkpoint import own_config, read_json, read_tensors
 from flax_transformer.interop.explicit import (
@@ -242,11 +243,10 @@ def _generation_settings(folder: Path) -> dict[str, Any]:
 
 def _report_generation(folder: Path, config: ModelConfig) -> None:
     settings = _generation_settings(folder)
-    never_written = sorted({config.pad_id, config.start_id} - {config.eos_id})
     ours = {
-        "max_length": [config.max_length, config.max_length + 1],
+        "max_length": [config.greedy_limit, config.greedy_limit + 1],
         "bad_words_ids": [[[config.pad_id]]],
-        "suppress_tokens": [[config.pad_id], never_written],
+        "suppress_tokens": [[config.pad_id], banned_ids(config)],
     }
     left = [
         f"{name}={settings[name]}"

@@ -47,8 +47,8 @@ def self_check(saved: SavedModel, copy: Copy, texts: Sequence[str] = SENTENCES) 
     longest = min(LONGEST, config.max_length)
     encoded = tokenizer.encode(texts)
     sources = [_shortened(ids, longest) for ids in encoded]
-    limits = [min(longest, config.output_limit(len(ids))) for ids in sources]
-    outputs = list(map(copy.greedy, sources, limits)) if copy.greedy else []
+    limit = min(LONGEST, config.greedy_limit)
+    outputs = [copy.greedy(ids, limit) for ids in sources] if copy.greedy else []
     labels = [_shortened(ids, longest) for ids in tokenizer.encode(texts, target=True)]
     pairs = [*zip(sources, outputs, strict=False), *zip(sources, labels, strict=True)]
     ours = _our_logits(saved, pairs)
@@ -66,7 +66,7 @@ def self_check(saved: SavedModel, copy: Copy, texts: Sequence[str] = SENTENCES) 
     if copy.greedy:
         same = sum(
             _is_our_greedy(config, output, limit, logits, tie=TOLERANCE * magnitude)
-            for output, limit, logits in zip(outputs, limits, ours, strict=False)
+            for output, logits in zip(outputs, ours, strict=False)
         )
         # Quantized weights may well choose another token.
         ok &= same == len(texts) or copy.tolerance > TOLERANCE

@@ -51,7 +51,7 @@ def write(saved: SavedModel, folder: Path) -> None:
 
 
 def generation_settings(config: ModelConfig) -> dict[str, Any]:
-    """Greedy search as ours. Only the limit on the length cannot follow the source's length."""
+    """Our greedy search: the same first token, bans and limit."""
     return {
         "decoder_start_token_id": config.start_id,
         "eos_token_id": config.eos_id,
@@ -59,7 +59,7 @@ def generation_settings(config: ModelConfig) -> dict[str, Any]:
         "forced_bos_token_id": config.forced_first_id,
         "forced_eos_token_id": None,
         "suppress_tokens": banned_ids(config) or None,
-        "max_length": config.max_length + 1,  # transformers counts the start token
+        "max_length": config.greedy_limit + 1,  # transformers counts the start token
     }
 
 

@@ -118,12 +118,8 @@ def assert_same_model(our_greedy):
             return error
 
         theirs = model.generate(**batch, **generation)[:, 1:].tolist()
-        for source, ours, ids in zip(
-            source_ids, our_greedy(saved, source_ids), theirs, strict=True
-        ):
-            ids = ids[: [*ids, config.eos_id].index(config.eos_id)][
-                : config.output_limit(len(source))
-            ]
+        for ours, ids in zip(our_greedy(saved, source_ids), theirs, strict=True):
+            ids = ids[: [*ids, config.eos_id].index(config.eos_id)]
             assert ours == ids
             assert saved.tokenizer.decode(ours) == tokenizer.decode(
                 ids, skip_special_tokens=True

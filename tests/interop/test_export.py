@@ -17,7 +17,7 @@ SHORT_PAIRS = [("Good morning.", "早上好。"), ("a </s> b <pad>", "龘🙂"),
 
 # Together they hold every value of each setting that changes what is computed.
 SETTINGS = {
-    "pegasus": {},
+    "pegasus": {"longest_output": 24},
     "marian": {"pre_norm": False, "activation": "silu", "output_bias": True, "embed_dim": 9},
     "bart": {"pre_norm": False, "embed_norm": True, "tie_embeddings": False, "forced_first_id": 7},
     "mbart": {
@@ -107,12 +107,10 @@ def test_each_library_translates_a_trained_run_as_we_do(cli, tiny_run, pairs, tm
         assert cli("export", tiny_run, "--to", to, "--out", tmp_path / to).status == 0
 
     config = runs.read_config(tiny_run)
-    limits = [config.output_limit(len(ids)) for ids in runs.read_tokenizer(tiny_run).encode(texts)]
 
     def texts_of(outputs):
-        """`translate` cuts a translation that runs on, and drops unfinished characters."""
-        cut = [ids[:limit] for ids, limit in zip(outputs, limits, strict=False)]
-        decoded = tokenizer.batch_decode(cut, skip_special_tokens=True)
+        """`translate` drops unfinished characters."""
+        decoded = tokenizer.batch_decode(list(outputs), skip_special_tokens=True)
         return [text.replace("\ufffd", "").strip() for text in decoded]
 
     model, tokenizer = load_stock(tmp_path / "transformers")
@@ -122,12 +120,13 @@ def test_each_library_translates_a_trained_run_as_we_do(cli, tiny_run, pairs, tm
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "ctranslate2")
     tokens = [tokenizer.convert_ids_to_tokens(tokenizer.encode(text)) for text in texts]
     translator = ctranslate2.Translator(str(tmp_path / "ctranslate2"))
-    best = [each.hypotheses[0] for each in translator.translate_batch(tokens, beam_size=1)]
+    found = translator.translate_batch(tokens, beam_size=1, max_decoding_length=config.greedy_limit)
+    best = [each.hypotheses[0] for each in found]
     assert texts_of(map(tokenizer.convert_tokens_to_ids, best)) == expected
 
     twin = torch_reference.load(tmp_path / "torch")
     src, tgt = torch.tensor([tokenizer.encode(texts[0])]), [twin.config.start_id]
-    while tgt[-1] != config.eos_id and len(tgt) <= limits[0]:
+    while tgt[-1] != config.eos_id and len(tgt) <= config.greedy_limit:
         tgt.append(int(twin(src, torch.tensor([tgt]))[0, -1].argmax()))
     assert texts_of([tgt[1:]]) == expected[:1]
 
