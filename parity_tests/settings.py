@@ -34,6 +34,7 @@ SETTINGS = {
         "start_id": 36,
         "eos_id": 0,
         "output_ratio": 1.0,
+        "longest_output": 8,
     },
 }
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -54,12 +55,14 @@ def test_gelu_is_the_exact_one():
     assert_allclose([in_flax, in_torch], -0.0093608, atol=3e-7)
 
 
-def test_comparisons_forbid_tf32_in_both_frameworks(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_comparisons_forbid_tf32_in_both_frameworks(request):
+    products = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, products, "fp32_precision", products.fp32_precision))
+    products.fp32_precision = "tf32"
     with computing_in("float32"):
-        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+        assert products.fp32_precision == "ieee"
         assert "HIGHEST" in jax.jit(jnp.matmul).lower(np.eye(2), np.eye(2)).as_text()
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert products.fp32_precision == "tf32"
 
 
 def test_true_means_visible_and_a_fully_masked_row_is_zero():
@@ -160,7 +163,7 @@ def test_clipping_divides_by_the_plain_norm(limit, expected):
     gradient = torch.tensor([3.0, 4.0], dtype=torch.float64)
     with computing_in("float64"):
         clipped, size = jax.device_get(optimizer.clip_gradients({"w": np.array([3.0, 4.0])}, limit))
-    assert size == twin_optimizer.clip_gradients([gradient], limit) == 5
+    assert size == twin_optimizer.clip_gradients([gradient], limit).item() == 5
     assert_allclose([clipped["w"], gradient], [expected] * 2, 1e-15)
 
 

@@ -30,8 +30,8 @@ class ModelConfig:
     start_id: int = 0  # the decoder's first input
     eos_id: int = 2
     forced_first_id: int | None = None  # BART's first output is always <s>
-    output_ratio: float = 2.0  # bounds a translation's length: see `output_limit`
-    longest_output: int | None = None
+    output_ratio: float = 2.0  # see `output_limit`
+    longest_output: int | None = None  # see `greedy_limit`
 
     def __post_init__(self) -> None:
         if self.num_heads < 1 or self.embed_dim % self.num_heads:
@@ -65,8 +65,13 @@ class ModelConfig:
     def has_final_norm(self) -> bool:
         return self.pre_norm if self.final_norm is None else self.final_norm
 
+    @property
+    def greedy_limit(self) -> int:
+        """Most tokens in a greedy translation."""
+        return min(self.max_length, self.longest_output or self.max_length)
+
     def output_limit(self, source_length: int) -> int:
-        """Most tokens in a translation, so that a model that repeats itself is cut short."""
+        """Most tokens in a hypothesis of beam search."""
         return min(self.max_length, math.ceil(self.output_ratio * source_length) + 16)
 
 
@@ -75,6 +80,7 @@ class TrainConfig:
     """The optimizer and its schedule."""
 
     steps: int | None = None
+    optimizer: Literal["adamw", "muon"] = "adamw"
     lr: float = 1e-3
     warmup: float = 0.1  # a share of the run
     num_cycles: float = 0.5

@@ -31,7 +31,7 @@ MOST_PAIRS = 20_000  # taken from --data
 VOCAB_SIZE = 1000  # of a fresh model that reads --data
 
 
-@with_settings([*MODEL_SETTINGS, "columns", "encoding", "seed"])
+@with_settings([*MODEL_SETTINGS, "columns", "encoding", "separator", "quoted", "seed"])
 def command(
     run: Annotated[
         Path | None, typer.Argument(metavar="[RUN]", help="By default, a small random model.")
@@ -101,6 +101,7 @@ def _subject(run: Path | None, data: Sequence[str], chosen: Mapping[str, Any]) -
 def _compare(subject: "Subject", steps: int | None) -> tuple["Report", "Lockstep | None"]:
     import jax
 
+    from flax_transformer.device import keep_compiled_programs
     from flax_transformer.parity.ladder.climb import Rung, climb
     from flax_transformer.parity.ladder.lockstep import train_in_lockstep
     from flax_transformer.parity.ladder.precision import torch_device
@@ -109,6 +110,7 @@ def _compare(subject: "Subject", steps: int | None) -> tuple["Report", "Lockstep
         agreed = sum(check.ok for check in rung.checks)
         note(f"rung {rung.number}, {rung.title}: {agreed} of {len(rung.checks)} checks agree")
 
+    keep_compiled_programs()
     backend, device = jax.default_backend(), torch_device()
     note(f"{subject.size:,} parameters; Flax on {backend}, PyTorch on {device}")
     if backend == "gpu" and device == "cpu":

@@ -28,7 +28,7 @@ def greedy_search(
     length_penalty: float = 1.0,
 ) -> list[Hypothesis]:
     """Take the likeliest token until it is the end token. At its limit a row is simply cut."""
-    limits = _default_limits(model, src) if limits is None else limits
+    limits = [model.config.greedy_limit] * len(src) if limits is None else limits
     memory, real_src = model.encode(src), model.real_tokens(src)
     written = src.new_empty(len(src), 0)
     sums = torch.zeros(len(src), dtype=memory.dtype, device=src.device)
@@ -58,7 +58,8 @@ def beam_search(
     At each step, every live hypothesis followed by the end token competes with the finished ones,
     and the `beam` likeliest other continuations stay alive.
     """
-    limits = _default_limits(model, src) if limits is None else limits
+    if limits is None:
+        limits = [model.config.output_limit(n) for n in model.real_tokens(src).sum(1).tolist()]
     return [
         _search_one(model, row[None], limit, beam, n_best, length_penalty)
         for row, limit in zip(src, limits, strict=True)
@@ -114,7 +115,3 @@ def next_log_probs(
 def banned_ids(config: ModelConfig) -> list[int]:
     """Tokens that no translation holds."""
     return sorted({config.pad_id, config.start_id} - {config.eos_id, config.forced_first_id})
-
-
-def _default_limits(model: Transformer, src: Source) -> list[int]:
-    return [model.config.output_limit(length) for length in model.real_tokens(src).sum(1).tolist()]

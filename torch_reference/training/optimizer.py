@@ -1,9 +1,10 @@
-"""Clipping and AdamW."""
+"""Clipping, AdamW and Muon."""
 
 import torch
 from torch import Tensor, nn
 
 from ..config import TrainConfig
+from .muon import Muon
 
 
 def adamw(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
@@ -12,6 +13,11 @@ def adamw(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
     return torch.optim.AdamW(
         model.parameters(), config.lr, betas, config.adam_eps, config.weight_decay
     )
+
+
+def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
+    """Both optimizers keep the same state: Adam's moments."""
+    return adamw(model, config) if config.optimizer == "adamw" else Muon(model, config)
 
 
 def clip_gradients(gradients: list[Tensor], limit: float) -> Tensor:

@@ -22,6 +22,7 @@ from torch_reference.model import Transformer as Twin
 from torch_reference.training.batches import pad
 
 BEAM, N_BEST, LENGTH_PENALTY = 3, 2, 0.6
+LONGEST = 48  # tokens; with no cache, the twin's cost grows with their square
 
 
 def check_decoding(subject: Subject) -> list[Check]:
@@ -33,7 +34,7 @@ def check_decoding(subject: Subject) -> list[Check]:
             _both_searches(*subject.flax("float64"), batch.src, np.array(limits), max(limits))
         )
         twin, src = subject.twin("float64"), twin_batch.src
-        twin_greedy = [[each] for each in twin_search.greedy_search(twin, src)]
+        twin_greedy = [[each] for each in twin_search.greedy_search(twin, src, limits)]
         twin_beam = twin_search.beam_search(twin, src, None, BEAM, N_BEST, LENGTH_PENALTY)
     checks = []
     for name, found, in_torch in ("greedy", greedy, twin_greedy), ("beam", beam, twin_beam):
@@ -49,6 +50,7 @@ def check_decoding(subject: Subject) -> list[Check]:
 
 def check_translating(subject: Subject) -> list[Check]:
     """Greedy search in float32, sorted, padded and compiled as `translate` has it."""
+    subject = subject.with_settings(longest_output=min(subject.config.greedy_limit, LONGEST))
     sources = [source for source, _ in subject.pairs[:SAMPLE]]
     src = pad(sources, subject.config.pad_id, torch_device())
     with computing_in("float32"):

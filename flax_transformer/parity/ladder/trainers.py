@@ -45,7 +45,7 @@ class Trainers:
         self.twin = subject.twin(precision)
         settings = settings_of(twin_config.TrainConfig, asdict(recipe))
         self.twin_recipe = twin_config.TrainConfig(**settings)
-        self.optimizer = twin_optimizer.adamw(self.twin, self.twin_recipe)
+        self.optimizer = twin_optimizer.make_optimizer(self.twin, self.twin_recipe)
         self.flax_metrics: list[flax_step.StepMetrics] = []
         self.torch_metrics: list[twin_step.StepMetrics] = []
 
