@@ -61,10 +61,9 @@ def command(
     whole = open_corpus(sources, reading)
     given = open_corpus([valid], reading, held_out=True) if valid else None
     corpus, valid_pairs = split_validation(whole, given)
-    if "vocab_size" not in chosen:
-        reading = replace(reading, vocab_size=default_vocab_size(corpus.text_bytes, {}, 0))
     texts = [text for pair in corpus.sample(SAMPLE_PAIRS) for text in pair]
-    tokenizer = build_tokenizer(texts, reading)
+    size = chosen.get("vocab_size") or default_vocab_size(corpus.text_bytes, texts, {}, 0)
+    tokenizer = build_tokenizer(texts, replace(reading, vocab_size=size))
     max_length = chosen.get("max_length", ModelConfig.max_length)
     pairs = tokenize(corpus, tokenizer, max_length)
     kept = usable_pairs(corpus, pairs, tokenizer, max_length)

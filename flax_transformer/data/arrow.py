@@ -64,6 +64,13 @@ def load_named(source: str, layout: Layout) -> Any:
     return choose_split(loaded, None, layout, "hf:NAME:CONFIG:SPLIT")
 
 
+def direction(source: str, dataset: Any) -> list[str]:
+    """zh and en for the configuration `zh-en`, whose languages Arrow keeps in another order."""
+    sides = (split_name(source)[1] or "").split("-")
+    languages = getattr(dataset.features.get("translation"), "languages", None) or ()
+    return sides if len(sides) == 2 and set(sides) <= set(languages) else []
+
+
 def choose_split(loaded: Any, split: str | None, layout: Layout, form: str) -> Any:
     if not isinstance(loaded, Mapping):
         if split:

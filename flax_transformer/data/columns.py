@@ -9,7 +9,7 @@ from itertools import pairwise
 from statistics import fmean
 
 from flax_transformer.data.labels import Label, label_of
-from flax_transformer.data.summary import Layout, excerpt
+from flax_transformer.data.summary import Layout, excerpt, printable
 from flax_transformer.errors import InputError
 
 CREDIT = re.compile(r"CC[- ]BY|CC0|Attribution:|©|^https?://\S+$|^www\.\S+$")
@@ -34,7 +34,9 @@ class Column:
         return bool(self.values) and passed >= share * len(self.values)
 
     def __str__(self) -> str:
-        return f"{self.index + 1} ({self.name[:40]})" if self.name else str(self.index + 1)
+        return (
+            f"{self.index + 1} ({printable(self.name[:40])})" if self.name else str(self.index + 1)
+        )
 
 
 def wanted_columns(option: str | None) -> list[str]:
@@ -191,12 +193,13 @@ def _is_credit(column: Column) -> bool:
 
 
 def _is_code(column: Column) -> bool:
-    """Numbers, dates, identifiers, or the codes of languages."""
+    """Numbers, dates, identifiers, the codes of languages, or `note 3`."""
     return column.mostly(
         lambda value: (
             not any(map(str.isalpha, value))
             or _IDENTIFIER.fullmatch(value)
-            or (label_of(value) or Label()).language
+            or (label := label_of(value) or Label()).language
+            or label.role == "about"
         )
     )
 

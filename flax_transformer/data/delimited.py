@@ -54,7 +54,8 @@ def read_delimited(
         rows: Iterable[Row] = _quoted_rows(file.lines(), separator)
     else:
         rows = enumerate((line.split(separator) for line in file.lines()), 1)
-    yield from read_table(rows, wanted, layout, may_be_ragged=separator not in OCCUR_IN_PROSE)
+    in_prose = separator in OCCUR_IN_PROSE
+    yield from read_table(rows, wanted, layout, extras="none" if in_prose else "notes")
 
 
 def _separator(head: Sequence[str], suffix: str, wanted: Sequence[str], name: str) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from flax_transformer.data.columns import SENTENCE_END, find_column, is_position
-from flax_transformer.data.labels import label_of
+from flax_transformer.data.labels import Label, label_of
 
 SEARCHED_ROWS = 30
 
@@ -23,8 +23,15 @@ def named_header(rows: Sequence[Cells], wanted: Sequence[str] = ()) -> int | Non
         filled = [cell for cell in row if cell]
         if sum(bool(SENTENCE_END.search(cell)) for cell in filled) >= 2:
             return None
+        # In a column of language codes or of `note 1`, `note 2`, the cells around say the same.
+        others = [other for other in rows[max(index - 1, 0) : index + 2] if other != row]
+        own = [
+            cell
+            for at, cell in enumerate(row)
+            if not any(at < len(other) and _alike(cell, other[at]) for other in others)
+        ]
         # In a list of words `it` and `es` are a pair; only full names count below such a row.
-        clear = [cell for cell in filled if not crowded or len(cell.encode(errors="replace")) > 3]
+        clear = [cell for cell in own if not crowded or len(cell.encode(errors="replace")) > 3]
         labels = {label for cell in clear if (label := label_of(cell))}
         if crowded:
             labels = {it for it in labels if it.language or it.role in ("source", "target")}
@@ -32,6 +39,10 @@ def named_header(rows: Sequence[Cells], wanted: Sequence[str] = ()) -> int | Non
             return index
         crowded = bool(filled) and (crowded or len(filled) >= 2)
     return None
+
+
+def _alike(cell: str, other: str) -> bool:
+    return re.sub(r"\d+", "", cell) == re.sub(r"\d+", "", other)
 
 
 def is_unlike_the_rest(row: Cells, below: Sequence[Cells]) -> bool:
@@ -46,6 +57,9 @@ def is_unlike_the_rest(row: Cells, below: Sequence[Cells]) -> bool:
         if len(cells) < 2:
             continue
         if not is_position(cell) and all(map(is_position, cells)) and len(row) > 2:
+            return True
+        about = label_of(cell) == Label(role="about")
+        if about and len(row) > 2 and not _alike(cell, cells[0]):
             return True
         if re.fullmatch(r"\w+_\w+", cell) and not any("_" in each for each in cells):
             return True

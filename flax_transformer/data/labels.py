@@ -43,10 +43,12 @@ yue cantonese 粤语 粵語; kab kabyle; ceb cebuano; haw hawaiian;
 zh zho chi cmn cn ch chs cht chinese mandarin chinois chinesisch chino китайский
  中文 汉语 漢語 中国語 简体中文 繁體中文 繁体中文 普通话 中 중국어
 """
-_SOURCE = """source src original orig input inputs from front quelle quelltext ausgangstext origen
+_SOURCE = """source src original orig input inputs from front question prompt
+quelle quelltext ausgangstext origen
 fuente origem originale оригинал исходный 原文 源文 源语言 源文本 源 원문"""
 _TARGET = """target tgt trg tar dst dest destination translation translations translated trans
-output outputs reference ref to back meaning ziel zieltext übersetzung traduction cible traducción
+output outputs reference ref to back meaning answer response completion
+ziel zieltext übersetzung traduction cible traducción
 destino tradução traduzione vertaling tłumaczenie перевод çeviri 译文 譯文 翻译 翻譯 目标语言 目标
 目标文本 訳文 翻訳 번역 번역문"""
 _GENERIC = """text texts sentence sentences sent phrase phrases segment string content column col

@@ -191,6 +191,7 @@ def _open_named(source: str, config: DataConfig, layout: Layout) -> Store:
             layout,
         )
     dataset = arrow.load_named(source, layout)
+    wanted = wanted or arrow.direction(source, dataset)
     # The library names its own cache files after the revision that it fetched.
     identity = [source, dataset.cache_files, len(dataset)]
     return _store_once(

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -42,6 +42,9 @@ from flax_transformer.errors import InputError
 Row = tuple[int, Sequence[Any] | str]
 """A row's number, and its cells or the reason that it has none."""
 
+Extras = Literal["none", "notes", "any"]
+"""What a row may hold beyond the table's width. With more, it may be out of step and is dropped."""
+
 SAMPLED_ROWS = 1000  # the header and the columns are chosen from these
 
 _DATE_OR_COUNT = re.compile(r"[\d\s:/.,TZ+-]+")
@@ -53,12 +56,9 @@ def read_table(
     layout: Layout,
     *,
     may_have_header: bool = True,
-    may_be_ragged: bool = True,
+    extras: Extras = "notes",
 ) -> Iterator[Entry]:
-    """A pair from each row. A row wider than the table may be out of step, so it is dropped.
-
-    `may_be_ragged` lets some rows of a headerless table end in a credit or a note.
-    """
+    """A pair from each row, below any title and header."""
     rows = iter(rows)
     head = _head(rows)
     texts = [[] if isinstance(cells, str) else list(map(plain, cells)) for _, cells in head]
@@ -66,18 +66,22 @@ def read_table(
         yield from ((number, cells) for number, cells in head if isinstance(cells, str))
         return
     header, start = _top(head, texts, wanted, layout) if may_have_header else (None, 0)
-    for at, (number, _) in enumerate(head[:start]):
+    for at, (number, cells) in enumerate(head[:start]):
         filled = [cell for cell in texts[at] if cell and at != header]
-        if len(filled) == 1:
+        if isinstance(cells, str):
+            yield number, cells
+        elif len(filled) == 1:
             layout.notes.append(f"title: {layout.unit} {number}, {excerpt(filled[0])}")
         elif filled:  # it has the form of a pair, so it is accounted for as one
             yield number, TITLE
     names = [] if header is None else texts[header]
     body = [row for row in texts[start:] if any(row)]
-    width = _width(names, body, wanted, may_be_ragged)
+    width = _width(names, body, wanted, extras)
     columns = _columns(names, [row for row in body if not any(row[width:])], width)
     source, target = choose_columns(columns, wanted, layout)
     last = max(source, target)
+    # Where every row ends in a separator, a cell too many spills into that empty last column.
+    spill = width - (last < width - 1 and len(columns[-1].values) < len(body) / 2)
     repeat = (names[source], names[target]) if last < len(names) else None
 
     for number, cells in chain(head[start:], rows):
@@ -85,7 +89,7 @@ def read_table(
             yield number, cells
         elif _is_blank(cells):
             continue
-        elif len(cells) > width and any(map(plain, cells[width:])):
+        elif len(cells) > width and extras != "any" and any(map(plain, cells[spill:])):
             yield number, EXTRA_COLUMNS
         elif len(cells) <= last or (len(cells) < width and CREDIT.search(plain(cells[last]))):
             yield number, MISSING_COLUMN
@@ -115,7 +119,10 @@ def read_records(
         rows = ((number, _cells(record)) for number, record in chain(head, records))
         yield from read_table(rows, wanted, layout, may_have_header=may_have_header)
         return
-    keys = list(dict.fromkeys(chain.from_iterable(keyed)))[:SAMPLED_ROWS]
+    # In the order that most records have, so that one odd record cannot turn the direction.
+    shapes = Counter(map(tuple, keyed))
+    usual_first = sorted(shapes, key=lambda shape: (-shapes[shape], -len(shape)))
+    keys = list(dict.fromkeys(chain.from_iterable(usual_first)))[:SAMPLED_ROWS]
     languages = [key for key in keys if key.startswith("translation.")]
     if len(languages) >= 2 and all(map(is_position, wanted)):
         keys = languages  # Hugging Face's layout: any other field is about the pair
@@ -199,7 +206,7 @@ def _top(
         below = [texts[at] for at in full[1:200]]
         if full and is_unlike_the_rest(texts[full[0]], below):
             header = full[0]
-        elif below and could_be_names(texts[full[0]]) and not any(map(could_be_names, below)):
+        elif sum(map(could_be_names, below)) < len(below) / 5 and could_be_names(texts[full[0]]):
             layout.notes.append(
                 f"{layout.unit} {head[full[0]][0]} is read as a pair; if it is a header, "
                 "give its names with --columns"
@@ -230,21 +237,23 @@ def _below_details(texts: Sequence[list[str]]) -> int:
 
 
 def _width(
-    names: list[str], body: Sequence[list[str]], wanted: Sequence[str], may_be_ragged: bool
+    names: list[str], body: Sequence[list[str]], wanted: Sequence[str], extras: Extras
 ) -> int:
     counts = Counter(len(row) for row in body if len(row) >= 2)
     usual = min(counts, key=lambda width: (-counts[width], width), default=1)
+    widest = max(counts, default=usual)
+    if extras == "any":
+        return max(len(names), widest)
     if names:
         if len(counts) == 1 and usual == len(names) + 1 and all(is_position(it[0]) for it in body):
             names.insert(0, "")  # R writes row numbers, and no name above them
         return len(names)
-    if not may_be_ragged:
+    if extras == "none":
         return usual
-    widest = max(counts, default=usual)
     asked = [int(part) for part in wanted if is_position(part) and int(part) <= widest]
     width = max([usual, *asked])
-    extras = _columns([], body, min(widest, width + 8))[width:]
-    return width + len(extras) if all(is_annotation(it) for it in extras if it.values) else width
+    beyond = _columns([], body, min(widest, width + 8))[width:]
+    return width + len(beyond) if all(is_annotation(it) for it in beyond if it.values) else width
 
 
 def _columns(names: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> list[Column]:

@@ -20,7 +20,8 @@ class TextFile:
         with path.open("rb") as file:
             head = file.read(HEAD_BYTES)
         self._codec = json.detect_encoding(head)  # by byte-order mark, or by where NULs stand
-        if encoding and self._codec == "utf-8" and not _is_plainly_utf8(head):
+        marked = self._codec in ("utf-8-sig", "utf-16", "utf-32")
+        if encoding and not marked and not _is_plainly_utf8(head):
             self._codec = encoding
         self.encoding = self._codec.upper().replace("-SIG", " with BOM")
         self.head = head.decode(self._codec, errors="replace").lstrip("\ufeff")

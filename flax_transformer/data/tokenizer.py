@@ -5,6 +5,7 @@ import json
 import random
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
@@ -27,6 +28,7 @@ SPECIALS = {
 # RoBERTa's pre-split, except that marks count as letters: its own cuts हिन्दी at every vowel sign.
 WORD = r"'s|'t|'re|'ve|'m|'ll|'d| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
+REMEMBERED_WORDS = 300_000
 SAMPLE_PAIRS = 200_000  # the most that callers need pass to `build_tokenizer`
 SAMPLE_BYTES = 12_000_000  # the most text that a vocabulary is learnt from
 SAMPLE_TEXT_CHARACTERS = 4000  # of each text; learning slows with the length of an unspaced run
@@ -78,12 +80,47 @@ class FastTokenizer:
         self.eos_id: int = backend.token_to_id(specials["eos_token"])
         self._silent = {id for id, token in self._added.items() if token.special}
         self._silent |= {self.pad_id, self.start_id, self.eos_id}
+        self._words: dict[str, list[int]] | None = {} if self._is_ours() else None
+
+    def _is_ours(self) -> bool:
+        recipe = json.loads(self._backend.to_str())
+        return (
+            recipe["normalizer"] is None
+            and recipe["pre_tokenizer"] == json.loads(_pre_split().__getstate__())
+            and all(token.special for token in self._added.values())
+            and self._encode_whole([""], with_specials=True) == [[self.eos_id]]
+        )
 
     def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
+        if self._words is not None:
+            return self._encode_by_word(texts, self._words)
+        return self._encode_whole(texts, with_specials=True)
+
+    def _encode_by_word(self, texts: Sequence[str], known: dict[str, list[int]]) -> list[list[int]]:
+        """The same ids, faster: no token of ours crosses a lone space, and most words recur."""
+        split = [
+            text.replace(" ", "\0 ").split("\0")
+            if text.isprintable() and "  " not in text
+            else [text]
+            for text in texts
+        ]
+        new = [word for word in dict.fromkeys(chain.from_iterable(split)) if word not in known]
+        fresh = dict(zip(new, self._encode_whole(new, with_specials=False), strict=True))
+        if len(known) < REMEMBERED_WORDS:  # a text with no spaces is unlikely to come again
+            known |= {word: ids for word, ids in fresh.items() if len(word) < 30 and " " in word}
+        return [
+            [*chain.from_iterable([known.get(word) or fresh[word] for word in words]), self.eos_id]
+            for words in split
+        ]
+
+    def _encode_whole(self, texts: Sequence[str], with_specials: bool) -> list[list[int]]:
         try:
-            return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts))]
+            encodings = self._backend.encode_batch_fast(
+                list(texts), add_special_tokens=with_specials
+            )
         except TypeError as error:
             raise InputError("the text is not valid Unicode; save or send it as UTF-8") from error
+        return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
         spoken = [id for id in map(int, ids) if id not in self._silent]
@@ -181,14 +218,18 @@ def _bounded(texts: Sequence[str]) -> list[str]:
     return [text for text in sample if chance.random() < SAMPLE_BYTES / size]
 
 
-def _train_bpe(texts: Sequence[str], vocab_size: int) -> FastTokenizer:
-    backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
+def _pre_split() -> pre_tokenizers.PreTokenizer:
+    return pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(WORD), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
+
+
+def _train_bpe(texts: Sequence[str], vocab_size: int) -> FastTokenizer:
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = _pre_split()
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=min(vocab_size, SAMPLE_BYTES),  # the trainer reserves this much room at once

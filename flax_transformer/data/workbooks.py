@@ -32,7 +32,7 @@ def read_workbook(
             book = load_workbook(file, read_only=True, data_only=True, keep_links=False)
             sheet = _sheet(book.worksheets, sheet_name, wanted, layout)
             layout.format, layout.unit = f"xlsx, sheet {sheet.title}", "row"
-            yield from read_table(_rows(sheet), wanted, layout)
+            yield from read_table(_rows(sheet), wanted, layout, extras="any")
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever its parsers raise

@@ -1,0 +1,72 @@
+"""`flax-transformer data`"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from flax_transformer.cli import main
+from flax_transformer.preparation import prepare
+from tests.data.samples import PAIRS, raw
+
+CASES = Path(__file__).parent / "cases"
+EXPECTED = json.loads((CASES / "expected.json").read_bytes())
+
+
+@pytest.fixture
+def data(capsys):
+    def data(*arguments):
+        with pytest.raises(SystemExit) as end:
+            main(["data", *map(str, arguments)])
+        return end.value.code, *capsys.readouterr()
+
+    return data
+
+
+@pytest.fixture
+def messy(tmp_path):
+    odd = [("Leer.", ""), PAIRS[0], (" ".join(map(str, range(400))), "Des nombres.")]
+    (tmp_path / "a.tsv").write_text(raw([("de", "fr"), *PAIRS, *odd]), encoding="utf-8")
+    return tmp_path / "a.tsv"
+
+
+@pytest.mark.parametrize("source", EXPECTED)
+def test_each_case_gives_its_expected_result(data, monkeypatch, source):
+    monkeypatch.chdir(CASES)
+    expected = EXPECTED[source]
+    status, out, err = data(source, "--dump")
+    if words := expected.get("error_naming") or expected.get("or_error_naming"):
+        assert (status, out) == (2, "")
+        assert all(word in err for word in words)
+    if "or_error_naming" in expected:
+        status, out, err = data(source, "--dump", "--encoding", "gb18030")
+    if "pairs" in expected:
+        pairs = [[" ".join(it.split()) for it in json.loads(line)] for line in out.splitlines()]
+        assert (status, pairs) == (0, expected["pairs"])
+
+
+def test_json_accounts_for_every_pair(data, messy):
+    facts = json.loads(data(messy, "--json", "--drop-duplicates")[1])
+    assert (facts["read"], facts["kept"], facts["training"], facts["validation"]) == (8, 5, 4, 1)
+    assert facts["dropped"] == {"empty side": 1, "duplicate": 1, "too long": 1}
+    assert [places[0]["number"] for places in facts["first_dropped"].values()] == [7, 8, 9]
+
+
+def test_a_dump_holds_the_pairs_that_fit(data, messy):
+    assert len(data(messy, "--dump")[1].splitlines()) == 6
+    assert len(data(messy, "--dump", "--max-length", 2000)[1].splitlines()) == 7
+
+
+def test_the_summary_is_the_one_that_training_prints(data, messy):
+    summary = "\n".join(prepare([str(messy)], [], {}, flops_per_second=1e10).summary.lines())
+    assert "too long: 1 (line 9)" in summary
+    out = data(messy)[1]
+    assert out.startswith(summary)
+    assert all(word in out for word in ("tabs", "UTF-8", "1 (de) → 2 (fr)", "median", "samples"))
+
+
+def test_text_cannot_steer_the_terminal(data, tmp_path):
+    (tmp_path / "a.tsv").write_text("\x1b[2J[bold]Ja.\tOui.\n")
+    out = data(tmp_path / "a.tsv")[1]
+    assert "\\x1b[2J[bold]Ja." in out
+    assert "\x1b" not in out

@@ -1,0 +1,254 @@
+"""JSON, TMX, xlsx, aligned files and archives."""
+
+import bz2
+import datetime
+import gzip
+import io
+import json
+import lzma
+import tarfile
+import zipfile
+from pathlib import Path
+
+import openpyxl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flax_transformer.config import DataConfig
+from flax_transformer.data import limits
+from flax_transformer.data.corpus import open_corpus
+from flax_transformer.errors import InputError
+from tests.data.samples import PAIRS, REVERSED, account, first_numbers, raw, saved
+
+GERMAN, FRENCH = map(list, zip(*PAIRS, strict=True))
+RECORDS = [{"de": de, "fr": fr} for de, fr in PAIRS]
+NESTED = [{"id": str(n), "translation": it} for n, it in enumerate(RECORDS)]
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def zipped(members):
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return data.getvalue()
+
+
+def workbook(**sheets):
+    book, data = openpyxl.Workbook(), io.BytesIO()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(data)
+    return data.getvalue()
+
+
+def tmx(*units, header='srclang="de"', start='<?xml version="1.0"?>'):
+    variants = (
+        "".join(f'<tuv xml:lang="{tag}"><seg>{text}</seg></tuv>' for tag, text in unit.items())
+        for unit in units
+    )
+    body = "".join(f"<tu><note>a note</note>{each}</tu>\n" for each in variants)
+    return f'{start}<tmx version="1.4"><header {header}/><body>{body}</body></tmx>'
+
+
+SAME_PAIRS = {
+    "arrays.json": json.dumps(PAIRS),
+    "arrays_with_header.json": json.dumps([("de", "fr"), *PAIRS], indent=2),
+    "records.json": json.dumps(RECORDS).encode("utf-16"),
+    "wrapped.json": json.dumps({"tags": ["a", "b"], "result": {"pairs": RECORDS}}),
+    "splits.json": json.dumps({"test": RECORDS[:1], "train": RECORDS}),
+    "columns.json": json.dumps({"name": "x", "de": GERMAN, "fr": FRENCH}),
+    "pandas.json": json.dumps({"de": dict(enumerate(GERMAN)), "fr": dict(enumerate(FRENCH))}),
+    "pandas_index.json": json.dumps(dict(enumerate(RECORDS))),
+    "pandas_split.json": json.dumps({"columns": ["tgt", "src"], "index": [0], "data": REVERSED}),
+    "numbered.json": json.dumps(dict(enumerate(PAIRS))),
+    "mapping.json": json.dumps(dict(PAIRS)),
+    "arrays.jsonl": lines(PAIRS),
+    "lines_named.json": lines(RECORDS),
+    "lines_named.txt": lines(RECORDS),
+    "array_named.jsonl": json.dumps(RECORDS),
+    "translation.jsonl": "\n" + lines(NESTED).replace("\n", "\r\n\r\n"),
+    "keys_in_any_order.jsonl": lines([{"fr": FRENCH[0], "de": GERMAN[0]}, *RECORDS[1:]]),
+    "roles.jsonl": lines({"output": b, "task": "translate", "input": a} for a, b in PAIRS),
+    "indented.jsonl": "".join(json.dumps(record, indent=1) for record in RECORDS),
+    "plain.tmx": tmx(*RECORDS),
+    "source_last.xml": tmx(*({"fr-FR": b, "de-DE": a} for a, b in PAIRS)).encode("utf-16"),
+    "latin1.tmx": tmx(*RECORDS, start='<?xml version="1.0" encoding="ISO-8859-1"?>').encode("l1"),
+    "dtd.tmx": tmx(*RECORDS, start='<!DOCTYPE tmx SYSTEM "tmx14.dtd">'),
+    "plain.xlsx": workbook(Pairs=PAIRS, Empty=[]),
+    "titled.xlsx": workbook(
+        About=[("Made by", "someone")],
+        Pairs=[("Phrases",), (), (None, "No.", "German", "French")]
+        + [(None, n, *pair, None, "check" if n == 2 else None) for n, pair in enumerate(PAIRS)],
+    ),
+    "a.tsv.gz": gzip.compress(raw(PAIRS).encode()),
+    "a.csv.bz2": bz2.compress(saved(PAIRS).encode()),
+    "a.jsonl.xz": lzma.compress(lines(RECORDS).encode()),
+    "a.xlsx.gz": gzip.compress(workbook(Pairs=PAIRS)),
+    "tatoeba.zip": zipped({"_about.txt": "a\tb\n", "deu.txt": raw(PAIRS)}),
+    "mac.zip": zipped({"x/a.json": json.dumps(PAIRS), "__MACOSX/x/._a.json": "", ".DS_Store": ""}),
+    "nested.zip": zipped({"a.tmx.gz": gzip.compress(tmx(*RECORDS).encode())}),
+    "opus.zip": zipped(
+        {
+            "README": "",
+            "Books.de-fr.fr": "\n".join(FRENCH),
+            "Books.de-fr.de": "\n".join(GERMAN),
+            "Books.de-fr.xml": "",
+            "Books.de-fr.ids": "",
+        }
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAME_PAIRS)
+def test_every_format_gives_the_same_pairs(read, name):
+    assert list(read(name, SAME_PAIRS[name])) == PAIRS
+
+
+BROKEN = {
+    "cut.json": (json.dumps(PAIRS, indent=0)[:-30], r"cut.json: line \d+ is not valid JSON"),
+    "cut_between.json": (json.dumps(PAIRS)[:-1], "ends too soon"),
+    "more.json": (json.dumps(PAIRS) + "\n" + json.dumps(PAIRS), "line 2 .*more follows"),
+    "bad.jsonl": (lines(RECORDS[:2]) + '{"de": "x\n' + lines(RECORDS), "line 3 is not valid"),
+    "deep.json": ("[" * 100_000, "limit of 50 levels"),
+    "deep_objects.json": ('{"a":' * 100_000, "limit of 50 levels"),
+    "deep.jsonl": (lines(PAIRS) + "[" * 60 + "]" * 60, "limit of 50 levels"),
+    "long.json": (json.dumps([["x" * 5_000_000, "y"]]), "limit of 1,000,000"),
+    "uneven.json": (json.dumps({"de": GERMAN, "fr": FRENCH[1:]}), "after 4 entries"),
+    "lists.json": (json.dumps({"a": RECORDS, "b": RECORDS}), r"several lists .*\(a, b\)"),
+    "texts.jsonl": (lines(GERMAN), "not a pair"),
+    "one_key.jsonl": (lines({"text": it} for it in GERMAN), "only one column"),
+    "three.tmx": (tmx({"de": "Ja.", "fr": "Oui.", "en": "Yes."}), "--columns de,fr"),
+    "cut.tmx": (tmx(*RECORDS)[:-20], "not well-formed"),
+    "entities.tmx": (tmx(*RECORDS, start='<!DOCTYPE tmx [<!ENTITY a "b">]>'), "entities"),
+    "deep.tmx": (tmx({"de": "<hi>" * 60}), "limit of 50 levels"),
+    "page.html": ("<!DOCTYPE html><html><p>a,b</p></html>", "not TMX"),
+    "sheets.xlsx": (workbook(A=PAIRS, B=PAIRS), "several sheets.*sheets.xlsx#A"),
+    "cut.xlsx": (workbook(A=PAIRS)[:900], "damaged"),
+    "hollow.xlsx": (zipped({"[Content_Types].xml": ""}), "damaged"),
+    "cut.tsv.gz": (gzip.compress(raw(PAIRS).encode())[:-12], "cut off"),
+    "two.zip": (zipped({"train.tsv": raw(PAIRS), "test.tsv": raw(PAIRS)}), "two.zip#FILE"),
+    "none.zip": (zipped({"README.md": "a\tb"}), "holds no corpus"),
+    "layers.gz": (gzip.compress(gzip.compress(gzip.compress(gzip.compress(b"a\tb")))), "3 times"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_or_ambiguous_file_is_refused_by_name(read, name):
+    content, message = BROKEN[name]
+    with pytest.raises(InputError, match=message) as refusal:
+        read(name, content)
+    assert name in str(refusal.value)
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lambda data: zipped({"a.tsv": data})])
+def test_an_archive_that_swells_is_refused(read, monkeypatch, pack):
+    monkeypatch.setattr(limits, "ALWAYS_UNPACKED", 10**6)
+    with pytest.raises(InputError, match="unpacks to over"):
+        read("a.bin", pack(b"a\tb\n" * 10**6))
+
+
+def test_json_numbers_stay_as_written_and_other_values_are_accounted_for(read):
+    odd = '[1.50, 7], [null, "x"], [NaN, "x"], [true, "x"], ["\\ud83d", "x"], ["x"], null, []'
+    corpus = read("a.json", json.dumps(PAIRS)[:-1] + ", " + odd + "]")
+    assert list(corpus) == [*PAIRS, ("1.50", "7")]
+    expected = {"empty side": [7, 8, 13], "not text": [9, 10], "missing column": [11, 12]}
+    assert first_numbers(corpus) == expected
+
+
+def test_a_first_record_without_its_source_does_not_turn_the_direction(read):
+    corpus = read("a.jsonl", lines([{"fr": "Seul."}, *RECORDS]))
+    assert (list(corpus), first_numbers(corpus)) == (PAIRS, {"missing column": [1]})
+
+
+@pytest.mark.parametrize("columns", ["fr,de", "2,1", "translation.fr,translation.de"])
+def test_columns_reach_into_a_translation_field(read, columns):
+    assert list(read("a.jsonl", lines(NESTED), columns=columns)) == REVERSED
+
+
+def test_id_is_indonesian_when_it_holds_sentences(read):
+    record = {"score": 1, "en": "Good morning.", "id": "Selamat pagi."}
+    assert list(read("a.jsonl", lines([record]))) == [("Good morning.", "Selamat pagi.")]
+
+
+def test_json_larger_than_the_buffer_keeps_its_pairs_and_lines(read):
+    pairs = [(f"{n} " + "a" * 3000, "b" * n) for n in range(1, 1500)]
+    assert list(read("a.json", json.dumps({"data": pairs}))) == pairs
+    assert first_numbers(read("a.jsonl", lines([*pairs, ("", "x")]))) == {"empty side": [1500]}
+
+
+texts = st.text(st.characters(codec="utf-8"), max_size=12).map("A{}.".format)
+
+
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@given(
+    pairs=st.lists(st.tuples(texts, texts), min_size=1, max_size=5),
+    write=st.sampled_from([json.dumps, lines, lambda it: json.dumps({"data": it}, indent=1)]),
+    keyed=st.booleans(),
+)
+def test_any_text_survives_json(tmp_path_factory, pairs, write, keyed):
+    path = tmp_path_factory.mktemp("json") / "a.json"
+    path.write_bytes(write([{"en": a, "zh": b} for a, b in pairs] if keyed else pairs).encode())
+    assert list(open_corpus([path], DataConfig())) == pairs
+
+
+def test_tmx_markup_goes_and_its_text_stays(read):
+    marked = 'Ein <bpt i="1">&lt;b></bpt>Wort<ept i="1">&lt;/b></ept> <hi>&amp; mehr</hi><ph/>.'
+    units = [{"de-DE": marked, "fr": "Un mot.", "en": "A word."}, {"de-AT": "Ja.", "fr": "Oui."}]
+    corpus = read("a.tmx", tmx(*units, {"de-DE": "Nein.", "en": "No."}), columns="de,fr")
+    assert list(corpus) == [("Ein Wort & mehr.", "Un mot."), ("Ja.", "Oui.")]
+    assert "missing column: 1 (unit 3)" in account(corpus)
+
+
+def test_cells_that_a_spreadsheet_converted_are_not_passed_off_as_text(read):
+    odd = [(12, 2.5), (datetime.date(2031, 3, 1), "x"), ("#N/A", "x"), (True, "x"), ("x", None)]
+    corpus = read("a.xlsx", workbook(A=PAIRS + odd))
+    assert list(corpus) == [*PAIRS, ("12", "2.5")]
+    assert first_numbers(corpus) == {"not text": [7, 8, 9], "empty side": [10]}
+
+
+def test_a_sheet_or_member_is_picked_after_a_hash(read):
+    Path("a.xlsx").write_bytes(workbook(A=PAIRS, B=REVERSED))
+    members = {"x/train.tsv": raw(PAIRS), "t.de": "\n".join(GERMAN), "t.fr": "\n".join(FRENCH)}
+    Path("a.zip").write_bytes(zipped(members))
+    assert list(read("a.xlsx#A")) == list(read("a.zip#train.tsv")) == PAIRS
+    assert list(read("a.xlsx#B")) == list(read("a.zip#t.fr,t.de")) == REVERSED
+    with pytest.raises(InputError, match=r"x/train\.tsv"):
+        read("a.zip#test.tsv")
+
+
+def test_a_tar_archive_is_read_and_its_paths_are_never_used(read, tmp_path):
+    with tarfile.open("a.tgz", "w:gz") as tar:
+        member = tarfile.TarInfo(str(tmp_path / "escaped.tsv"))
+        member.size = len(data := raw(PAIRS).encode())
+        tar.addfile(member, io.BytesIO(data))
+    assert list(read("a.tgz")) == PAIRS
+    assert not (tmp_path / "escaped.tsv").exists()
+
+
+def test_aligned_files_may_differ_in_how_they_were_saved(read):
+    Path("a.de.gz").write_bytes(gzip.compress("\r\n".join(GERMAN).encode()))
+    Path("a.fr.gz").write_bytes(gzip.compress(("\n".join(FRENCH) + "\n\n\n").encode("utf-16")))
+    assert list(read("a.de.gz,a.fr.gz")) == PAIRS
+    assert list(read("a.de.gz,a.fr.gz", columns="fr,de")) == REVERSED
+
+
+def test_a_blank_line_that_shifts_one_file_is_refused(read):
+    Path("a.de").write_text("Eins.\n\nZwei.\n")
+    Path("a.fr").write_text("Un.\nDeux.\n")
+    with pytest.raises(InputError, match=r"a\.fr has 2 lines but a\.de has 3"):
+        read("a.de,a.fr")
+
+
+@pytest.mark.parametrize("name", ["x.tsv", "x.json"])
+def test_two_whole_corpora_are_not_aligned_with_each_other(read, name):
+    read(name, raw(PAIRS) if name == "x.tsv" else lines(PAIRS))
+    with pytest.raises(InputError, match="repeat --data"):
+        read(f"{name},{name}")
