@@ -126,7 +126,7 @@ class _Rehearsal:
         return compiling, seconds * mean_flops / work.step_flops(shape)
 
     def _validation(self) -> float:
-        """Seconds for one validation, scaled up from one batch of loss and one of decoding."""
+        """Seconds for one validation, scaled up from one batch of loss and some of decoding."""
         prepared, config, params = self.prepared, self.prepared.train, self.state.params
         whole = Validator(
             self.model,
@@ -150,15 +150,18 @@ class _Rehearsal:
         with self._timing("part"):
             part(params)
         self.took["first part"] = self.took["part"]
-        part.batches = []
+        # Decode as many batches as time allows, since scaling one up would magnify its jitter.
+        needed = math.ceil(len(lengths) / rows)
+        count = min(math.ceil(TIMED_SECONDS / self.took["part"]), needed)
+        part.pairs, part.batches = whole.pairs[: count * rows], []
         with self._timing("search"):
             part(params)
+        search = self.took["search"] / count
+        loss = max(self.took["part"] - search, 0)
         # An untrained model writes on to its limit, and a good one stops with the reference.
         source, reference = lengths[middle].max(0).tolist()
         limit = prepared.model.output_limit(source)
-        searches = math.ceil(len(lengths) / rows) * (limit + reference) / (2 * limit)
-        loss = max(self.took["part"] - self.took["search"], 0)
-        return searches * self.took["search"] + len(whole.batches) * loss
+        return needed * search * (limit + reference) / (2 * limit) + len(whole.batches) * loss
 
     def _save(self, folder: Path) -> None:
         (folder / "model").mkdir(parents=True, exist_ok=True)
