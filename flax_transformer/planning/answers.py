@@ -50,7 +50,7 @@ def plan_rows(plan: Plan) -> Rows:
 def plan_values(plan: Plan | None) -> dict[str, Any]:
     if plan is None:
         return dict.fromkeys(("params", "tokens", "flops", "days"))
-    values = _run_values(plan.run) | {
+    values: dict[str, Any] = _run_values(plan.run) | {
         "days": plan.days,
         "loss": plan.loss,
         "optimal_tokens": round(plan.optimal_tokens),
