@@ -66,6 +66,7 @@ class Gradients:
             for step in self.locator.trace.ops
             if step.name == "embedding" and step.kwargs.get("padding_idx") is not None
         }
+        unpadded: list[Tensor] = []
         if padded and any(error > self.tolerance for error in errors.values()):
             unpadded = self._torch_gradients(padded)
             others = self._errors(unpadded, actual)
@@ -89,6 +90,9 @@ class Gradients:
             check = Check(owner or own, errors[tensor.name], self.tolerance, what)
             if not check.ok and all(earlier.ok for earlier in checks):
                 check = self._explain(check, tensor, expected, actual)
+                for other in unpadded:
+                    if other.name == tensor.name and not check.cause:
+                        check = self._explain(check, other, unpadded, actual)
             checks.append(check)
         return checks
 

@@ -71,7 +71,8 @@ class Locator:
                 check = self._explain(place, check)
             elif explaining and _ROUNDING < place.match.error < NEAR:
                 check = self._look_closer(place, check)
-            if check.cause or place in self.failed or place in self.matched:
+            knock_on = not explaining and place.match.error < NEAR
+            if check.cause or knock_on or place in self.failed or place in self.matched:
                 checks.append(check)
                 explaining = explaining and check.ok
             else:

@@ -142,7 +142,8 @@ class Pairing:
             picks = [pick for pick in picks if all(map(self._is_free, pick.parts))] or picks
         parents = self._translate(slot.parents)
         misfits = [self._misfit(slot, parents, pick) for pick in picks]
-        best = [pick for pick, misfit in zip(picks, misfits, strict=True) if misfit == min(misfits)]
+        least = min(misfits, default=())
+        best = [pick for pick, misfit in zip(picks, misfits, strict=True) if misfit == least]
         return sorted(best, key=lambda pick: _preference(slot, pick))
 
     def _may_fill(self, source: Source, slot: Slot) -> bool:

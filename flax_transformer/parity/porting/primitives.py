@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-_PLAIN_TYPES = {"float32", "float64", "int32", "int64", "bool"}
+_PLAIN_TYPES = {np.dtype(name) for name in ("float32", "float64", "int32", "int64", "bool")}
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -40,7 +40,7 @@ def run_primitive(primitive: Any, params: Mapping[str, Any], *arguments: Any) ->
 def _is_plain(array: Any) -> bool:
     """False for a tracer, a random key, and a precision that NumPy rounds in its own way."""
     dtype = getattr(array, "dtype", None)
-    return not isinstance(array, jax.core.Tracer) and str(dtype) in _PLAIN_TYPES
+    return not isinstance(array, jax.core.Tracer) and dtype in _PLAIN_TYPES
 
 
 def _in_numpy(name: str, params: Mapping[str, Any], arrays: list[np.ndarray]) -> Any:
@@ -61,7 +61,7 @@ def _in_numpy(name: str, params: Mapping[str, Any], arrays: list[np.ndarray]) ->
             lengths = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
             spread = x.reshape([lengths.get(axis, 1) for axis in range(len(params["shape"]))])
             return np.broadcast_to(spread, params["shape"])
-        case "convert_element_type", [x] if str(params["new_dtype"]) in ("float32", "float64"):
+        case "convert_element_type", [x] if params["new_dtype"] == np.dtype("float32"):
             return x.astype(params["new_dtype"])
         case "concatenate", _:
             return np.concatenate(arrays, params["dimension"])

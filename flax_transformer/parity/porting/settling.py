@@ -30,7 +30,7 @@ from flax_transformer.parity.porting.pairing import (
 )
 from flax_transformer.parity.porting.patches import mask_patches, without_dropout
 from flax_transformer.parity.porting.port import Port
-from flax_transformer.parity.porting.uses import TORCH_PRODUCTS, Slot, Source
+from flax_transformer.parity.porting.uses import Slot, Source
 
 _EXACT = 2e-5
 _CLEARLY_BETTER = 0.7  # short of an exact match, what it takes to overrule names and order
@@ -215,9 +215,8 @@ class Settler:
         steps = [use.step for use in self._uses(checkpoint) if use.step]
         ends = [value for step in steps for value in step.inputs]
         ends = ends or [plain.value(output) for output in plain.outputs.values()]
-        stop = {
-            value for step in plain.ops if step.name in TORCH_PRODUCTS for value in step.outputs
-        }
+        layers = [use.step for use in self.sources if use.step and use.role == "product"]
+        stop = {value for step in layers for value in step.outputs}
         sites = plain.ancestors(ends, stop)
         feeding = {value for step in sites for value in step.inputs} | set(ends)
         sites += [plain.maker[value] for value in feeding & stop]
