@@ -131,6 +131,9 @@ class TrainConfig:
     batch_tokens: int = setting(2048, "Source and target slots in one optimizer step.", least=8)
     batch_pairs: int | None = setting(None, "Pad batches of this many random pairs; do not pack.")
     accumulate: int = setting(1, "Cut each batch into this many parts, to save memory.")
+    optimizer: Literal["adamw", "muon"] = setting(
+        "adamw", "muon steps the layers' matrices by Muon, and all else by AdamW."
+    )
     lr: float = setting(1e-3, "Peak learning rate.", least=POSITIVE)
     warmup: float = fraction(0.1, "Share of the run over which the rate rises.")
     num_cycles: float = setting(0.5, "Cosine waves after warm-up; 0.5 falls to 0 once.", least=0)
@@ -174,6 +177,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_length": 128,
         "vocab_size": 10_000,
         "batch_pairs": 128,
+        "optimizer": "adamw",
         "lr": 1e-3,
         "warmup": 0.1,
         "weight_decay": 0.01,

@@ -1,4 +1,4 @@
-"""Clipping and AdamW, with PyTorch's conventions."""
+"""Clipping, AdamW and Muon, with PyTorch's conventions."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float
 
 from flax_transformer.config import TrainConfig
+from flax_transformer.training.muon import scale_by_muon
 
 Params = dict[str, Any]
 
@@ -16,6 +17,17 @@ def adamw(rate: Float[ArrayLike, ""], config: TrainConfig) -> optax.GradientTran
     """Its state does not depend on `rate`, so each step can make one with that step's rate."""
     return optax.adamw(
         rate, config.beta1, config.beta2, config.adam_eps, weight_decay=config.weight_decay
+    )
+
+
+def make_optimizer(rate: Float[ArrayLike, ""], config: TrainConfig) -> optax.GradientTransformation:
+    """Both optimizers keep the same state: Adam's moments."""
+    if config.optimizer == "adamw":
+        return adamw(rate, config)
+    return optax.chain(
+        scale_by_muon(config.beta1, config.beta2, config.adam_eps),
+        optax.add_decayed_weights(config.weight_decay),
+        optax.scale_by_learning_rate(rate),
     )
 
 

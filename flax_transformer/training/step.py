@@ -13,7 +13,7 @@ from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Batch
 from flax_transformer.model import Transformer
 from flax_transformer.training.loss import summed_loss
-from flax_transformer.training.optimizer import Params, adamw, clip_gradients
+from flax_transformer.training.optimizer import Params, clip_gradients, make_optimizer
 from flax_transformer.training.schedule import learning_rate
 
 
@@ -39,7 +39,9 @@ def init_state(params: Params, config: TrainConfig) -> TrainState:
     """A state that owns a copy of `params`, since each step gives up its input's buffers."""
     key = np.random.SeedSequence(config.seed).generate_state(2)
     params = jax.tree.map(jnp.array, params)
-    return TrainState(params, adamw(0.0, config).init(params), jnp.int32(0), jnp.asarray(key))
+    return TrainState(
+        params, make_optimizer(0.0, config).init(params), jnp.int32(0), jnp.asarray(key)
+    )
 
 
 def step_key(state: TrainState) -> PRNGKeyArray:
@@ -99,7 +101,8 @@ def train_step(
     loss, gradients = loss_and_gradients(model, config, state.params, batch, step_key(state))
     gradients, norm = clip_gradients(gradients, config.clip_norm)
     rate = learning_rate(progress, config).astype(loss.dtype)
-    updates, opt_state = adamw(rate, config).update(gradients, state.opt_state, state.params)
+    optimizer = make_optimizer(rate, config)
+    updates, opt_state = optimizer.update(gradients, state.opt_state, state.params)
     params = optax.apply_updates(state.params, updates)
     state = state._replace(params=params, opt_state=opt_state, step=state.step + 1)
     return state, StepMetrics(loss, rate, norm)
