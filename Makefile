@@ -10,11 +10,14 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 train: $(VENV)/.installed  ## options go in ARGS: make train ARGS="--data pairs.tsv --minutes 5"
 	$(BIN)/python train.py $(ARGS)
 
+# Two runs, because tests/ turns XLA's optimisations off and the ladder must check them too.
 test: $(VENV)/.installed-dev
-	$(PYTEST) $(ARGS)
+	$(PYTEST) tests
+	$(PYTEST) parity_tests
 
 test-all: $(VENV)/.installed-dev  ## also the slow tests; they need Chromium and download models
-	$(PYTEST) -m "" $(ARGS)
+	$(PYTEST) -m "" tests
+	$(PYTEST) -m "" parity_tests
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

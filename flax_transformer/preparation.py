@@ -22,7 +22,6 @@ from flax_transformer.errors import InputError
 from flax_transformer.planning import sizing
 
 TUNABLE = ("dropout", "inner_dropout")  # the model's settings that fine-tuning may change
-FINE_TUNING_RATE = 1 / 3  # of the rate for a new model
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,7 @@ def prepare(
     """Read, split, tokenize and size. `chosen` wins over every default.
 
     A `tokenizer` is given when a model exists already; `chosen` then holds that model's settings.
+    A resumed run also gives its fingerprint, and all of its settings.
     """
     reading = DataConfig(**settings_of(DataConfig, chosen))
     whole = open_corpus(data, reading)
@@ -75,6 +75,7 @@ def prepare(
         )
 
     settings = sizing.default_budget(chosen, bool(corpus.builtins)) | dict(chosen)
+    fine_tuning = tokenizer is not None
     if tokenizer is None:
         texts = [text for pair in corpus.sample(SAMPLE_PAIRS) for text in pair]
         size = sizing.default_vocab_size(corpus.text_bytes, texts, settings, flops_per_second)
@@ -92,9 +93,9 @@ def prepare(
     if not len(pairs):
         raise InputError(f"every pair is longer than {max_length} tokens; raise --max-length")
 
-    sized = sizing.default_settings(settings, pairs.lengths, flops_per_second)
-    if "src_vocab_size" in chosen and "lr" not in chosen:
-        sized["lr"] = float(f"{sized['lr'] * FINE_TUNING_RATE:.2g}")
+    sized = settings
+    if expected_fingerprint is None:
+        sized = sizing.default_settings(settings, pairs.lengths, flops_per_second, fine_tuning)
     train = TrainConfig(**settings_of(TrainConfig, sized))
     return Prepared(
         data=reading,

@@ -1,6 +1,6 @@
 """Every rung, for each setting. A setting climbs once, and the tests read its rungs."""
 
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from functools import cache
 from typing import Literal, get_args, get_origin
 
@@ -74,6 +74,13 @@ def test_two_hundred_steps_agree(setting):
     for kind in ("first moment", "second moment", "weight"):
         assert places[f"{kind}, 200 steps"] == parameters(setting)
     assert_a_real_run(next(rung.run for rung in climbed(setting) if rung.run))
+
+
+def test_two_hundred_steps_of_muon_agree():
+    subject = subject_for("default", num_layers=1)
+    run = lockstep.long_run(subject, replace(lockstep.RECIPE, optimizer="muon"))
+    Report(run.checks).assert_ok()
+    assert_a_real_run(run)
 
 
 @each_setting

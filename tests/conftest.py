@@ -1,8 +1,17 @@
+import os
+from importlib.metadata import version
+
 import numpy as np
 import pytest
 
 import flax_transformer as ft
 from flax_transformer.data.builtin import builtin_pairs
+
+# These tests spend their time compiling tiny models, which these flags make five times as fast.
+# XLA aborts on a flag that it does not know, so the second is kept to the release that has it.
+QUICK = ["--xla_backend_optimization_level=0"]
+QUICK += ["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10.")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 
 TINY = {"embed_dim": 32, "num_layers": 1, "num_heads": 2, "vocab_size": 500, "batch_tokens": 512}
 

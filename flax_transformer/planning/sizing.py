@@ -18,6 +18,8 @@ from flax_transformer.planning.counts import count_parameters, training_flops
 LADDER = ((64, 2), (96, 2), (128, 2), (192, 2), (256, 3), (384, 4), (512, 6), (1024, 6))
 SEEN_PER_PARAMETER = 1.0  # tokens trained on, repeats included
 PARAMETERS_PER_TOKEN = 12  # of the corpus; a larger model only memorises it
+RATES = {"adamw": 3e-3, "muon": 6e-3}  # at width 128
+FINE_TUNING_RATE = 0.2  # of the rate for a new model
 START_UP_SECONDS = 30
 DEFAULT_EPOCHS = 20
 BUILTIN_MINUTES = 2.5
@@ -46,7 +48,10 @@ def default_vocab_size(
 
 
 def default_settings(
-    chosen: Mapping[str, Any], lengths: Int[np.ndarray, "pairs 2"], flops_per_second: float
+    chosen: Mapping[str, Any],
+    lengths: Int[np.ndarray, "pairs 2"],
+    flops_per_second: float,
+    fine_tuning: bool = False,
 ) -> dict[str, Any]:
     """`chosen`, which holds the vocabulary's sizes and a budget, with the rest filled in."""
     corpus_tokens = int(lengths.sum(dtype=np.int64))
@@ -70,6 +75,8 @@ def default_settings(
     model = next(filter(affordable, reversed(candidates)), candidates[0])
     seen = tokens_seen(model)
     batch = _batch_for_steps(chosen["steps"]) if "steps" in chosen else _batch_for_tokens(seen)
+    optimizer = chosen.get("optimizer", "adamw" if fine_tuning else "muon")
+    rate = RATES[optimizer] * (FINE_TUNING_RATE if fine_tuning else 1)
     defaults = {
         "embed_dim": model.embed_dim,
         "num_layers": model.num_layers,
@@ -79,7 +86,8 @@ def default_settings(
         "output_ratio": max(2.0, round(float(1.5 * sample[:, 1].sum() / sample[:, 0].sum()), 1)),
         "longest_output": 8 * math.ceil(lengths[:, 1].max() / 8 + 1),
         "batch_tokens": min(batch, max(256, _power_of_2(corpus_tokens / 16))),
-        "lr": float(f"{3e-3 * (128 / model.embed_dim) ** 0.75:.2g}"),
+        "optimizer": optimizer,
+        "lr": float(f"{rate * (128 / model.embed_dim) ** 0.75:.2g}"),
     }
     if "minutes" in chosen:
         # Decoding a pair costs about as much as training on it; each validation gets under 1%.

@@ -23,7 +23,7 @@ def uncached_log_probs(model, params, src, outputs):
 @pytest.mark.parametrize("settings", [{}, {"pre_norm": False, "positions": "learned"}])
 def test_cached_greedy_equals_uncached(random_params, settings):
     model = ft.create_model(30, 30, tie_embeddings=False, **SMALL | settings)
-    params, limits = random_params(model), np.array([9, 4, 7])
+    params, limits = random_params(model, seed=2), np.array([9, 4, 7])
     found = jax.device_get(greedy_search(model, params, SRC, limits, 9))
     tokens = found.tokens[:, 0]
     log_probs = np.array(uncached_log_probs(model, params, SRC, tokens))

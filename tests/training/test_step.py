@@ -12,6 +12,7 @@ from flax_transformer.data.batches import Layout, PaddedBatches, fill_batch
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokens import TokenizedPairs
 from flax_transformer.training.loss import summed_loss
+from flax_transformer.training.muon import orthogonalize
 from flax_transformer.training.schedule import learning_rate
 from flax_transformer.training.step import init_state, loss_and_gradients, train_step
 
@@ -90,3 +91,13 @@ def test_the_schedule_warms_up_falls_and_stays_at_zero():
     assert learning_rate(0.0, TrainConfig(steps=1, lr=1)) == 1
     waves = TrainConfig(warmup=0, num_cycles=1, lr=1)
     assert learning_rate(0.5, waves) == pytest.approx(0, abs=1e-6)
+
+
+def test_muon_keeps_the_singular_vectors_and_evens_out_the_values():
+    rng = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(rng.normal(size=(9, 5)), full_matrices=False)
+    matrix = left * [100, 50, 30, 20, 10] @ right
+    values = left.T @ np.array(jax.jit(orthogonalize)(matrix)) @ right.T
+    np.testing.assert_allclose(values, np.diag(np.diag(values)), atol=1e-4)
+    assert 0.6 < np.diag(values).min() <= np.diag(values).max() < 1.25
+    assert not np.any(jax.jit(orthogonalize)(0 * matrix))

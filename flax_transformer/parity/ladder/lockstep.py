@@ -39,11 +39,11 @@ class Lockstep:
     torch_tokens_per_second: float | None = None
 
 
-def long_run(subject: Subject) -> Lockstep:
+def long_run(subject: Subject, recipe: TrainConfig = RECIPE) -> Lockstep:
     """200 steps on two batches in turn, which are few enough to learn in that time."""
     rows = [[index] for index in range(2 * SHAPE.rows)]
     layouts = [Layout(rows[step % 2 :: 2], SHAPE) for step in range(STEPS)]
-    return _train(subject, RECIPE, layouts, f"{STEPS} steps", quick_step)
+    return _train(subject, recipe, layouts, f"{STEPS} steps", quick_step)
 
 
 def train_in_lockstep(subject: Subject, steps: int) -> Lockstep:

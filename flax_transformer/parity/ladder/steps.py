@@ -63,7 +63,8 @@ def check_packed(subject: Subject, precision: str) -> list[Check]:
     with computing_in(precision):
         # In float32 this is the very program that training runs, optimised as it is there.
         train_step = quick_step if precision == "float64" else flax_step.train_step
-        trainers = Trainers(subject, RECIPE, precision, f"packed {precision}", train_step)
+        recipe = replace(RECIPE, optimizer="muon")  # train's default; rungs 3 and 4 take AdamW
+        trainers = Trainers(subject, recipe, precision, f"packed {precision}", train_step)
         for step in range(2 if precision == "float64" else 1):
             trainers.step(layout, LATE + step / STEPS)
             checks += trainers.check_metrics() + trainers.check_tensors()
