@@ -16,7 +16,7 @@ from flax_transformer.errors import InputError
 from flax_transformer.messages import warn
 
 # Rough rates of a small model's training, in FLOP/s. They only pick default sizes.
-CPU_CORE_FLOPS = 16e9
+CPU_CORE_FLOPS = 13e9
 GPU_FLOPS = {"float32": 2e12, "bfloat16": 2e13}
 
 NVIDIA_DEVICES = ("/dev/nvidia0", "/proc/driver/nvidia/gpus", "/usr/lib/wsl/lib/libcuda.so")

@@ -16,9 +16,9 @@ from flax_transformer.planning.counts import count_parameters, training_flops
 
 # Width, and layers in each stack.
 LADDER = ((64, 2), (96, 2), (128, 2), (192, 2), (256, 3), (384, 4), (512, 6), (1024, 6))
-SEEN_PER_PARAMETER = 1.0  # tokens trained on, repeats included
+SEEN_PER_PARAMETER = 2  # tokens trained on, repeats included
 PARAMETERS_PER_TOKEN = 12  # of the corpus; a larger model only memorises it
-RATES = {"adamw": 3e-3, "muon": 6e-3}  # at width 128
+RATES = {"adamw": 3e-3, "muon": 6.5e-3}  # at width 128
 FINE_TUNING_RATE = 0.2  # of the rate for a new model
 START_UP_SECONDS = 30
 DEFAULT_EPOCHS = 20
@@ -85,14 +85,16 @@ def default_settings(
         "inner_dropout": 0.0,
         "output_ratio": max(2.0, round(float(1.5 * sample[:, 1].sum() / sample[:, 0].sum()), 1)),
         "longest_output": 8 * math.ceil(lengths[:, 1].max() / 8 + 1),
-        "batch_tokens": min(batch, max(256, _power_of_2(corpus_tokens / 16))),
+        "batch_tokens": min(batch, max(256, _power_of_2(corpus_tokens / 32))),
         "optimizer": optimizer,
+        "warmup": 0.05,
+        "weight_decay": 0.05,
         "lr": float(f"{rate * (128 / model.embed_dim) ** 0.75:.2g}"),
     }
     if "minutes" in chosen:
-        # Decoding a pair costs about as much as training on it; each validation gets under 1%.
+        # Decoding a pair costs about twice as much as training on it; each validation gets under 1%.
         pairs_seen = seen / corpus_tokens * len(lengths)
-        defaults["valid_pairs"] = int(np.clip(pairs_seen / 150, 64, 1000))
+        defaults["valid_pairs"] = int(np.clip(pairs_seen / 300, 64, 1000))
     return defaults | dict(chosen)
 
 
@@ -115,7 +117,7 @@ def _flops(minutes: float, flops_per_second: float) -> float:
 
 def _batch_for_tokens(tokens: float) -> int:
     """Longer runs take both larger batches and more steps."""
-    return int(np.clip(_power_of_2(0.7 * math.sqrt(tokens)), 512, 65_536))
+    return int(np.clip(_power_of_2(math.sqrt(tokens)), 512, 65_536))
 
 
 def _batch_for_steps(steps: int) -> int:
@@ -124,7 +126,7 @@ def _batch_for_steps(steps: int) -> int:
 
 def _dropout(epochs: float) -> float:
     """Dropout slows learning, and pays only once the corpus is repeated."""
-    return 0.0 if epochs < 6 else 0.1 if epochs < 25 else 0.2 if epochs < 50 else 0.3
+    return 0.0 if epochs < 8 else 0.1 if epochs < 25 else 0.2 if epochs < 50 else 0.3
 
 
 def _power_of_2(number: float) -> int:

@@ -14,9 +14,10 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
-ITERATIONS = 4
+ITERATIONS = 3  # the usual five cost a small model on a CPU too large a share of its step
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ADAM_RMS = 0.2  # the usual size of Adam's steps; matching it lets one rate serve both
+EMBEDDING_BOOST = 2  # a row of a table gets a gradient only now and then
 
 
 def orthogonalize(x: Float[Array, "... rows columns"]) -> Float[Array, "... rows columns"]:
@@ -45,6 +46,8 @@ def scale_by_muon(beta1: float, beta2: float, eps: float) -> optax.GradientTrans
         for path, gradient in now.items():
             if path[-1] == "kernel":
                 kernels[gradient.shape].append(path)
+            elif path[-1] == "embedding":
+                directions[path] *= EMBEDDING_BOOST
         for shape, paths in kernels.items():
             nesterov = jnp.stack([beta1 * momenta[at] + (1 - beta1) * now[at] for at in paths])
             steps = ADAM_RMS * math.sqrt(max(shape)) * orthogonalize(nesterov)

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from ..config import TrainConfig
 
-ITERATIONS = 4
+ITERATIONS = 3  # the usual five cost a small model on a CPU too large a share of its step
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ADAM_RMS = 0.2  # the usual size of Adam's steps; matching it lets one rate serve both
+EMBEDDING_BOOST = 2  # a row of a table gets a gradient only now and then
 
 
 def orthogonalize(x: Tensor) -> Tensor:
@@ -32,6 +33,7 @@ class Muon(torch.optim.Optimizer):
         super().__init__(model.parameters(), {"lr": config.lr})
         self.config = config
         self.matrices = {each.weight for each in model.modules() if isinstance(each, nn.Linear)}
+        self.tables = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -52,4 +54,5 @@ class Muon(torch.optim.Optimizer):
             nesterov = beta1 * first + (1 - beta1) * gradient
             return ADAM_RMS * math.sqrt(max(weight.shape)) * orthogonalize(nesterov)
         first, second = first / (1 - beta1**count), second / (1 - beta2**count)
-        return first / (second.sqrt() + self.config.adam_eps)
+        boost = EMBEDDING_BOOST if weight in self.tables else 1
+        return boost * first / (second.sqrt() + self.config.adam_eps)
