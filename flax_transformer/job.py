@@ -1,5 +1,6 @@
 """A training job's hold on its folder: claim it or resume it, then hand over to the trainer."""
 
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -62,8 +63,9 @@ def run_job(request: Request, out: str | Path | None, resume: bool, started: flo
             from flax_transformer.trainer import train_in
 
             train_in(run, request, started)
-        except KeyboardInterrupt:
-            note(f"interrupted; continue with: flax-transformer train --out {run} --resume")
+        except (KeyboardInterrupt, SystemExit):
+            folder = shlex.quote(str(run))
+            note(f"interrupted; continue with: flax-transformer train --out {folder} --resume")
             raise
         except Exception:
             if not resume and not runs.has_begun(run):
@@ -78,6 +80,7 @@ def _resumed(run: Path, request: Request) -> Request:
         saved = Request(**runs.read_record(run))
     except TypeError as error:
         raise InputError(f"{run / runs.RECORD} is damaged: {error}") from error
+    runs.check_resumable(run)
     before = (saved.settings or {}) | saved.chosen
     free = {name: value for name, value in request.chosen.items() if name in FREE_ON_RESUME}
     changes = [

@@ -52,10 +52,11 @@ def tensorboard_folder(run: Path) -> Path:
 def new_folder(parent: Path = Path("runs")) -> Path:
     """A folder named after the time, which no other process has taken."""
     stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
+    parent.mkdir(parents=True, exist_ok=True)
     for number in count(1):
         folder = parent / (stamp if number == 1 else f"{stamp}-{number}")
         try:
-            folder.mkdir(parents=True)
+            folder.mkdir()
         except FileExistsError:
             continue
         break
@@ -96,6 +97,16 @@ def check_unused(run: Path) -> None:
         )
     if run.exists() and any(each.name not in (LOCK, f"{RECORD}.part") for each in run.iterdir()):
         raise InputError(f"{run} already holds files; choose an empty or new folder for --out")
+
+
+def check_resumable(run: Path) -> None:
+    """Training writes over the model, so it must be in our format, and have its checkpoints."""
+    _check_format(run)
+    if has_weights(run) and not state_folder(run).is_dir():
+        raise InputError(
+            f"{state_folder(run)} is missing, and training from step 0 would replace the model; "
+            f"restore that folder, or start a new run with --init-from {run}"
+        )
 
 
 def discard(run: Path, keep_folder: bool) -> None:
@@ -173,6 +184,7 @@ def read_tokenizer(run: Path) -> Tokenizer:
 def load_model(run: str | Path) -> SavedModel:
     """Read the best model. Only JSON, safetensors and tokenizer data are read: no code runs."""
     run = _find(run)
+    _check_format(run)  # first, since a newer format may keep its weights elsewhere
     if not has_weights(run):
         raise InputError(
             f"{run} has no weights yet; they come with its first validation. If it was stopped, "
@@ -247,6 +259,11 @@ def _find(run: str | Path) -> Path:
         found = f"has no {CONFIG}" if run.exists() else "does not exist"
         raise InputError(f"{run} {found}; give the folder that `train` or `import` wrote")
     return run
+
+
+def _check_format(run: Path) -> None:
+    if (run / CONFIG).is_file():
+        _read_json(run / CONFIG)
 
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

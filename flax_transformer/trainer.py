@@ -80,6 +80,9 @@ def _starting_point(
         tally = Tally(**restored[1])
         note(f"{'already finished at' if tally.finished else 'resuming after'} step {tally.step:,}")
         return jax.tree.map(jnp.array, restored[0]), tally
+    if runs.has_begun(run):
+        note("there is no checkpoint yet; starting again from step 0")
+    runs.state_folder(run).mkdir(exist_ok=True)  # before any weights: see `runs.check_resumable`
     if init_from:
         params = runs.load_model(init_from).params
         check_weights(model, params, init_from)
@@ -121,13 +124,12 @@ def _write_report(run: Path) -> None:
 
 
 def _sum_up(run: Path, tally: Tally, prepared: Prepared) -> None:
-    folder = shlex.quote(str(run))
     if not tally.finished:
-        note(f"saved after step {tally.step:,}; continue with: train --out {folder} --resume")
+        note(f"saved after step {tally.step:,}")
         return
     note(f"done: {tally.step:,} steps in {tally.seconds:,.0f} s; kept step {tally.best_step:,}")
     example = shlex.quote(printable(prepared.valid[0][0][:80]) if prepared.valid else "TEXT")
-    note(f"try it: flax-transformer translate {folder} {example}")
+    note(f"try it: flax-transformer translate {shlex.quote(str(run))} {example}")
     if prepared.builtins:
         note(
             "This model learnt from synthetic sentences and knows only their words. To train on "

@@ -52,7 +52,7 @@ def restore_checkpoint(folder: Path, like: TrainState) -> tuple[TrainState, dict
     if damaged:
         raise InputError(
             f"every checkpoint in {folder} is damaged; start a new run from the best model with "
-            f"--init-from {folder.parent}, or delete {folder} to train again from step 0"
+            f"--init-from {folder.parent}, or empty {folder} to train again from step 0"
         )
     return None
 

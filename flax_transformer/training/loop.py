@@ -74,7 +74,7 @@ class Loop:
                     self._save()
                     if tally.finished or stop:
                         break
-            if not runs.has_weights(self.run):
+            if not tally.best_step:  # stopped before the first validation
                 runs.write_weights(self.run, self.state.params)
 
     def _ready(self, shape: Shape) -> bool:
@@ -113,7 +113,7 @@ class Loop:
         tally = self.tally
         loss, lr, grad_norm = map(float, jax.device_get(self._running))
         self._running = None
-        self._check_finite(loss + grad_norm)
+        self._check_finite(loss + lr + grad_norm)
         tally.seconds = round(self.budget.seconds(), 3)
         totals = {"pairs": tally.pairs, "tokens": tally.tokens, "seconds": tally.seconds}
         row = {"step": tally.step, "loss": loss, "lr": lr, "grad_norm": grad_norm, **totals}

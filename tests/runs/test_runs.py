@@ -62,6 +62,24 @@ def test_with_every_checkpoint_damaged_nothing_is_lost(stopped):
     assert contents(stopped) == before
 
 
+def test_without_its_state_folder_a_run_is_not_trained_again_over_its_model(stopped):
+    shutil.rmtree(stopped / "state")
+    before = contents(stopped)
+    with pytest.raises(ft.InputError, match=r"state is missing.*--init-from"):
+        ft.train(out=stopped, resume=True)
+    assert contents(stopped) == before
+
+
+def test_a_model_of_a_newer_format_is_neither_resumed_nor_called_unfinished(tmp_path):
+    run = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    (run / "model/config.json").write_text('{"format_version": 2}')
+    (run / "model/model.safetensors").unlink()
+    with pytest.raises(ft.InputError, match="format_version 2, newer"):
+        ft.train(data=FORMAT_1 / "pairs.tsv", out=run, resume=True)
+    with pytest.raises(ft.InputError, match="format_version 2, newer"):
+        ft.load(run)
+
+
 @contextmanager
 def files_no_larger_than(size):
     """The system then fails a longer write part-way, as it does on a full disk."""
