@@ -9,7 +9,7 @@ import typer
 from flax_transformer.cli.options import Beam, LengthPenalty, Run, with_settings
 from flax_transformer.config import DataConfig, gather_settings
 from flax_transformer.errors import InputError
-from flax_transformer.messages import note
+from flax_transformer.messages import note, warn
 
 
 @with_settings(["columns", "encoding", "separator", "quoted"])
@@ -27,6 +27,7 @@ def command(
     """Translate a corpus, and score the result with sacreBLEU's BLEU and chrF."""
     from flax_transformer.data.corpus import open_corpus
     from flax_transformer.decoding.scores import bleu, chrf
+    from flax_transformer.runs import read_settings
     from flax_transformer.translator import Translator
 
     if hypotheses:
@@ -34,6 +35,8 @@ def command(
     translator = Translator(run)
     corpus = open_corpus([source], DataConfig(**gather_settings(settings)), held_out=True)
     note("\n".join(corpus.summary.lines()))
+    if not settings["columns"] and (columns := read_settings(run).get("columns")):
+        warn(f"the model was trained with --columns {columns}; add that if {source} is alike")
     sources, references = zip(*corpus, strict=True)
     translations = translator.translate(sources, beam, length_penalty=length_penalty)
     if hypotheses:

@@ -10,7 +10,7 @@ from typing import Annotated, cast
 
 import typer
 
-from flax_transformer.cli.options import Beam, LengthPenalty, Run
+from flax_transformer.cli.options import LengthPenalty, Run
 from flax_transformer.errors import InputError
 
 BLOCK = 4096  # lines that are sorted by length and translated before the next are read
@@ -22,7 +22,10 @@ def command(
     file: Annotated[
         Path | None, typer.Option("--input", metavar="FILE", help="Translate this file's lines.")
     ] = None,
-    beam: Beam = 4,
+    beam: Annotated[
+        int | None,
+        typer.Option(help="Hypotheses kept at each step; 1 is greedy. [default: 4, or --n-best]"),
+    ] = None,
     batch_size: Annotated[int | None, typer.Option(help="Sentences searched at once.")] = None,
     n_best: Annotated[
         int | None, typer.Option(help="Print this many translations with scores, as JSON lines.")
@@ -32,12 +35,18 @@ def command(
     """Translate each TEXT, or each line of --input or of stdin, to one line."""
     if texts and file:
         raise InputError("give either TEXT or --input, not both")
+    if file and (file.is_dir() or not file.exists()):
+        raise InputError(f"there is no file {file}; give --input one with a sentence on each line")
 
     from flax_transformer.decoding.batching import SearchConfig
     from flax_transformer.translator import Translator
 
-    search = SearchConfig(beam, 1 if n_best is None else n_best, length_penalty, batch_size)
+    count = 1 if n_best is None else n_best
+    beam = max(SearchConfig.beam, count) if beam is None else beam
+    search = SearchConfig(beam, count, length_penalty, batch_size)
     translator = Translator(run)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack the script
+        sys.stdout.reconfigure(encoding="utf-8")
     lines = iter(texts) if texts else _read_lines(file)
     typed = not texts and not file and sys.stdin.isatty()
     number = 1
@@ -57,12 +66,14 @@ def _json_line(source: str, found: list) -> str:
 
 def _read_lines(file: Path | None) -> Iterator[str]:
     """Only a line feed ends a line, so line n here is line n to `wc` and `paste`."""
+    name = file or "stdin"
     raw = file.open("rb") if file else cast(io.BufferedReader, sys.stdin.buffer)
     encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     with io.TextIOWrapper(raw, encoding, "surrogateescape", newline="\n") as stream:
-        for number, line in enumerate(stream, 1):
-            if any("\udc80" <= character <= "\udcff" for character in line):
-                raise InputError(
-                    f"line {number} of {file or 'stdin'} is not UTF-8; save it as such"
-                )
-            yield line.rstrip("\r\n")
+        try:
+            for number, line in enumerate(stream, 1):
+                if any("\udc80" <= character <= "\udcff" for character in line):
+                    raise InputError(f"line {number} of {name} is not UTF-8; save it as such")
+                yield line.rstrip("\r\n")
+        except UnicodeDecodeError as error:  # UTF-16's bad bytes cannot all be escaped
+            raise InputError(f"{name} is damaged or cut-off UTF-16; save it as UTF-8") from error

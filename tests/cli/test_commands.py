@@ -56,12 +56,20 @@ def test_line_n_out_belongs_to_line_n_in(command, tiny_run, tmp_path, monkeypatc
 
 
 def test_n_best_gives_json_lines_best_first(command, tiny_run):
-    _, output, _ = command("translate", tiny_run, "He has a dog.", "--n-best", 3)
+    _, output, _ = command("translate", tiny_run, "He has a dog.", "--n-best", 5)
     found = json.loads(output)["translations"]
     scores = [each["score"] for each in found]
-    assert len(scores) == 3
+    assert len(scores) == 5
     assert scores == sorted(scores, reverse=True)
-    assert [found[0]["text"]] == ft.load(tiny_run).translate(["He has a dog."])
+    assert [found[0]["text"]] == ft.load(tiny_run).translate(["He has a dog."], beam=5)
+
+
+def test_translations_are_utf_8_in_any_locale(command, tiny_run, monkeypatch):
+    (expected,) = ft.load(tiny_run).translate(["He has a dog."])
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert command("translate", tiny_run, "He has a dog.")[0] == 0
+    assert sys.stdout.buffer.getvalue().decode().strip() == expected
+    assert not expected.isascii()
 
 
 def test_evaluate_scores_the_translations_that_it_writes(command, tiny_run, tiny_corpus, tmp_path):
@@ -78,6 +86,7 @@ def test_evaluate_scores_the_translations_that_it_writes(command, tiny_run, tiny
 
 def test_bad_input_is_one_message_and_status_2(command, tiny_run, tiny_corpus, tmp_path):
     (tmp_path / "latin.txt").write_bytes(b"\ncaf\xe9\n")
+    (tmp_path / "cut.txt").write_bytes("Hi.\n".encode("utf-16")[:-1])
     for arguments, cause in [
         (["train", "--embed-dim", 30, "--num-heads", 4, "--out", tmp_path / "run"], "divide"),
         (["train", "--preset", "huge"], "tutorial"),
@@ -85,6 +94,8 @@ def test_bad_input_is_one_message_and_status_2(command, tiny_run, tiny_corpus, t
         (["translate", tmp_path / "nowhere", "Hi"], "does not exist"),
         (["translate", tiny_run, "--input", tmp_path / "none.txt"], "none.txt"),
         (["translate", tiny_run, "--input", tmp_path / "latin.txt"], "line 2"),
+        (["translate", tiny_run, "--input", tmp_path / "cut.txt"], "UTF-16"),
+        (["translate", tiny_run, "Hi", "--beam", 2, "--n-best", 3], "--beam"),
         (["evaluate", tiny_run, tiny_corpus, "--hypotheses", tiny_corpus], "the corpus itself"),
     ]:
         status, output, message = command(*arguments)
