@@ -52,8 +52,8 @@ def errors_figure(checks: Sequence[Check]) -> go.Figure:
     groups = _by_kind(checks)
     if not groups:
         raise InputError("there are no checks to draw; give the `checks` of a comparison's report")
-    failed = next((check.what for check in checks if not check.ok), None)
-    shown = next(iter(groups)) if failed is None else failed
+    # If all agree, it passes over the exact checks, which would show only zeros.
+    shown = min(checks, key=lambda check: (check.ok, check.ok and check.error == 0)).what
 
     traces, views = [], {}
     for what, group in groups.items():

@@ -35,6 +35,7 @@ def browser():
 def visit(browser):
     """Open a page and wait for its figures. The test fails on any error or outside request."""
     page, faults = browser.new_page(offline=True, viewport={"width": 1280, "height": 1200}), []
+    page.set_default_timeout(180_000)  # a busy machine is slow to load Plotly
     page.on("pageerror", faults.append)
     page.on("console", lambda line: line.type == "error" and faults.append(line.text))
     page.on("request", lambda to: to.url.startswith(("file:", "data:")) or faults.append(to.url))

@@ -53,3 +53,8 @@ def test_an_array_with_a_batch_axis_is_refused():
 def test_plots_need_neither_framework():
     code = "import sys, flax_transformer.plots; print({'jax', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_errors_that_all_agree_open_past_the_exact_checks():
+    figure = plots.errors_figure([Check("a", 0, 0, "weight"), Check("a", 1e-7, 1e-5, "value")])
+    assert figure.layout.updatemenus[0].active == 1
