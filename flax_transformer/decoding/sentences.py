@@ -12,8 +12,9 @@ from flax_transformer.decoding.scores import is_unspaced
 from flax_transformer.messages import warn
 from flax_transformer.model import Transformer
 
-# Where to split a line that is too long, from best to worst: sentences, clauses, words.
-BREAKS = (r"[.!?]\s+|[。！？]", r"[,;:]\s+|[，；：、]", r"\s+")
+SENTENCE_GAP = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])(?![。！？”’」』）])\s*")
+# Where to split a sentence that is too long, from best to worst: clauses, words.
+BREAKS = (r"[,;:]\s+|[，；：、]", r"\s+")
 
 
 class Translation(NamedTuple):
@@ -37,7 +38,9 @@ def translate_lines(
     for number, (text, ids) in enumerate(zip(texts, tokenizer.encode(texts), strict=True)):
         parts = [ids] if text else []
         if len(ids) > limit:
-            parts = split_to_fit(text, tokenizer, limit)
+            # One by one: a model that learnt from single sentences leaves out most of a paragraph.
+            sentences = filter(None, SENTENCE_GAP.split(text))
+            parts = [part for each in sentences for part in split_to_fit(each, tokenizer, limit)]
             warn(
                 f"line {first_line + number} has {len(ids)} tokens but the model takes {limit}; "
                 f"it is translated in {len(parts)} parts"

@@ -50,7 +50,7 @@ def test_a_line_past_the_limit_is_split_with_a_warning_that_names_it(tiny_run, t
     config.write_text(config.read_text().replace('"max_length": 256', '"max_length": 32'))
     first, whole = ft.load(run).translate([SOURCES[0], " ".join([SOURCES[0]] * 8)], 1)
     assert "line 2 has" in capsys.readouterr().err
-    assert len(whole) > 2 * len(first)
+    assert whole.replace(" ", "") == 8 * first.replace(" ", "")
 
 
 @pytest.mark.parametrize("text", ["One. Two, three four. " * 30, "很长的句子。" * 40, "x" * 500])
