@@ -15,6 +15,7 @@ from torch.nn import functional
 from flax_transformer.parity.porting.graph import Patch, Run
 from flax_transformer.parity.porting.original import CONVOLUTIONS, LINEAR, Step, Trace, Tweak
 from flax_transformer.parity.porting.patches import (
+    MASKED,
     constant_operands,
     mask_patches,
     without_dropout,
@@ -185,12 +186,22 @@ def _missing_masks(sites: Sequence[Step]) -> Iterator[Trial]:
         kept = {key: kwargs[key] for key in ("scale", "enable_gqa") if key in kwargs}
         return func(*args[:3], **kept)
 
+    def is_mask(operand: Any) -> bool:
+        is_number = isinstance(operand, torch.Tensor | int | float)
+        return is_number and bool((torch.as_tensor(operand) < MASKED).any())
+
     cause = "a mask is missing: the port attends to positions that PyTorch hides"
     for step in sites:
         if step.name == "scaled_dot_product_attention":
             yield Trial(cause, {step.site: unmasked})
-        elif step.name == "masked_fill" and float(step.argument(2, "value")) < -999:
+        elif step.name == "masked_fill" and is_mask(step.argument(2, "value")):
             yield Trial(cause, {step.site: _instead(torch.clone)})
+        elif step.name == "where" and len(step.args) == 3 and any(map(is_mask, step.args[1:])):
+            keeping = torch.ones_like if is_mask(step.args[2]) else torch.zeros_like
+            yield Trial(cause, {step.site: _changing(0, keeping)})
+        elif step.name in ("add", "baddbmm"):
+            for position in (n for n, operand in enumerate(step.args) if is_mask(operand)):
+                yield Trial(cause, {step.site: _changing(position, torch.zeros_like)})
 
 
 def _paddings(sites: Sequence[Step], run: Run) -> Iterator[Trial]:
@@ -215,6 +226,12 @@ def _paddings(sites: Sequence[Step], run: Run) -> Iterator[Trial]:
                 f"padding={own!r}; " + _padding_advice(step),
                 {step.site: partial(_padded, step, pads)},
             )
+        if not pooling and "transpose" not in step.name and isinstance(own, tuple) and any(own):
+            for mode in ("circular", "reflect", "replicate"):
+                yield Trial(
+                    f"convolution padding: the port pads in mode {mode!r}, PyTorch with zeros",
+                    {step.site: partial(_padded, step, [(n, n) for n in own], mode=mode)},
+                )
 
 
 def _padding_advice(step: Step) -> str:
@@ -223,7 +240,15 @@ def _padding_advice(step: Step) -> str:
     return "give Flax the numbers, since 'SAME' puts an odd one at the end"
 
 
-def _padded(step: Step, pads: Sequence, func: Callable, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _padded(
+    step: Step,
+    pads: Sequence,
+    func: Callable,
+    x: Any,
+    *args: Any,
+    mode: str = "constant",
+    **kwargs: Any,
+) -> Any:
     flat = [int(pad) for pair in reversed(pads) for pad in pair]
     if step.name not in CONVOLUTIONS:
         padded = functional.pad(x, flat, value=-math.inf)
@@ -232,7 +257,7 @@ def _padded(step: Step, pads: Sequence, func: Callable, x: Any, *args: Any, **kw
     stride, groups = step.argument(3, "stride", 1), step.argument(6, "groups", 1)
     if "transpose" not in step.name:
         dilation = step.argument(5, "dilation", 1)
-        return func(functional.pad(x, flat), weight, bias, stride, 0, dilation, groups)
+        return func(functional.pad(x, flat, mode), weight, bias, stride, 0, dilation, groups)
     # With no padding, PyTorch gives what Flax gives when padded by the window less one.
     windows = [window for window in reversed(weight.shape[2:]) for _ in range(2)]
     crop = [pad - (window - 1) for pad, window in zip(flat, windows, strict=True)]

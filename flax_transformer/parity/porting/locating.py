@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
@@ -89,12 +90,10 @@ class Locator:
 
     def _look_closer(self, place: Place, check: Check) -> Check:
         """Fail a small error if a known cause accounts for it: 1e-6 for 1e-5 gives only 5e-6."""
-        for trial in faint_trials(self._sites(place), self.run):
-            if (left := self._try(trial, place)) is not None:
-                tolerance = min(self.tolerance, max(left, _ROUNDING))
-                return replace(
-                    check, tolerance=tolerance, cause=trial.cause, detail=self._tried(place, left)
-                )
+        if found := self._best(faint_trials(self._sites(place), self.run), place):
+            left, cause = found
+            tolerance = min(self.tolerance, max(left, _ROUNDING))
+            return replace(check, tolerance=tolerance, cause=cause, detail=self._tried(place, left))
         return check
 
     def _explain(self, place: Place, check: Check) -> Check:
@@ -104,12 +103,23 @@ class Locator:
         if place.match.error > NEAR:
             suspects += [other for other in self.failed if other.value in tainted][1:2]
         for suspect in suspects:
-            for trial in all_trials(self._sites(suspect), self.trace, self.run):
-                if (left := self._try(trial, suspect)) is not None:
-                    name = suspect.after_dropout if trial.cause == DROPOUT else None
-                    detail = self._tried(suspect, left)
-                    return replace(check, name=name or check.name, cause=trial.cause, detail=detail)
+            if found := self._best(all_trials(self._sites(suspect), self.trace, self.run), suspect):
+                left, cause = found
+                name = suspect.after_dropout if cause == DROPOUT else None
+                detail = self._tried(suspect, left)
+                return replace(check, name=name or check.name, cause=cause, detail=detail)
         return replace(check, detail=f"{self._describe(place)} {NO_CAUSE}".strip())
+
+    def _best(self, trials: Iterable[Trial], place: Place) -> tuple[float, str] | None:
+        """The error left and the cause, from the first step at which a trial works.
+
+        Several may work there, as 1e-12 nearly does for an epsilon of 1e-6, so the best is taken.
+        """
+        for _, rivals in groupby(trials, key=lambda trial: (set(trial.tweak), set(trial.patch))):
+            results = [(self._try(trial, place), trial.cause) for trial in rivals]
+            if worked := [(left, cause) for left, cause in results if left is not None]:
+                return min(worked, key=lambda result: result[0])
+        return None
 
     def _try(self, trial: Trial, place: Place) -> float | None:
         """The error that is left at `place`, if the trial makes the difference vanish."""

@@ -110,7 +110,7 @@ class Pool:
             self.profiles[wanted.size] = np.stack([_profile(to_numpy(a)) for a in arrays.values()])
         gaps = np.abs(self.profiles[wanted.size] - _profile(wanted)).max(axis=1)
         sources, best = list(arrays), Match(math.inf)
-        scale = np.abs(_profile(wanted)).max()
+        scale = float(np.abs(_profile(wanted)).max()) or 1
         for position in np.argsort(gaps, kind="stable")[:_CANDIDATES]:
             if gaps[position] >= best.error * scale:  # sorting can only shrink a difference
                 break

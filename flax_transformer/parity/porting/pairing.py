@@ -105,6 +105,11 @@ class Pairing:
                 self.taken[source.piece].append(part._replace(source=source))
             if pick.axes is None and part.source.bias:
                 self.spoken_for.add(part.source.bias)
+            # A tensor that the port ties as well has no use left over for a second copy.
+            if (count := len(slot.products) + (slot.role != "product")) > 1:
+                uses = [other for other in self.sources if other.piece == part.source.piece]
+                if count >= len(uses) and (part.start, part.stop) == (0, 1):
+                    self.spoken_for.update(uses)
 
     def _is_free(self, part: Part) -> bool:
         overlaps = [

@@ -9,7 +9,7 @@ import numpy as np
 from flax_transformer.parity.difference import to_numpy
 from flax_transformer.parity.porting.graph import Patch, Primitive, Run
 
-_MASKED = -999  # a score this low stands for minus infinity
+MASKED = -999  # a score this low stands for minus infinity
 
 
 def constant_operands(run: Run, ops: Sequence[Primitive], names: Sequence[str]) -> Iterator[tuple]:
@@ -68,7 +68,7 @@ def mask_patches(run: Run, ops: Sequence[Primitive]) -> Iterator[Patch]:
     singles = {
         op: _changing(op, 0 if op.name == "select_n" else 1 - position, invert)
         for op, position, number in constant_operands(run, ops, ["select_n", "mul"])
-        if number < _MASKED
+        if number < MASKED
     }
     if len(singles) > 1:
         yield singles

@@ -139,7 +139,9 @@ class Walk:
         telling = bool(array.size and array.min() != array.max())
         value = trace.value(tensor)
         self.places[key] = Place(key, value, match, telling, call, self.dropout)
-        self.dropout = None
+        # A container that ends in a dropout layer hands the blame for it on to the next place.
+        if not (self.dropout or "").startswith(f"{call.name}."):
+            self.dropout = None
         if key == until:
             raise Enough
         if is_root:

@@ -69,6 +69,7 @@ class Settler:
         self.guessed: list[Slot] = []  # paired by names and order alone
         self.misses = 0
         self._choose({})
+        self.filled = len(self.pairing.picks)
 
     def settle(self) -> None:
         products = [(op, data, slot) for slot in self.slots for op, data in slot.products]
@@ -132,6 +133,8 @@ class Settler:
     ) -> Agreement:
         actual = to_numpy(self.run[checkpoint.value]).astype(np.float32)
         best = Agreement(math.inf)
+        if len(self.pairing.picks) < self.filled:  # this choice leaves another slot with nothing
+            return best
         for expected in self._expected(checkpoint, trace):
             for grid in grids or [None, *self._flattenings(checkpoint)]:
                 arranged = arrange(regroup(expected, grid), actual)

@@ -1,0 +1,103 @@
+"""Models in which a wrong pairing, place or cause comes close to the right one."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from flax_transformer.parity import compare_modules, transfer_weights
+from tests.porting.originals import IDS, IMAGES, PADDING, WIDTH, X, prepared
+
+
+def compared(original, port, *inputs):
+    variables = transfer_weights(prepared(original), port, *inputs)
+    return compare_modules(original, port, variables, *inputs)
+
+
+def test_a_tied_table_is_not_given_to_another_layer_of_its_shape():
+    class Original(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tokens = torch.nn.Embedding(WIDTH, WIDTH)
+            self.head = torch.nn.Linear(WIDTH, WIDTH, bias=False)
+            self.head.weight = self.tokens.weight
+            self.pooler = torch.nn.Linear(WIDTH, WIDTH, bias=False)
+
+        def forward(self, ids):
+            x = self.tokens(ids)
+            return self.head(x), self.pooler(x[:, 0])
+
+    class Port(nn.Module):
+        @nn.compact
+        def __call__(self, ids):
+            tokens = nn.Embed(WIDTH, WIDTH)
+            x = tokens(ids)
+            return tokens.attend(x), nn.Dense(WIDTH, use_bias=False)(x[:, 0])
+
+    compared(Original(), Port(), IDS).assert_ok()
+
+
+class GroupedQueries(torch.nn.Module):
+    """Two query heads share one key and value, all from one matrix. The mask is added."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv = torch.nn.Linear(WIDTH, 2 * WIDTH)
+        self.out = torch.nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, padding):
+        q, k, v = self.qkv(x).split([WIDTH, WIDTH // 2, WIDTH // 2], -1)
+        bias = padding[:, None].float() * -1e4
+        heads = [(head @ k.mT + bias).softmax(-1) @ v for head in q.chunk(2, -1)]
+        return self.out(torch.cat(heads, -1))
+
+
+class GroupedPort(nn.Module):
+    fault: str = ""
+
+    @nn.compact
+    def __call__(self, x, padding):
+        v, k, q = (nn.Dense(width)(x) for width in (WIDTH // 2, WIDTH // 2, WIDTH))
+        v = jnp.roll(v, 1, axis=1) if self.fault == "shift" else v
+        first, second = (head @ k.mT for head in jnp.split(q, 2, -1))
+        bias = padding[:, None] * -1e4
+        scores = [first + bias, second if self.fault == "no mask" else second + bias]
+        return nn.Dense(WIDTH)(jnp.concatenate([nn.softmax(s) @ v for s in scores], -1))
+
+
+def test_an_unknown_fault_leaves_no_part_of_a_fused_matrix_unused():
+    compared(GroupedQueries(), GroupedPort(), X, PADDING).assert_ok()
+    with pytest.warns(UserWarning, match="the likeliest was taken"):
+        assert not compared(GroupedQueries(), GroupedPort("shift"), X, PADDING).ok
+
+
+def test_a_missing_additive_mask_is_named():
+    first = compared(GroupedQueries(), GroupedPort("no mask"), X, PADDING).first_difference
+    assert first.name == "out"
+    assert "mask is missing" in first.cause
+
+
+@pytest.mark.parametrize("mode", ["circular", "reflect"])
+def test_a_port_that_does_not_pad_with_zeros_is_named(mode):
+    original, port = torch.nn.Conv2d(3, 4, 3, padding=1), nn.Conv(4, (3, 3), padding=mode.upper())
+    assert f"pads in mode '{mode}'" in compared(original, port, IMAGES).first_difference.cause
+
+
+def test_the_epsilon_named_is_the_one_that_fits_best():
+    original = torch.nn.Sequential(torch.nn.LayerNorm(WIDTH), torch.nn.LayerNorm(WIDTH, eps=1e-12))
+    port = nn.Sequential([nn.LayerNorm(1e-6), nn.LayerNorm(1e-12)])
+    assert "epsilon is 1e-06 in the port" in compared(original, port, X).first_difference.cause
+
+
+def test_dropout_at_the_end_of_a_container_is_the_place():
+    block = torch.nn.Sequential(torch.nn.Linear(WIDTH, 7), torch.nn.Dropout(0.2))
+    original = torch.nn.Sequential(block, torch.nn.Linear(7, 4))
+    port = nn.Sequential([nn.Dense(7), nn.Dropout(0.2, deterministic=False), nn.Dense(4)])
+    assert compared(original, port, X).first_difference.name == "0.1"
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_an_output_of_zeros_raises_no_warning():
+    original = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(WIDTH, 4))
+    compared(original, nn.Sequential([nn.relu, nn.Dense(4)]), -np.abs(X)).assert_ok()
