@@ -83,8 +83,11 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
     spec = _empty_spec(config)
     for place, names in _table(config).items():
         scope, _, attribute = place.rpartition("/")
-        stacked = np.concatenate([tensors[name] for name in names])
-        setattr(index_spec(spec, scope), attribute, stacked)
+        layer = index_spec(spec, scope)
+        if quantization == "int8" and attribute == "weight":
+            layer.weight, layer.weight_scale = _quantized([tensors[name] for name in names])
+        else:
+            setattr(layer, attribute, np.concatenate([tensors[name] for name in names]))
 
     saved.tokenizer.save(folder)
     source_tokens, target_tokens = _token_names(folder, config)
@@ -98,7 +101,7 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
     spec.config.add_attribute(OWN_SETTINGS, asdict(config))
     spec.config.add_attribute(TRUE_BIASES, true_biases)
     spec.validate()
-    spec.optimize(quantization)
+    spec.optimize()  # stores a tied table once
     spec.save(str(folder))
     note(f"to stop where `translate` does, use max_decoding_length={config.greedy_limit}")
     if config.forced_first_id is not None:
@@ -164,6 +167,22 @@ def read(folder: Path) -> SavedModel:
     if extra := [place for place, value in variables.items() if value.ndim]:
         raise InputError(f"{path} holds {extra[0]}, which its settings do not; export it again")
     return SavedModel(config, from_explicit(config, tensors), load_tokenizer(folder))
+
+
+def _quantized(matrices: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The stacked matrices as int8, and the scale of each row.
+
+    On x86 without VNNI, the engine adds two neighbouring products of a weight and an input of up
+    to 255 in 16 bits, which saturate if the two weights sum to over 128. So a row is scaled to
+    stay below that, as far as it can without rounding more coarsely than its matrix's 8 bits.
+    """
+    scales = []
+    for matrix in matrices:
+        pairs = np.abs(matrix[:, 1:] + matrix[:, :-1]).max(axis=1, initial=0)
+        peaks = np.maximum(pairs, np.abs(matrix).max(axis=1)).clip(max=np.abs(matrix).max())
+        scales.append(127 / np.where(peaks > 0, peaks, 127))
+    scale = np.concatenate(scales).astype(np.float32)
+    return np.rint(np.concatenate(matrices) * scale[:, None]).astype(np.int8), scale
 
 
 def _table(config: ModelConfig) -> dict[str, list[str]]:
@@ -232,10 +251,11 @@ def _read_variables(file: BinaryIO) -> Tensors:
         name, shape = text(), [number("I") for _ in range(number("B"))]
         dtype = ("float32", "int8", "int16", "int32")[number("B")]
         variables[name] = np.frombuffer(file.read(number("I")), dtype).reshape(shape)
+    aliases = [(text(), text()) for _ in range(number("I"))]
+    variables |= {alias: variables[name] for alias, name in aliases}
     quantized = [name for name in variables if f"{name}_scale" in variables]
     for name in quantized:
         variables[name] = variables[name] / variables.pop(f"{name}_scale")[:, None]
     if quantized:
         warn("this export is int8, so the run gets rounded weights, not the original ones")
-    aliases = [(text(), text()) for _ in range(number("I"))]
-    return variables | {alias: variables[name] for alias, name in aliases}
+    return variables
