@@ -52,7 +52,7 @@ def has_bf16(device: object) -> bool:
 
 
 def warn_of_unused_gpu() -> None:
-    asked_for_cpu = jax.config.jax_platforms == "cpu"
+    asked_for_cpu = jax.config.values["jax_platforms"] == "cpu"
     present = any(Path(path).exists() for path in NVIDIA_DEVICES)
     if present and jax.default_backend() == "cpu" and not asked_for_cpu:
         warn(
@@ -63,7 +63,7 @@ def warn_of_unused_gpu() -> None:
 
 def keep_compiled_programs() -> None:
     """Turn on JAX's persistent compile cache, unless the user has set one."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

@@ -78,6 +78,7 @@ def command(
 
         check_destination(out)
 
+    plan: Plan | None
     if data:
         chosen = gather_settings(options, preset, config)
         plan, rows, values = _plan_corpus(question, data, [valid] if valid else [], preset, chosen)

@@ -50,7 +50,7 @@ def side_names(first: str, second: str) -> tuple[str, str] | None:
         return None
     labels = [label_of(word) for word in differing[0]]
     named = all(it and (it.language or it.role in ("source", "target")) for it in labels)
-    return differing[0] if named else None
+    return (differing[0][0], differing[0][1]) if named else None
 
 
 def _is_table(name: str, head: Sequence[str]) -> bool:

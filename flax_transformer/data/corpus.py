@@ -269,7 +269,7 @@ def _pool(corpus: Corpus) -> Positions:
     pool = _spread(len(corpus), POOL // 20)
     for _ in range(2):
         known = np.unique(corpus.hashes_at(pool))
-        linked = _positions(_among(each, known).any(axis=1) for each in corpus.column("hashes"))
+        linked = _positions(_among(each, known).max(axis=1) for each in corpus.column("hashes"))
         pool = np.union1d(pool, linked[:POOL])
     return pool
 

@@ -41,10 +41,11 @@ def pack(lengths: Lengths, source_width: int, target_width: int) -> list[list[in
     while left.any():
         row, source_room, target_room = [], source_width, target_width
         while (fits := left & (source <= source_room) & (target <= target_room)).any():
-            kind = np.where(fits, source * source_room + target * target_room, -1).argmax()
+            kind = int(np.where(fits, source * source_room + target * target_room, -1).argmax())
             row.append(waiting[kind].pop())
             left[kind] = bool(waiting[kind])
-            source_room, target_room = source_room - source[kind], target_room - target[kind]
+            source_room -= int(source[kind])
+            target_room -= int(target[kind])
         rows.append(row)
     return rows
 

@@ -172,7 +172,7 @@ def _flat(record: Any, layout: Layout, prefix: str = "", depth: int = 1) -> dict
     """`{"translation": {"en": …}}` as `{"translation.en": …}`; a list's keys count from 1."""
     if depth > MAX_DEPTH:
         raise too_deep(layout.name)
-    flat = {}
+    flat: dict = {}
     for key, value in record.items() if isinstance(record, Mapping) else enumerate(record, 1):
         if not isinstance(value, str) and (isinstance(value, Mapping) or _is_list(value)):
             flat |= _flat(value, layout, f"{prefix}{key}.", depth + 1)

@@ -19,7 +19,7 @@ class TextFile:
         self.path, self.name = path, name
         with path.open("rb") as file:
             head = file.read(HEAD_BYTES)
-        self._codec = json.detect_encoding(head)  # by byte-order mark, or by where NULs stand
+        self._codec: str = json.detect_encoding(head)  # by byte-order mark, or by where NULs stand
         marked = self._codec in ("utf-8-sig", "utf-16", "utf-32")
         if encoding and not marked and not _is_plainly_utf8(head):
             self._codec = encoding

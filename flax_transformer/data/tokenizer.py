@@ -74,10 +74,11 @@ class FastTokenizer:
         self._specials = dict(specials)
         self._added = backend.get_added_tokens_decoder()
         self._byte_level = isinstance(backend.decoder, decoders.ByteLevel)
-        self.vocab_size: int = max(backend.get_vocab().values()) + 1
-        self.pad_id: int = backend.token_to_id(specials["pad_token"])
-        self.start_id: int = backend.token_to_id(specials["bos_token"])
-        self.eos_id: int = backend.token_to_id(specials["eos_token"])
+        vocabulary = backend.get_vocab()
+        self.vocab_size: int = max(vocabulary.values()) + 1
+        self.pad_id: int = vocabulary[specials["pad_token"]]
+        self.start_id: int = vocabulary[specials["bos_token"]]
+        self.eos_id: int = vocabulary[specials["eos_token"]]
         self._silent = {id for id, token in self._added.items() if token.special}
         self._silent |= {self.pad_id, self.start_id, self.eos_id}
         self._words: dict[str, list[int]] | None = {} if self._is_ours() else None

@@ -51,7 +51,7 @@ ACTIVATIONS = {
 }
 
 # Generation settings that a run does not keep, with the value at which each does nothing.
-NOT_CARRIED = {
+NOT_CARRIED: dict[str, object] = {
     "num_beams": 1,
     "num_beam_groups": 1,
     "length_penalty": 1.0,
@@ -243,7 +243,7 @@ def _generation_settings(folder: Path) -> dict[str, Any]:
 
 def _report_generation(folder: Path, config: ModelConfig) -> None:
     settings = _generation_settings(folder)
-    ours = {
+    ours: dict[str, list] = {
         "max_length": [config.greedy_limit, config.greedy_limit + 1],
         "bad_words_ids": [[[config.pad_id]]],
         "suppress_tokens": [[config.pad_id], banned_ids(config)],

@@ -154,7 +154,9 @@ def _weights(given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         "logits": given["Wlin"],
     }
     biases = {"feed_forward.expand": given["Bff1"], "feed_forward.contract": given["Bff2"]}
-    weights = {"positions.table.embedding": np.outer(np.arange(TOKENS), np.ones(WIDTH))}
+    weights: dict[str, np.ndarray] = {
+        "positions.table.embedding": np.outer(np.arange(TOKENS), np.ones(WIDTH))
+    }
     for name, kernel in kernels.items():
         weights[f"{name}.kernel"] = kernel
         weights[f"{name}.bias"] = biases.get(name, np.zeros(kernel.shape[1]))

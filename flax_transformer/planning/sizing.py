@@ -92,7 +92,7 @@ def default_settings(
         "lr": float(f"{rate * (128 / model.embed_dim) ** 0.75:.2g}"),
     }
     if "minutes" in chosen:
-        # Decoding a pair costs about twice as much as training on it; each validation gets under 1%.
+        # Decoding a pair costs about twice its training; each validation gets under 1%.
         pairs_seen = seen / corpus_tokens * len(lengths)
         defaults["valid_pairs"] = int(np.clip(pairs_seen / 300, 64, 1000))
     return defaults | dict(chosen)

@@ -29,7 +29,8 @@ def training_figure(runs: Mapping[str, Rows]) -> go.Figure:
 
     A long run's training loss is averaged over windows of steps.
     """
-    traces, places, drawn = [], [], set()
+    traces: list = []
+    places, drawn = [], set()
     for (name, rows), colour in zip(runs.items(), cycle(COLOURS)):
         for number, (panel, what, at, values, mode) in enumerate(_curves(rows)):
             drawn.add(panel)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
+from typing import TypeAlias
 
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
@@ -23,7 +24,7 @@ class Html(str):
     """Markup. Any other string on a page is text, and is escaped."""
 
 
-Block = str | go.Figure
+Block: TypeAlias = str | go.Figure
 
 
 def tag(name: str, *children: object, **attributes: str) -> Html:

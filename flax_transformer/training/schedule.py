@@ -12,7 +12,7 @@ def warmup_cosine(
     """The share of the peak rate at `progress`, which runs from 0 to 1. From 1 on it is 0."""
     rising = progress / (warmup or 1)
     falling = 0.5 * (1 + jnp.cos(2 * jnp.pi * num_cycles * (progress - warmup) / (1 - warmup)))
-    return jnp.where(jnp.less(progress, warmup), rising, jnp.where(progress < 1, falling, 0))
+    return jnp.select([jnp.less(progress, warmup), jnp.less(progress, 1)], [rising, falling], 0)
 
 
 def learning_rate(progress: Float[ArrayLike, "..."], config: TrainConfig) -> Float[Array, "..."]:

@@ -58,8 +58,8 @@ def batch_loss(
     dropout_key: PRNGKeyArray | None = None,
 ) -> Float[Array, ""]:
     """The loss summed over the batch's real target tokens. Dropout is on if given a key."""
-    train = dropout_key is not None
-    bound = model.bind({"params": params}, rngs={"dropout": dropout_key} if train else None)
+    rngs = {} if dropout_key is None else {"dropout": dropout_key}
+    bound, train = model.bind({"params": params}, rngs=rngs), bool(rngs)
     x = bound.features(batch.src, batch.tgt, train, batch.src_segments, batch.tgt_segments)
     return summed_loss(x, *bound.output_weights(), batch.labels, batch.tgt_segments > 0, smoothing)
 

@@ -62,7 +62,7 @@ def test_bf16_follows_the_compute_capability(capability, expected):
 
 def test_an_nvidia_gpu_that_jax_does_not_use_gets_a_warning(monkeypatch, tmp_path, capsys):
     cpu_only = SimpleNamespace(
-        config=SimpleNamespace(jax_platforms=None), default_backend=lambda: "cpu"
+        config=SimpleNamespace(values={"jax_platforms": None}), default_backend=lambda: "cpu"
     )
     monkeypatch.setattr(device, "jax", cpu_only)
     monkeypatch.setattr(device, "NVIDIA_DEVICES", [tmp_path / "nvidia0"])

@@ -13,7 +13,7 @@ from flax_transformer.parity.difference import highest_precision
 
 DTYPES = {"float64": jnp.float64, "float32": jnp.float32, "bf16": jnp.bfloat16}
 # Together they compile a training step about five times as fast, into somewhat slower code.
-QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
 @contextmanager

@@ -95,7 +95,7 @@ class Graph(Dataflow[Primitive]):
 
         def read(atom: Any) -> int:
             if isinstance(atom, Literal):
-                return self._constant(np.asarray(atom.val, atom.aval.dtype))
+                return self._constant(np.asarray(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
             return values[atom]
 
         for equation in jaxpr.eqns:

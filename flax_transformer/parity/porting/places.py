@@ -51,7 +51,7 @@ class OutputPair(NamedTuple):
 def pair_outputs(original: Original, port: Port, run: Run, own_inputs: bool) -> list[OutputPair]:
     """Pair outputs by path when the two results have the same form, and else by their values."""
     expected = original.plain.outputs
-    ranked = []
+    ranked: list[tuple] = []
     for rank, (name, tensor) in enumerate(expected.items()):
         for position, other in enumerate(port.output_names):
             ndim = len(run.graph.shapes[run.graph.outputs[position]])

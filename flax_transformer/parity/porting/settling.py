@@ -153,7 +153,7 @@ class Settler:
     def _search(self, checkpoint: Checkpoint, upstream: list[Slot]) -> Agreement:
         """Take the choices that explain the checkpoint best, and say how it then agrees."""
         plain, own = self.original.plain, checkpoint.slot
-        groups = _siblings(upstream)[::-1] + [[own]] * (own in self.open)  # type: ignore[list-item]
+        groups = _siblings(upstream)[::-1] + ([[own]] if own and own in self.open else [])
         groups = [group for group in groups if len(self.pairing.options[group[0]]) > 1]
         scores: list[float] = []
         for group in groups:
