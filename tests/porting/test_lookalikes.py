@@ -101,3 +101,10 @@ def test_dropout_at_the_end_of_a_container_is_the_place():
 def test_an_output_of_zeros_raises_no_warning():
     original = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(WIDTH, 4))
     compared(original, nn.Sequential([nn.relu, nn.Dense(4)]), -np.abs(X)).assert_ok()
+
+
+def test_statistics_that_were_not_copied_are_named():
+    original, port = prepared(torch.nn.BatchNorm1d(WIDTH)), nn.BatchNorm(use_running_average=True)
+    variables = transfer_weights(original, port, X[0])
+    variables["batch_stats"]["var"] = np.full(WIDTH, 2, np.float32)
+    assert "values of running_var" in compare_modules(original, port, variables, X[0]).summary()

@@ -181,7 +181,8 @@ class Locator:
         ]
         missing = []
         for value, name in self.trace.weights.items():
-            if value in used and self.trace.tensors[value].requires_grad:
+            is_statistic = name.endswith(("running_mean", "running_var"))
+            if value in used and (self.trace.tensors[value].requires_grad or is_statistic):
                 largest = to_numpy(self.trace.tensors[value]).astype(np.float32).max()
                 if not any((array == largest).any() for array in held):
                     missing.append(name)
