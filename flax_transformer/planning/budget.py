@@ -84,16 +84,13 @@ def solve(question: Question) -> Plan | None:
         run = Run(*law.loss.cheapest(question.loss))
     else:
         return None
-    if min(run.params, run.tokens) < 1:
-        given = question.given("params", "tokens", "loss", "gpus", "peak_tflops", "days")
-        raise InputError(
-            f"that leaves less than one parameter or one token; check {', '.join(given)}"
-        )
+    _check_size(run, question)
 
     plan = Plan(law, run, cluster, optimal=sum(map(bool, (params, tokens, budget))) < 2)
     if question.inference_tokens and law.loss:
         loss = law.loss(run.params, run.tokens)
         cheapest = Run(*law.loss.cheapest(loss, question.inference_tokens))
+        _check_size(cheapest, question)
         plan = Plan(law, cheapest, cluster, False, question.inference_tokens, replaces=run)
     if asks_gpus and cluster and days:
         count = math.ceil(plan.run.flops / (cluster.flops_a_day * days))
@@ -105,3 +102,13 @@ def budget_table(law: Law, cluster: Cluster) -> list[list[Run]]:
     """The optimal run for each of `TABLE_GPUS` (rows) and `TABLE_DAYS` (columns)."""
     daily = [replace(cluster, count=count).flops_a_day for count in TABLE_GPUS]
     return [[Run(*law.optimum(flops * days)) for days in TABLE_DAYS] for flops in daily]
+
+
+def _check_size(run: Run, question: Question) -> None:
+    if min(run.params, run.tokens) < 1:
+        given = question.given(
+            "params", "tokens", "loss", "inference_tokens", "gpus", "peak_tflops", "days"
+        )
+        raise InputError(
+            f"that leaves less than one parameter or one token; check {', '.join(given)}"
+        )

@@ -29,7 +29,8 @@ FRAMEWORK_TOLERANCE = 1e-5
 # What is said before the matrix of each name.
 STORY = {
     "emb": "Attention alone cannot tell the order of tokens, so each one's vector gets its "
-    "position added. The norm then gives each row a mean of 0 and a deviation of 1.",
+    "position added. The norm then gives each row a mean of 0 and a deviation of 1. That cancels "
+    "these toy positions, which are constant along a row; a real model's sinusoids survive it.",
     "Wq1": "Each head has its own weights for queries, keys and values. Wo will join the heads.",
     "Q1": "A token's query says what it looks for, its key what it offers, and its value what it "
     "hands over when chosen.",
@@ -40,9 +41,10 @@ STORY = {
     "Z": "The heads are joined and mixed. The result is added to the input, so attention only has "
     "to supply a correction.",
     "Wff1": "Each token now passes alone through a small network: expand, cut off what is "
-    "negative, contract.",
-    "next_layer_ln": "One product stands in for further layers. Then each token scores every word "
-    "of the vocabulary, and softmax gives the probabilities for the word that follows.",
+    "negative, contract. A real layer adds the result to its input too; the trace does not.",
+    "next_layer_ln": "A product with a random matrix, Wnext (not shown), stands in for further "
+    "layers. Then each token scores every word of the vocabulary, and softmax gives the "
+    "probabilities for the word that follows.",
 }
 
 

@@ -169,6 +169,7 @@ def test_numbers_print_in_the_largest_unit():
         ("--loss 1.5", ["--loss above 1.8172"]),
         ("--loss 1e20", ["less than one parameter", "--loss"]),
         ("--params 1e25 --gpus 1 --gpu a100 --days 1", ["less than one", "--days"]),
+        ("--params 1 --tokens 1 --inference-tokens 1", ["less than one", "--inference-tokens"]),
         *[
             (f"--params {n}", ["--params"])
             for n in ("0", "-7B", "1,5B", "nan", "1e999", "''", "7X")
