@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Python compiles what it imports; compiling all of JAX and PyTorch ahead would take minutes.
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/python -m pytest
 
 .PHONY: train test test-all lint gpu-check
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from flax_transformer import device, runs
 from flax_transformer.data.batches import Position, fill_batch, read_from
-from flax_transformer.decoding.batching import _rows
+from flax_transformer.decoding.batching import batch_rows
 from flax_transformer.errors import InputError
 from flax_transformer.messages import note, warn
 from flax_transformer.model import Transformer
@@ -139,7 +139,7 @@ class _Rehearsal:
             return 0
         lengths = whole.tokens.lengths
         width = int(lengths[:, 0].max())
-        rows = _rows(len(lengths), width, None)
+        rows = batch_rows(len(lengths), width, None)
         middle = np.argsort(lengths[:, 0])[max(len(lengths) - rows, 0) // 2 :][:rows].tolist()
         part = copy.copy(whole)
         part.pairs, part.batches = [whole.pairs[i] for i in middle], whole.batches[:1]

@@ -15,7 +15,9 @@ from flax_transformer.parity.ladder.tolerances import TOLERANCES
 from flax_transformer.parity.report import Report
 from parity_tests.settings import SETTINGS, config_for, subject_for
 
-each_setting = pytest.mark.parametrize("setting", SETTINGS)
+each_setting = pytest.mark.parametrize(
+    "setting", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SETTINGS]
+)
 
 
 @cache

@@ -3,7 +3,6 @@
 A command imports JAX, PyTorch and the like inside that function, so `--help` answers at once.
 """
 
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -35,13 +34,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _name in COMMANDS:
-    if os.path.exists(f"{__path__[0]}/{_name}.py"):  # noqa: PTH110
-        app.command(_name.rstrip("_"))(import_module(f"{__name__}.{_name}").command)
-
-
-@app.callback()
-def _group() -> None:
-    pass
+    app.command(_name.rstrip("_"))(import_module(f"{__name__}.{_name}").command)
 
 
 def main(args: Sequence[str] | None = None) -> None:

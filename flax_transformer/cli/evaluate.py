@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from flax_transformer.cli.options import Beam, LengthPenalty, Run, with_settings
+from flax_transformer.cli.options import LengthPenalty, Run, with_settings
 from flax_transformer.config import DataConfig, gather_settings
 from flax_transformer.errors import InputError
 from flax_transformer.messages import note, warn
@@ -16,7 +16,7 @@ from flax_transformer.messages import note, warn
 def command(
     run: Run,
     source: Annotated[str, typer.Argument(metavar="SRC", help="The pairs to score on.")],
-    beam: Beam = 4,
+    beam: Annotated[int, typer.Option(help="Hypotheses kept at each step; 1 is greedy.")] = 4,
     length_penalty: LengthPenalty = 1.0,
     hypotheses: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the translations here.")

@@ -26,9 +26,7 @@ def command(
     for line in verdict.lines:
         print(line)
     if not verdict.ok:
-        hint = (
-            "try --quantization float32" if quantization == "int8" else "try `compare` on the run"
-        )
+        hint = "try --quantization float32" if quantization == "int8" else "try --to torch"
         note(f"error: the copy differs from the run's model, so {out} was not written; {hint}")
         raise typer.Exit(1)
     print(out)

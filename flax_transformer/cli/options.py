@@ -12,7 +12,6 @@ from flax_transformer.config import SETTINGS
 Command = Callable[..., None]
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
-Beam = Annotated[int, typer.Option(help="Hypotheses kept at each step; 1 is greedy.")]
 LengthPenalty = Annotated[
     float,
     typer.Option(help="A hypothesis's log-probability is divided by its length to this power."),

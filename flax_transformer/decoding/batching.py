@@ -52,7 +52,7 @@ def search_all(
     while waiting:
         longest = max(len(sources[waiting[-1]]), NARROWEST)
         columns = width or min(1 << (longest - 1).bit_length(), model.config.max_length)
-        rows = _rows(len(sources), columns, search.batch_size, search.beam)
+        rows = batch_rows(len(sources), columns, search.batch_size, search.beam)
         group = waiting[-rows:]
         del waiting[-rows:]
         found = _search_batch(model, params, [sources[i] for i in group], (rows, columns), search)
@@ -61,7 +61,7 @@ def search_all(
     return results
 
 
-def _rows(sentences: int, width: int, batch_size: int | None, beam: int = 1) -> int:
+def batch_rows(sentences: int, width: int, batch_size: int | None, beam: int = 1) -> int:
     slots = 1024 if jax.default_backend() == "cpu" else 8192
     slots //= math.ceil(beam / 8)  # a row's attention grows with the square of the beam
     next_power_of_4 = 4 ** math.ceil(math.log2(sentences) / 2)

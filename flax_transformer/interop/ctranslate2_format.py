@@ -100,7 +100,13 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
     spec.config.layer_norm_epsilon = 1e-5
     spec.config.add_attribute(OWN_SETTINGS, asdict(config))
     spec.config.add_attribute(TRUE_BIASES, true_biases)
-    spec.validate()
+    try:
+        spec.validate()
+    except ValueError as error:
+        reason = " ".join(str(error).split())[:200]
+        raise InputError(
+            f"CTranslate2 cannot express this model ({reason}); use --to torch"
+        ) from error
     spec.optimize()  # stores a tied table once
     spec.save(str(folder))
     note(f"to stop where `translate` does, use max_decoding_length={config.greedy_limit}")
