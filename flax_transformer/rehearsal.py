@@ -68,7 +68,6 @@ class _Rehearsal:
         value_bytes = jnp.dtype(self.model.dtype).itemsize
         device.check_fits(work.peak_bytes(value_bytes), LESS_MEMORY)
         runs.write_architecture(folder, work.model, self.prepared.tokenizer)
-        jax.eval_shape(lambda: init_state(init_params(self.model, config.seed), config))
         self.state = init_state(init_params(self.model, config.seed), config)
 
         compiling, step = self._steps()

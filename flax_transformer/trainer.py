@@ -75,8 +75,9 @@ def _starting_point(
     run: Path, model: Transformer, prepared: Prepared, init_from: str | Path | None
 ) -> tuple[TrainState, Tally]:
     config = prepared.train
-    shapes = jax.eval_shape(lambda: init_state(init_params(model, config.seed), config))
-    if restored := restore_checkpoint(runs.state_folder(run), shapes):
+    if restored := restore_checkpoint(
+        runs.state_folder(run), lambda: init_state(init_params(model, config.seed), config)
+    ):
         tally = Tally(**restored[1])
         note(f"{'already finished at' if tally.finished else 'resuming after'} step {tally.step:,}")
         return jax.tree.map(jnp.array, restored[0]), tally

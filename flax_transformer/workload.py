@@ -75,7 +75,9 @@ class Workload:
 
     def validations(self, steps: int) -> int:
         spread = np.clip(
-            steps / budget.VALIDATIONS, budget.FEWEST_STEPS_BETWEEN, budget.MOST_STEPS_BETWEEN
+            steps / budget.validations_in(self.train),
+            budget.FEWEST_STEPS_BETWEEN,
+            budget.MOST_STEPS_BETWEEN,
         )
         return math.ceil(steps / (self.train.eval_every or spread))
 

@@ -117,7 +117,9 @@ def _flops(minutes: float, flops_per_second: float) -> float:
 
 def _batch_for_tokens(tokens: float) -> int:
     """Longer runs take both larger batches and more steps."""
-    return int(np.clip(_power_of_2(math.sqrt(tokens)), 512, 65_536))
+    size = min(max(math.sqrt(tokens), 512), 65_536)
+    unit = max(_power_of_2(size) // 4, 512)
+    return unit * round(size / unit)
 
 
 def _batch_for_steps(steps: int) -> int:

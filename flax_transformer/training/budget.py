@@ -5,10 +5,16 @@ from dataclasses import dataclass
 
 from flax_transformer.config import TrainConfig
 
-VALIDATIONS = 8  # in a run, unless --eval-every says otherwise
 FEWEST_STEPS_BETWEEN = 50
 MOST_STEPS_BETWEEN = 5000
 CHECKPOINT_SECONDS = 300
+
+
+def validations_in(config: TrainConfig) -> int:
+    """Unless --eval-every says otherwise. A run of a few minutes cannot spare the time for all."""
+    if config.minutes and not config.patience:
+        return min(max(round(config.minutes / 2), 3), 8)
+    return 8
 
 
 @dataclass
@@ -66,7 +72,8 @@ class Budget:
         if self.config.eval_every:
             return tally.step % self.config.eval_every == 0
         steps = tally.step - tally.validated_step
-        new_part = int(tally.progress * VALIDATIONS) > int(tally.validated_progress * VALIDATIONS)
+        parts = validations_in(self.config)
+        new_part = int(tally.progress * parts) > int(tally.validated_progress * parts)
         return steps >= (FEWEST_STEPS_BETWEEN if new_part else MOST_STEPS_BETWEEN)
 
     def checkpoint_due(self, tally: Tally, saved_at: float) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,13 +34,16 @@ def save_checkpoint(folder: Path, state: TrainState, tally: dict[str, Any]) -> N
     _remove(_numbered(folder)[KEEP:])
 
 
-def restore_checkpoint(folder: Path, like: TrainState) -> tuple[TrainState, dict[str, Any]] | None:
-    """The newest whole checkpoint, as NumPy arrays shaped `like`; None if none was ever saved."""
+def restore_checkpoint(
+    folder: Path, make_state: Callable[[], TrainState]
+) -> tuple[TrainState, dict[str, Any]] | None:
+    """The newest whole checkpoint, as NumPy arrays in the shapes of `make_state`; None if none."""
     for path in _unfinished(folder):
         warn(f"{path} is a half-written checkpoint; continuing from the last whole one")
         _remove([path])
     damaged: list[Path] = []
     for path in _numbered(folder):
+        like = jax.eval_shape(make_state)
         try:
             restored = _read(path, like)
         except Exception as error:  # Orbax, TensorStore and json each raise their own
