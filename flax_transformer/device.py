@@ -69,15 +69,18 @@ def keep_compiled_programs() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Call this before JAX starts its threads.
+    """Have glibc reuse large blocks. Call this before JAX first uses a device.
 
     On a CPU, XLA allocates each step's scratch space afresh. glibc would map it from the system
-    and hand it back every time, and the page faults can take a quarter of the step.
+    and hand it back every time, and the page faults can take a quarter of the step. Only the
+    main thread's heap can keep blocks that large, so CPU programs are run from there; their host
+    and device are the same cores, so little is lost by not overlapping the two.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0)):
             ctypes.CDLL(None).mallopt(option, value)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def check_fits(needed: float, remedy: str) -> None:

@@ -296,7 +296,7 @@ def dropout_not_rescaled(patch):
     patch.setattr(dropout.Dropout, "forward", forward)
 
 
-@fault("beam search, sentence 1", "score, float64", "untied")
+@fault("beam search, sentence 1", "tokens, float64", "untied")
 def beam_ignores_the_length_penalty(patch):
     wrap(patch, search, "beam_search", lambda real, *args: real(*args[:-1], 1.0))
 

@@ -98,7 +98,7 @@ class Loop:
         with self._timed("step"):
             progress = np.float32(tally.progress)
             self.state, metrics = self._compiled[shape](self.state, batch, progress)
-            # Wait for the step before, not for this one, so the device always has work queued.
+            # Wait for the step before, not for this one, so that a GPU always has work queued.
             if self._running is not None:
                 self.journal.add(self._await_step())
             if first:
