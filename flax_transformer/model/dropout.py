@@ -28,7 +28,8 @@ def keep_mask(key: PRNGKeyArray, shape: tuple[int, ...], rate: float) -> Bool[Ar
     rounds of Threefry for each value, which dropout does not need.
     """
     first, second = jax.random.key_data(key)[-2:]
-    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) + first
+    start = first + second * jnp.uint32(0x9E3779B9)  # keys that differ at all start far apart
+    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) + start
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B) + second
     bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16) >= jnp.uint32(int(rate * 2**32))

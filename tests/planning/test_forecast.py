@@ -130,7 +130,7 @@ def test_time_adds_up_each_kind_of_work(forecast_with):
 
 
 def test_minutes_buy_the_steps_that_fit(forecast_with, capsys):
-    assert forecast_with(minutes=10).steps == (600 - 10 - 8 * 3) / 0.5
+    assert forecast_with(minutes=10).steps == (600 - 10 - 5 * 3) / 0.5
     assert forecast_with(minutes=0.1).steps == 1
     assert "--minutes leaves no time" in capsys.readouterr().err
 
