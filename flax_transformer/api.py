@@ -1,5 +1,6 @@
 """`train` and `load`: the package as a program uses it."""
 
+import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from flax_transformer.config import gather_settings
 from flax_transformer.job import Request, run_job
+from flax_transformer.launch import find_launch
 from flax_transformer.translator import Translator
 
 
@@ -19,6 +21,9 @@ def train(
     config: str | Path | None = None,
     resume: bool = False,
     init_from: str | Path | None = None,
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
     **settings: Any,
 ) -> Path:
     """Train a translation model, and return its run's folder.
@@ -30,7 +35,8 @@ def train(
     started = time.monotonic()
     chosen = gather_settings(settings, preset, config)
     request = Request(_sources(data), _sources(valid), chosen, init_from)
-    return run_job(request, out, resume, started)
+    launch = find_launch(coordinator, num_processes, process_id, os.environ)
+    return run_job(request, out, resume, started, launch)
 
 
 def load(run: str | Path) -> Translator:

@@ -131,6 +131,7 @@ class TrainConfig:
     batch_tokens: int = setting(2048, "Source and target slots in one optimizer step.", least=8)
     batch_pairs: int | None = setting(None, "Pad batches of this many random pairs; do not pack.")
     accumulate: int = setting(1, "Cut each batch into this many parts, to save memory.")
+    branch_init: float = setting(1.0, "Start each sublayer's last matrix at this scale.", least=0)
     optimizer: Literal["adamw", "muon"] = setting(
         "adamw", "muon steps the layers' matrices by Muon, and all else by AdamW."
     )
@@ -146,6 +147,9 @@ class TrainConfig:
     precision: Literal["auto", "float32", "bf16"] = setting(
         "auto", "Precision of compute; auto is bf16 on a GPU that has it."
     )
+    fused_attention: bool = setting(True, "Use cuDNN's attention where its limits allow.")
+    remat: bool = setting(False, "Redo each layer in the backward pass, to save memory.")
+    shard_weights: bool = setting(False, "Split weights and optimizer state over the devices.")
     eval_every: int | None = setting(None, "Validate every this many steps.")
     valid_pairs: int = setting(1000, "Most validation pairs scored while training.")
     patience: int | None = setting(None, "Stop after this many validations with no gain.")
@@ -174,6 +178,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "dropout": 0.1,
         "inner_dropout": None,
         "embed_init": "xavier",
+        "branch_init": 1.0,
         "max_length": 128,
         "vocab_size": 10_000,
         "batch_pairs": 128,

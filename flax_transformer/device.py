@@ -24,9 +24,12 @@ NVIDIA_DEVICES = ("/dev/nvidia0", "/proc/driver/nvidia/gpus", "/usr/lib/wsl/lib/
 
 def describe_device() -> str:
     device = jax.local_devices()[0]
-    if device.platform != "cpu":
-        return f"{device.device_kind} ({device.platform})"
-    return f"CPU, {cpu_cores()} cores"
+    name = f"{device.device_kind} ({device.platform})"
+    if device.platform == "cpu":
+        name = f"CPU, {cpu_cores()} cores"
+    if jax.device_count() > 1:
+        name += f", {jax.device_count()} devices"
+    return f"{name} in {jax.process_count()} processes" if jax.process_count() > 1 else name
 
 
 def cpu_cores() -> int:
@@ -35,8 +38,8 @@ def cpu_cores() -> int:
 
 def nominal_flops() -> float:
     if jax.default_backend() == "cpu":
-        return CPU_CORE_FLOPS * cpu_cores()
-    return GPU_FLOPS[jnp.dtype(compute_dtype("auto")).name]
+        return CPU_CORE_FLOPS * cpu_cores() * jax.process_count()
+    return GPU_FLOPS[jnp.dtype(compute_dtype("auto")).name] * jax.device_count()
 
 
 def compute_dtype(precision: str) -> DTypeLike:
@@ -49,6 +52,12 @@ def has_bf16(device: object) -> bool:
     """NVIDIA's GPUs have it from compute capability 8.0 on; a T4, at 7.5, only emulates it."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return major.isdecimal() and int(major) >= 8
+
+
+def has_cudnn(dtype: DTypeLike, head_dim: int) -> bool:
+    """Whether cuDNN's attention takes heads of this size and precision here."""
+    suits = jnp.dtype(dtype) == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128
+    return suits and has_bf16(jax.local_devices()[0])
 
 
 def warn_of_unused_gpu() -> None:
@@ -80,7 +89,12 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0)):
             ctypes.CDLL(None).mallopt(option, value)
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        run_on_calling_thread()
+
+
+def run_on_calling_thread() -> None:
+    """Take CPU programs out of JAX's one queue. This has no effect once a device is in use."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def check_fits(needed: float, remedy: str) -> None:

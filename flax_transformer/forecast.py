@@ -28,7 +28,17 @@ from flax_transformer.workload import Costs, Workload
 # Repeated passes make up for a corpus somewhat smaller than a law asks, but not for this much.
 FAR_SMALLER = 100
 # The defaults that depend on the corpus or the device. Naming them fixes the run anywhere.
-PINNED = ("embed_dim", "num_layers", "num_heads", "vocab_size", "dropout", "lr", *BUDGETS)
+PINNED = (
+    "embed_dim",
+    "num_layers",
+    "num_heads",
+    "ff_dim",
+    "vocab_size",
+    "dropout",
+    "lr",
+    "weight_decay",
+    *BUDGETS,
+)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,13 @@ from flax_transformer import runs
 from flax_transformer.config import flag
 from flax_transformer.data.sources import absolute_source
 from flax_transformer.errors import InputError
+from flax_transformer.launch import Launch
 from flax_transformer.messages import note
 
 DEFAULT_CORPUS = "builtin:en-zh"
 GIVEN_IN_PYTHON = "(pairs given in Python)"
-FREE_ON_RESUME = ("checkpoint_every", "tensorboard")  # they do not change the result
+# These change the result by rounding at most.
+FREE_ON_RESUME = ("checkpoint_every", "tensorboard", "shard_weights", "remat", "fused_attention")
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,9 @@ class Request:
     settings: dict[str, Any] | None = None
     fingerprint: str | None = None
 
-    def save(self, run: Path) -> None:
+    def record(self) -> dict[str, Any]:
+        """As JSON, with paths that hold from any working directory."""
+
         def named(sources: list[Any]) -> list[str]:
             return [
                 absolute_source(str(each)) if isinstance(each, str | Path) else GIVEN_IN_PYTHON
@@ -36,11 +40,24 @@ class Request:
 
         origin = self.init_from and str(Path(self.init_from).absolute())
         places = {"data": named(self.data), "valid": named(self.valid), "init_from": origin}
-        runs.write_record(run, vars(self) | places)
+        return vars(self) | places
 
 
-def run_job(request: Request, out: str | Path | None, resume: bool, started: float) -> Path:
+def run_job(
+    request: Request, out: str | Path | None, resume: bool, started: float, launch: Launch | None
+) -> Path:
     """`started` is when the command began, by `time.monotonic`."""
+    if launch is None:
+        return _lead(request, out, resume, started)
+    from flax_transformer import follower, hosts
+
+    with hosts.joined(launch):
+        if launch.process_id == 0:
+            return _lead(request, out, resume, started)
+        return follower.follow(request.data, request.valid)
+
+
+def _lead(request: Request, out: str | Path | None, resume: bool, started: float) -> Path:
     if resume and out is None:
         raise InputError("--resume needs the run's folder: add --out RUN")
     is_new_folder = out is None or not Path(out).exists()
@@ -59,7 +76,8 @@ def run_job(request: Request, out: str | Path | None, resume: bool, started: flo
             request = replace(request, data=request.data or [DEFAULT_CORPUS])
         try:
             if not resume:
-                request.save(run)  # before JAX loads: from here on, --resume works after a crash
+                # Before JAX loads: from here on, --resume works after a crash.
+                runs.write_record(run, request.record())
             from flax_transformer.trainer import train_in
 
             train_in(run, request, started)

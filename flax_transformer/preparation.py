@@ -22,6 +22,7 @@ from flax_transformer.errors import InputError
 from flax_transformer.planning import sizing
 
 TUNABLE = ("dropout", "inner_dropout")  # the model's settings that fine-tuning may change
+NARROW_FROM = 192  # the width from which narrower rows repay a second compile
 
 
 @dataclass(frozen=True)
@@ -97,13 +98,14 @@ def prepare(
     if expected_fingerprint is None:
         sized = sizing.default_settings(settings, pairs.lengths, flops_per_second, fine_tuning)
     train = TrainConfig(**settings_of(TrainConfig, sized))
+    model = ModelConfig(**settings_of(ModelConfig, sized))
     return Prepared(
         data=reading,
-        model=ModelConfig(**settings_of(ModelConfig, sized)),
+        model=model,
         train=train,
         tokenizer=tokenizer,
         pairs=pairs,
-        batches=make_batches(pairs.lengths, train),
+        batches=make_batches(pairs.lengths, train, narrow=model.embed_dim >= NARROW_FROM),
         valid=valid_pairs,
         summary=usable_pairs(corpus, pairs, tokenizer, max_length).summary,
         builtins=corpus.builtins,

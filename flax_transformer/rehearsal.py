@@ -9,7 +9,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,15 +19,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_transformer import device, runs
-from flax_transformer.data.batches import Position, fill_batch, read_from
-from flax_transformer.decoding.batching import batch_rows
+from flax_transformer.data.batches import Position
+from flax_transformer.decoding.batching import SearchConfig, pool_rows
 from flax_transformer.errors import InputError
 from flax_transformer.messages import note, warn
-from flax_transformer.model import Transformer
 from flax_transformer.preparation import Prepared, prepare
 from flax_transformer.training.checkpoints import save_checkpoint
-from flax_transformer.training.loop import LESS_MEMORY
-from flax_transformer.training.step import init_params, init_state, train_step
+from flax_transformer.training.step import init_params, init_state
+from flax_transformer.training.stepper import LESS_MEMORY, Stepper, training_model
 from flax_transformer.training.validation import Validator
 from flax_transformer.workload import Costs, Workload
 
@@ -58,7 +57,7 @@ class _Rehearsal:
 
     def __init__(self, prepared: Prepared, timed: bool) -> None:
         self.prepared, self.timed = prepared, timed
-        self.model = Transformer(prepared.model, device.compute_dtype(prepared.train.precision))
+        self.model = training_model(prepared.model, prepared.train)
         self.took: dict[str, float] = defaultdict(float)
         with self._timing("census"):
             self.work = Workload.of(prepared)
@@ -68,7 +67,9 @@ class _Rehearsal:
         value_bytes = jnp.dtype(self.model.dtype).itemsize
         device.check_fits(work.peak_bytes(value_bytes), LESS_MEMORY)
         runs.write_architecture(folder, work.model, self.prepared.tokenizer)
-        self.state = init_state(init_params(self.model, config.seed), config)
+        state = init_state(init_params(self.model, config.seed, config.branch_init), config)
+        self.stepper = Stepper(self.model, config, state)
+        del state
 
         compiling, step = self._steps()
         validation = self._validation()
@@ -95,38 +96,33 @@ class _Rehearsal:
 
     def _steps(self) -> tuple[float, float]:
         """Seconds to compile the commonest shape, and for the mean step over all shapes."""
-        prepared, work = self.prepared, self.work
+        prepared, work, stepper = self.prepared, self.work, self.stepper
         shape = next(iter(work.shapes))
-        layouts = (layout for layout, _ in read_from(prepared.batches, Position()))
-        batches = (fill_batch(prepared.pairs, x, work.model) for x in layouts if x.shape == shape)
-        # A warm-up starts at rate 0, so the weights stay untrained, as `_validation` assumes.
-        progress = np.float32(0)
-        began = time.monotonic()
-        lowered = train_step.lower(
-            self.model, prepared.schedule, self.state, next(batches), progress
-        )
-        compiled = lowered.compile()
-        compiling = time.monotonic() - began
-        if not self.timed:
-            return compiling, 0
+        with closing(stepper.feed(prepared.pairs, prepared.batches, Position())) as feed:
+            batches = (ready for ready in feed if ready.shape[1:] == shape[1:])
+            first, began = next(batches), time.monotonic()
+            stepper.compile(first.shape)
+            compiling = time.monotonic() - began
+            if not self.timed:
+                return compiling, 0
 
-        with self._timing("steps"):
-            self.state, running = compiled(self.state, next(batches), progress)
-            jax.block_until_ready(running)  # the first step also faults its pages in
-            began, count = time.monotonic(), 0
-            while time.monotonic() - began < TIMED_SECONDS:
-                # As in training, a step is queued before the one ahead of it is awaited.
-                self.state, queued = compiled(self.state, next(batches), progress)
+            # A warm-up starts at rate 0, so the weights stay untrained, as `_validation` assumes.
+            with self._timing("steps"):
+                running = jax.block_until_ready(stepper.step(first, 0))  # it faults pages in
+                began, count = time.monotonic(), 0
+                while time.monotonic() - began < TIMED_SECONDS:
+                    # As in training, a step is queued before the one ahead of it is awaited.
+                    queued = stepper.step(next(batches), 0)
+                    jax.block_until_ready(running)
+                    running, count = queued, count + 1
                 jax.block_until_ready(running)
-                running, count = queued, count + 1
-            jax.block_until_ready(running)
-            seconds = (time.monotonic() - began) / count
+                seconds = (time.monotonic() - began) / count
         mean_flops = sum(share * work.step_flops(each) for each, share in work.shapes.items())
         return compiling, seconds * mean_flops / work.step_flops(shape)
 
     def _validation(self) -> float:
         """Seconds for one validation, scaled up from one batch of loss and some of decoding."""
-        prepared, config, params = self.prepared, self.prepared.train, self.state.params
+        prepared, config, params = self.prepared, self.prepared.train, self.stepper.fetch().params
         whole = Validator(
             self.model,
             prepared.tokenizer,
@@ -138,7 +134,7 @@ class _Rehearsal:
             return 0
         lengths = whole.tokens.lengths
         width = int(lengths[:, 0].max())
-        rows = batch_rows(len(lengths), width, None)
+        rows = pool_rows(len(lengths), width, SearchConfig(beam=1))
         middle = np.argsort(lengths[:, 0])[max(len(lengths) - rows, 0) // 2 :][:rows].tolist()
         part = copy.copy(whole)
         part.pairs, part.batches = [whole.pairs[i] for i in middle], whole.batches[:1]
@@ -164,8 +160,9 @@ class _Rehearsal:
 
     def _save(self, folder: Path) -> None:
         (folder / "model").mkdir(parents=True, exist_ok=True)
-        runs.write_weights(folder, self.state.params)
-        save_checkpoint(runs.state_folder(folder), self.state, {})
+        state = self.stepper.fetch()
+        runs.write_weights(folder, state.params)
+        save_checkpoint(runs.state_folder(folder), state, {})
 
     @contextmanager
     def _timing(self, work: str) -> Iterator[None]:

@@ -4,11 +4,11 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 
-from flax_transformer import device, runs
+from flax_transformer import device, follower, runs
 from flax_transformer.config import BUDGETS
+from flax_transformer.data.batches import Position
 from flax_transformer.data.summary import printable
 from flax_transformer.errors import InputError
 from flax_transformer.job import Request
@@ -18,9 +18,10 @@ from flax_transformer.planning.counts import count_parameters, training_flops
 from flax_transformer.preparation import Prepared, on_top_of, prepare
 from flax_transformer.training.budget import Budget, Tally
 from flax_transformer.training.checkpoints import restore_checkpoint
-from flax_transformer.training.loop import LESS_MEMORY, Loop
+from flax_transformer.training.loop import Loop
 from flax_transformer.training.signals import deferred_stop
-from flax_transformer.training.step import TrainState, init_params, init_state
+from flax_transformer.training.step import TrainState, blank_state, init_params, init_state
+from flax_transformer.training.stepper import LESS_MEMORY, Stepper, training_model
 from flax_transformer.training.validation import Validator
 from flax_transformer.translator import check_weights
 
@@ -31,15 +32,19 @@ def train_in(run: Path, request: Request, started: float) -> None:
     device.keep_freed_memory()
     device.keep_compiled_programs()
     device.warn_of_unused_gpu()
-    prepared = _prepare(run, request)
+    request, prepared = _prepare(run, request)
     config = prepared.schedule
-    model = Transformer(prepared.model, device.compute_dtype(config.precision))
+    model = training_model(prepared.model, config)
     _announce(run, prepared, model)
     device.check_fits(BYTES_PER_PARAMETER * count_parameters(model.config), LESS_MEMORY)
 
     with device.explaining_memory(LESS_MEMORY), deferred_stop() as stop:
         state, tally = _starting_point(run, model, prepared, request.init_from)
+        position = None if tally.finished else Position(tally.epoch, tally.batch)
+        follower.brief(run, request.record(), prepared.tokenizer, position)
         if not tally.finished:
+            stepper = Stepper(model, config, state, stop)
+            del state
             budget = Budget(config, len(prepared.pairs), started - tally.seconds)
             validator = Validator(
                 model,
@@ -48,13 +53,12 @@ def train_in(run: Path, request: Request, started: float) -> None:
                 config.valid_pairs,
                 config.label_smoothing,
             )
-            loop = Loop(run, model, config, state, tally, budget, validator)
-            loop.train(prepared.pairs, prepared.batches, stop)
+            Loop(run, stepper, tally, budget, validator).train(prepared.pairs, prepared.batches)
         _write_report(run)
         _sum_up(run, tally, prepared)
 
 
-def _prepare(run: Path, request: Request) -> Prepared:
+def _prepare(run: Path, request: Request) -> tuple[Request, Prepared]:
     """On a run's first sitting, also settle its settings and tokenizer for good."""
     chosen, tokenizer = request.settings or request.chosen, None
     if request.settings:
@@ -67,28 +71,27 @@ def _prepare(run: Path, request: Request) -> Prepared:
     )
     if not request.settings:
         runs.write_architecture(run, prepared.model, prepared.tokenizer)
-    replace(request, settings=prepared.settings, fingerprint=prepared.fingerprint).save(run)
-    return prepared
+    request = replace(request, settings=prepared.settings, fingerprint=prepared.fingerprint)
+    runs.write_record(run, request.record())
+    return request, prepared
 
 
 def _starting_point(
     run: Path, model: Transformer, prepared: Prepared, init_from: str | Path | None
 ) -> tuple[TrainState, Tally]:
     config = prepared.train
-    if restored := restore_checkpoint(
-        runs.state_folder(run), lambda: init_state(init_params(model, config.seed), config)
-    ):
+    if restored := restore_checkpoint(runs.state_folder(run), lambda: blank_state(model, config)):
         tally = Tally(**restored[1])
         note(f"{'already finished at' if tally.finished else 'resuming after'} step {tally.step:,}")
-        return jax.tree.map(jnp.array, restored[0]), tally
+        return restored[0], tally
     if runs.has_begun(run):
         note("there is no checkpoint yet; starting again from step 0")
     runs.state_folder(run).mkdir(exist_ok=True)  # before any weights: see `runs.check_resumable`
     if init_from:
         params = runs.load_model(init_from).params
-        check_weights(model, params, init_from)
+        check_weights(model.config, params, init_from)
     else:
-        params = init_params(model, config.seed)
+        params = init_params(model, config.seed, config.branch_init)
     return init_state(params, config), Tally()
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from flax_transformer import device, runs
+from flax_transformer.config import ModelConfig
 from flax_transformer.decoding.batching import SearchConfig, search_all
 from flax_transformer.decoding.sentences import Translation, translate_lines
 from flax_transformer.errors import InputError
@@ -33,10 +34,11 @@ class Translator:
     """The best model of a run. It computes in float32 on every device."""
 
     def __init__(self, run: str | Path) -> None:
+        device.run_on_calling_thread()
         device.keep_compiled_programs()
         config, params, self._tokenizer = runs.load_model(run)
         self._model = Transformer(config)
-        check_weights(self._model, params, run)
+        check_weights(config, params, run)
         self._params = jax.device_put(params)
 
     def translate(
@@ -117,9 +119,9 @@ def _attention_weights(
     }
 
 
-def check_weights(model: Transformer, params: dict[str, Any], run: str | Path) -> None:
-    """Name the first tensor that is missing, extra or misshapen for `model`."""
-    ids = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+def check_weights(config: ModelConfig, params: dict[str, Any], run: str | Path) -> None:
+    """Name the first tensor that is missing, extra or misshapen for `config`."""
+    model, ids = Transformer(config), jax.ShapeDtypeStruct((1, 1), jnp.int32)
     wanted = jax.eval_shape(lambda ids: model.init(jax.random.key(0), ids, ids), ids)["params"]
     shapes: Sequence[dict[str, tuple]] = [
         {name: leaf.shape for name, leaf in flatten_dict(tree, sep=".").items()}

@@ -6,6 +6,7 @@ Each needs programs of its own, so those high on the ladder compile their own ru
 import itertools
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import pytest
 import torch
@@ -61,6 +62,12 @@ def test_packed_sentences_see_each_other(monkeypatch):
     assert first(steps.check_packed(subject, "float64")) == ("loss", "metric, packed float64")
 
 
+def test_a_fused_kernel_that_ignores_the_packing_mask(monkeypatch):
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda q, k, v, **_: real(q, k, v))
+    assert first(steps.check_fast_paths(uncompiled())) == ("loss", "metric, fused float32")
+
+
 def test_positions_run_on_through_a_packed_row(monkeypatch):
     def positions(segments):
         return jnp.broadcast_to(jnp.arange(segments.shape[1]), segments.shape)
@@ -72,7 +79,7 @@ def test_positions_run_on_through_a_packed_row(monkeypatch):
 def test_cache_that_never_advances(monkeypatch):
     real = layers.Past.extend
     monkeypatch.setattr(
-        layers.Past, "extend", lambda past, new: real(past, new)._replace(filled=past.filled)
+        layers.Past, "extend", lambda past, new: real(past, new)._replace(next_slot=past.next_slot)
     )
     assert first(decoding.check_decoding(uncompiled()))[0] == "greedy search, sentence 1"
 

@@ -95,6 +95,7 @@ def test_the_packed_step_agrees_with_padded_batches(setting):
     places = agreeing(setting, 5)
     assert places["weight, packed float64"] == parameters(setting)
     assert places["first moment, packed float32"] == parameters(setting)
+    assert places["first moment, fused float32"] == parameters(setting)
 
 
 @each_setting

@@ -1,5 +1,6 @@
 """`flax-transformer train`"""
 
+import os
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ import typer
 
 from flax_transformer.cli.options import with_settings
 from flax_transformer.config import PRESETS, SETTINGS, gather_settings
+from flax_transformer.launch import find_launch
 
 LAUNCH_SECONDS = 0.5  # of --minutes, gone before the command runs: Python's start and the imports
 
@@ -36,13 +38,22 @@ def command(
     init_from: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Fine-tune this run's model.")
     ] = None,
+    coordinator: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Where process 0 listens, in a run of several."),
+    ] = None,
+    num_processes: Annotated[
+        int | None, typer.Option(help="Processes in the run, on all hosts. [default: 1, or srun's]")
+    ] = None,
+    process_id: Annotated[int | None, typer.Option(help="This process's number, from 0.")] = None,
     **settings: Any,
 ) -> None:
     """Train a translation model. Sizes that are not given follow from the corpus and the budget."""
     started = time.monotonic() - LAUNCH_SECONDS
     chosen = gather_settings(settings, preset, config)
+    launch = find_launch(coordinator, num_processes, process_id, os.environ)
 
     from flax_transformer.job import Request, run_job
 
     request = Request(data or [], [valid] if valid else [], chosen, init_from)
-    print(run_job(request, out, resume, started))
+    print(run_job(request, out, resume, started, launch))

@@ -1,5 +1,6 @@
 """`flax-transformer translate`"""
 
+import gc
 import io
 import json
 import sys
@@ -38,8 +39,13 @@ def command(
     if file and (file.is_dir() or not file.exists()):
         raise InputError(f"there is no file {file}; give --input one with a sentence on each line")
 
+    # The collector would search JAX's modules for garbage again and again, and once more at exit.
+    gc.disable()
     from flax_transformer.decoding.batching import SearchConfig
     from flax_transformer.translator import Translator
+
+    gc.freeze()
+    gc.enable()
 
     count = 1 if n_best is None else n_best
     beam = max(SearchConfig.beam, count) if beam is None else beam

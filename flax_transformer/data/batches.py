@@ -66,11 +66,19 @@ def fill_batch(pairs: TokenizedPairs, layout: Layout, config: ModelConfig) -> Ba
 class PackedBatches:
     """Several pairs to a row, in one shape. A few very long pairs get a second, wider shape."""
 
-    def __init__(self, lengths: Lengths, batch_tokens: int, seed: int, row_multiple: int = 1):
+    def __init__(
+        self,
+        lengths: Lengths,
+        batch_tokens: int,
+        seed: int,
+        row_multiple: int = 1,
+        narrow: bool = False,
+    ):
+        """`narrow` takes the second shape for a smaller gain, as suits costly steps."""
         self.lengths, self.seed = lengths, seed
         self.groups = [
             (members, choose_shape(lengths[members], batch_tokens, row_multiple))
-            for members in _separate_outliers(lengths, batch_tokens)
+            for members in _separate_outliers(lengths, batch_tokens, 1.25 if narrow else 2)
         ]
         self.shapes = [shape for _, shape in self.groups]
 
@@ -117,10 +125,10 @@ class PaddedBatches:
 Batches = PackedBatches | PaddedBatches
 
 
-def make_batches(lengths: Lengths, config: TrainConfig) -> Batches:
+def make_batches(lengths: Lengths, config: TrainConfig, narrow: bool = False) -> Batches:
     if config.batch_pairs:
         return PaddedBatches(lengths, config.batch_pairs, config.seed)
-    return PackedBatches(lengths, config.batch_tokens, config.seed, config.accumulate)
+    return PackedBatches(lengths, config.batch_tokens, config.seed, config.accumulate, narrow)
 
 
 def read_from(batches: Batches, start: Position) -> Iterator[tuple[Layout, Position]]:
@@ -131,11 +139,11 @@ def read_from(batches: Batches, start: Position) -> Iterator[tuple[Layout, Posit
             yield layout, Position(epoch, index)
 
 
-def _separate_outliers(lengths: Lengths, batch_tokens: int) -> list[np.ndarray]:
-    """Indices of all pairs, or of the usual ones and of those that would double the rows' width."""
+def _separate_outliers(lengths: Lengths, batch_tokens: int, gain: float) -> list[np.ndarray]:
+    """All indices, or the usual pairs' and those of the few that widen rows `gain` times."""
     size = (lengths / lengths.mean(0).astype(np.float32)).max(1)
-    usual = max(np.quantile(size, 0.99), 3.5)
+    usual = max(np.quantile(size, 0.99), 3)
     # Each group ends its epoch on a part-filled batch, which a small corpus cannot afford.
-    if size.max() <= 2 * usual or lengths.sum() < 30 * batch_tokens:
+    if size.max() <= gain * usual or lengths.sum() < 30 * batch_tokens:
         return [np.arange(len(lengths))]
     return [np.flatnonzero(size <= usual), np.flatnonzero(size > usual)]

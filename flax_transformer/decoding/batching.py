@@ -1,18 +1,26 @@
-"""Searching many sentences: sorted by length, in a few fixed shapes so that compiles are few."""
+"""Searching many sentences: a pool for each width, in few shapes so that compiles are few."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from multiprocessing.pool import ThreadPool
+from typing import Any
 
 import jax
 import numpy as np
 
-from flax_transformer.decoding.search import beam_search, greedy_search
+from flax_transformer.decoding.pool import Hypothesis, Pool, search_in_pool
+from flax_transformer.device import cpu_cores
 from flax_transformer.errors import InputError
 from flax_transformer.model import Transformer
 
 NARROWEST = 16
+FEW = 16  # sentences; so few are not worth a compile of their own, and join a wider pool
+USUAL_ROOM = 0.75  # of `output_ratio` × the width
+MOST_THREADS = 4
+CPU_SLOTS, GPU_SLOTS = 1024, 32_768  # for the sources of a greedy pool
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class SearchConfig:
     length_penalty: float = 1.0
     batch_size: int | None = None  # by default, as many as suit the length and the device
     cut_short: bool = False  # hold greedy search to beam search's tighter limit, to save time
+    limit: int | None = None  # one limit for every sentence and both searches, as a peer has
 
     def __post_init__(self) -> None:
         for name in ("beam", "n_best", "batch_size"):
@@ -34,11 +43,6 @@ class SearchConfig:
             raise InputError(f"length_penalty must be 0 or more, not {self.length_penalty}")
 
 
-class Hypothesis(NamedTuple):
-    ids: list[int]
-    score: float
-
-
 def search_all(
     model: Transformer,
     params: dict[str, Any],
@@ -46,54 +50,60 @@ def search_all(
     search: SearchConfig,
     width: int | None = None,
 ) -> list[list[Hypothesis]]:
-    """Each source's best hypotheses, in order. A `width` puts all batches in one shape."""
-    waiting = sorted(range(len(sources)), key=lambda i: len(sources[i]))
-    results: list[list[Hypothesis]] = [[] for _ in sources]
-    while waiting:
-        longest = max(len(sources[waiting[-1]]), NARROWEST)
-        columns = width or min(1 << (longest - 1).bit_length(), model.config.max_length)
-        rows = batch_rows(len(sources), columns, search.batch_size, search.beam)
-        group = waiting[-rows:]
-        del waiting[-rows:]
-        found = _search_batch(model, params, [sources[i] for i in group], (rows, columns), search)
-        for i, hypotheses in zip(group, found, strict=False):
-            results[i] = hypotheses
-    return results
-
-
-def batch_rows(sentences: int, width: int, batch_size: int | None, beam: int = 1) -> int:
-    slots = 1024 if jax.default_backend() == "cpu" else 8192
-    slots //= math.ceil(beam / 8)  # a row's attention grows with the square of the beam
-    next_power_of_4 = 4 ** math.ceil(math.log2(sentences) / 2)
-    return min(batch_size or max(slots // width, 1), next_power_of_4)
-
-
-def _search_batch(
-    model: Transformer,
-    params: dict[str, Any],
-    sources: Sequence[Sequence[int]],
-    shape: tuple[int, int],
-    search: SearchConfig,
-) -> list[list[Hypothesis]]:
+    """Each source's best hypotheses, in order. A `width` puts all of them in one pool."""
     config = model.config
 
     def limit(source_length: int) -> int:
         fixed = search.beam == 1 and not search.cut_short
-        return config.greedy_limit if fixed else config.output_limit(source_length)
+        return search.limit or (
+            config.greedy_limit if fixed else config.output_limit(source_length)
+        )
 
-    src, limits = np.full(shape, config.pad_id, np.int32), np.zeros(shape[0], np.int32)
-    for row, ids in enumerate(sources):
-        src[row, : len(ids)], limits[row] = ids, limit(len(ids))
-    steps, penalty = limit(shape[1]), float(search.length_penalty)
-    if search.beam == 1:
-        found = greedy_search(model, params, src, limits, steps, penalty)
-    else:
-        found = beam_search(model, params, src, limits, steps, search.beam, search.n_best, penalty)
-    return [
-        [
-            Hypothesis(ids[ids != config.pad_id].tolist(), float(score))
-            for ids, score in zip(tokens, scores, strict=True)
-            if score != -np.inf
-        ]
-        for tokens, scores in zip(*jax.device_get(found), strict=True)
-    ]
+    by_width = defaultdict(list)
+    for i, ids in enumerate(sources):
+        power_of_2 = 1 << (max(len(ids), NARROWEST) - 1).bit_length()
+        by_width[width or min(power_of_2, config.max_length)].append(i)
+
+    limits, penalty = [limit(len(ids)) for ids in sources], float(search.length_penalty)
+    results: dict[int, list[Hypothesis]] = {}
+    waiting: list[int] = []
+    for columns in sorted(by_width):
+        waiting += by_width[columns]
+        rows, room = pool_rows(len(waiting), columns, search), limit(columns)
+        if columns < max(by_width):
+            if len(waiting) <= max(rows / 2, FEW):
+                continue
+            # Attention pays for all of the room. What needs more starts again in the next pool.
+            room = min(room, math.ceil(USUAL_ROOM * config.output_ratio * columns))
+        pool = Pool(rows, columns, room, search.beam, search.n_best)
+        run = partial(search_in_pool, model, params, pool=pool, length_penalty=penalty)
+        parts = _shares(waiting, rows)
+        jobs = [([sources[i] for i in part], [limits[i] for i in part]) for part in parts]
+        for part, found in zip(parts, _side_by_side(run, jobs), strict=True):
+            results |= {i: each for i, each in zip(part, found, strict=True) if each is not None}
+        waiting = [i for i in waiting if i not in results]
+    return [results[i] for i in range(len(sources))]
+
+
+def pool_rows(sentences: int, width: int, search: SearchConfig) -> int:
+    """More rows multiply faster, but idle for longer while the pool drains."""
+    on_cpu = jax.default_backend() == "cpu"
+    slots = (CPU_SLOTS if on_cpu else GPU_SLOTS) // math.ceil(math.sqrt(search.beam))
+    slots //= math.ceil(search.beam / 8)  # a row's attention grows with the square of the beam
+    needed = max(sentences / 8, min(sentences, FEW)) if on_cpu else sentences
+    next_power_of_4 = 4 ** math.ceil(math.log2(needed) / 2)
+    return min(search.batch_size or max(slots // width, 1), next_power_of_4)
+
+
+def _shares(waiting: list[int], rows: int) -> list[list[int]]:
+    """A step's products are too small to keep a CPU's cores busy, so several pools run at once."""
+    most = min(cpu_cores(), MOST_THREADS) if jax.default_backend() == "cpu" else 1
+    count = max(min(len(waiting) // (2 * rows), len(waiting) // FEW, most), 1)
+    return [waiting[i::count] for i in range(count)]
+
+
+def _side_by_side(run: Callable[..., Any], jobs: list[tuple[Any, Any]]) -> list[Any]:
+    if len(jobs) == 1:
+        return [run(*jobs[0])]
+    with ThreadPool(len(jobs)) as threads:  # unlike an executor, it lets Ctrl-C through at once
+        return threads.starmap(run, jobs)

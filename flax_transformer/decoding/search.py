@@ -1,10 +1,10 @@
-"""Greedy and beam search. Each is one compiled loop over a key-value cache, in fixed shapes.
+"""One step of greedy and of beam search, over a key-value cache and in fixed shapes.
 
-Row i writes at most `limits[i]` tokens, and `steps` is no less than any limit. A hypothesis scores
-its summed log-probability divided by length ** length_penalty; its length counts the end token.
+Each row holds one sentence and keeps its own count of steps, so `pool` can hand a row that is done
+to the next sentence while the others go on. A hypothesis scores its summed log-probability divided
+by length ** length_penalty; its length counts the end token.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,127 +12,105 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from flax_transformer.config import ModelConfig
-from flax_transformer.model.transformer import Cache, Source, Transformer
+from flax_transformer.model.transformer import Cache, Transformer
 
 
 class Hypotheses(NamedTuple):
     """Best first. Tokens are padded after their end; a place left empty scores −inf."""
 
-    tokens: Int[Array, "batch count steps"]
+    tokens: Int[Array, "batch count room"]
     scores: Float[Array, "batch count"]
 
 
-class _Greedy(NamedTuple):
-    step: Int[Array, ""]
-    last: Int[Array, "batch 1"]
-    written: Hypotheses
-    done: Bool[Array, "batch 1"]
-    cache: Cache
+class Rows(NamedTuple):
+    """How far the search of each row has come."""
 
-
-class _Beams(NamedTuple):
-    step: Int[Array, ""]
+    length: Int[Array, "batch"]
+    limit: Int[Array, "batch"]
+    done: Bool[Array, "batch"]
     last: Int[Array, "batch beam"]
     alive: Hypotheses  # scores are plain sums
     finished: Hypotheses
+    endings: Int[Array, "batch"]  # how often the end token was among the beam's likeliest
     ancestors: Bool[Array, "batch beam slots"]
-    cache: Cache
 
 
-@partial(jax.jit, static_argnames=("model", "steps"))
-def greedy_search(
-    model: Transformer,
-    params: dict[str, Any],
-    src: Source,
-    limits: Int[Array, "batch"],
-    steps: int,
-    length_penalty: float = 1.0,
-) -> Hypotheses:
-    """Take the likeliest token until it is the end token. At its limit a row is simply cut."""
-    config, batch = model.config, len(src)
+def start_rows(
+    model: Transformer, limits: Int[Array, "batch"], beam: int, n_best: int, room: int
+) -> Rows:
+    """Row i is to write at most `limits[i]` tokens."""
+    batch, dtype = len(limits), jnp.promote_types(model.dtype, jnp.float32)
 
-    def advance(state: _Greedy) -> _Greedy:
-        step = state.step
-        visible = jnp.broadcast_to(jnp.arange(steps) <= step, (batch, 1, steps))
-        log_probs, cache = _next_log_probs(model, params, state.last, step, visible, state.cache)
-        best = jnp.where(state.done, config.pad_id, log_probs.argmax(-1)).astype(jnp.int32)
-        written = Hypotheses(
-            state.written.tokens.at[:, :, step].set(best),
-            state.written.scores + jnp.where(state.done, 0, log_probs.max(-1)),
-        )
-        done = state.done | (best == config.eos_id) | (step + 1 >= limits[:, None])
-        return _Greedy(step + 1, best, written, done, cache)
+    def blank(count: int) -> Hypotheses:
+        tokens = jnp.full((batch, count, room), model.config.pad_id, jnp.int32)
+        return Hypotheses(tokens, jnp.full((batch, count), -jnp.inf, dtype))
 
-    start = _Greedy(
-        step=jnp.int32(0),
-        last=jnp.full((batch, 1), config.start_id, jnp.int32),
-        written=_blank(model, batch, 1, steps, score=0),
-        done=limits[:, None] <= 0,
-        cache=_start(model, params, src, steps),
-    )
-    tokens, sums = jax.lax.while_loop(lambda state: ~state.done.all(), advance, start).written
-    lengths = jnp.maximum((tokens != config.pad_id).sum(-1), 1).astype(sums.dtype)
-    return Hypotheses(tokens, sums / lengths**length_penalty)
-
-
-@partial(jax.jit, static_argnames=("model", "steps", "beam", "n_best"))
-def beam_search(
-    model: Transformer,
-    params: dict[str, Any],
-    src: Source,
-    limits: Int[Array, "batch"],
-    steps: int,
-    beam: int,
-    n_best: int = 1,
-    length_penalty: float = 1.0,
-) -> Hypotheses:
-    """The `n_best` hypotheses that end within their limit.
-
-    At each step, every live hypothesis followed by the end token competes with the finished ones,
-    and the `beam` likeliest other continuations stay alive. The search stops only when no live
-    hypothesis could still win, so stopping never changes the result.
-
-    The beams of a sentence share one row of the cache: step t of beam k is written to slot
-    t·beam + k, and each beam attends to its ancestors' slots. Only that mask is ever reordered.
-    """
-    config, batch = model.config, len(src)
-
-    def undecided(state: _Beams) -> Bool[Array, ""]:
-        # A sum of log-probabilities can only fall, and is divided by the limit at most.
-        sums = state.alive.scores[:, 0]
-        bound = sums / jnp.maximum(limits, 1).astype(sums.dtype) ** length_penalty
-        return jnp.any((state.step < limits) & (bound > state.finished.scores[:, -1]))
-
-    def advance(state: _Beams) -> _Beams:
-        step = state.step
-        own_slot = jnp.arange(steps * beam) == step * beam + jnp.arange(beam)[:, None]
-        visible = state.ancestors | own_slot
-        log_probs, cache = _next_log_probs(model, params, state.last, step, visible, state.cache)
-        sums = state.alive.scores[:, :, None] + log_probs
-
-        ended = sums[:, :, config.eos_id] / (step + 1).astype(sums.dtype) ** length_penalty
-        ended = jnp.where(step < limits[:, None], ended, -jnp.inf)
-        rivals = Hypotheses(state.alive.tokens.at[:, :, step].set(config.eos_id), ended)
-        finished = _best(state.finished, rivals)
-
-        vocab = sums.shape[-1]
-        going_on = jnp.where(jnp.arange(vocab) == config.eos_id, -jnp.inf, sums)
-        scores, chosen = jax.lax.top_k(going_on.reshape(batch, -1), beam)
-        parents, last = jnp.divmod(chosen, vocab)
-        alive = Hypotheses(_take(state.alive.tokens, parents).at[:, :, step].set(last), scores)
-        return _Beams(step + 1, last, alive, finished, _take(visible, parents), cache)
-
-    # All beams start alike, so only the first may continue.
-    alive = _blank(model, batch, beam, steps, score=-jnp.inf)
-    start = _Beams(
-        step=jnp.int32(0),
-        last=jnp.full((batch, beam), config.start_id, jnp.int32),
+    alive = blank(beam)
+    return Rows(
+        length=jnp.zeros(batch, jnp.int32),
+        limit=limits,
+        done=limits <= 0,
+        last=jnp.full((batch, beam), model.config.start_id, jnp.int32),
+        # All beams start alike, so only the first may continue.
         alive=alive._replace(scores=alive.scores.at[:, 0].set(0)),
-        finished=_blank(model, batch, n_best, steps, score=-jnp.inf),
-        ancestors=jnp.zeros((batch, beam, steps * beam), bool),
-        cache=_start(model, params, src, steps * beam),
+        finished=blank(n_best),
+        endings=jnp.zeros(batch, jnp.int32),
+        ancestors=jnp.zeros((batch, beam, room * beam), bool),
     )
-    return jax.lax.while_loop(undecided, advance, start).finished
+
+
+def greedy_step(
+    model: Transformer, params: dict[str, Any], rows: Rows, cache: Cache, length_penalty: float
+) -> tuple[Rows, Cache]:
+    """Take the likeliest token. A row ends with the end token, or is simply cut at its limit."""
+    log_probs, visible, cache = _next_log_probs(model, params, rows, cache)
+    last, length = log_probs.argmax(-1).astype(jnp.int32), rows.length + 1
+    tokens, sums = _write(rows.alive.tokens, rows.length, last), rows.alive.scores
+    sums += log_probs.max(-1)
+    after = rows._replace(
+        length=length,
+        done=(last[:, 0] == model.config.eos_id) | (length >= rows.limit),
+        last=last,
+        alive=Hypotheses(tokens, sums),
+        finished=Hypotheses(tokens, _score(sums, length, length_penalty)),
+        ancestors=visible,
+    )
+    return _unless_done(rows, after), cache
+
+
+def beam_step(
+    model: Transformer, params: dict[str, Any], rows: Rows, cache: Cache, length_penalty: float
+) -> tuple[Rows, Cache]:
+    """Every live hypothesis may end here, and the likeliest other continuations stay alive.
+
+    The beams of a sentence share one row of the cache, and each attends to its ancestors' slots.
+    Only that mask is ever reordered.
+    """
+    eos_id, (batch, beam), length = model.config.eos_id, rows.last.shape, rows.length + 1
+    log_probs, visible, cache = _next_log_probs(model, params, rows, cache)
+    sums = rows.alive.scores[:, :, None] + log_probs
+
+    ended = sums[:, :, eos_id]
+    tokens = _write(rows.alive.tokens, rows.length, jnp.full_like(rows.last, eos_id))
+    finished = _best(rows.finished, Hypotheses(tokens, _score(ended, length, length_penalty)))
+
+    vocab = sums.shape[-1]
+    going_on = jnp.where(jnp.arange(vocab) == eos_id, -jnp.inf, sums)
+    scores, chosen = jax.lax.top_k(going_on.reshape(batch, -1), beam)
+    parents, last = jnp.divmod(chosen, vocab)
+    alive = Hypotheses(_write(_take(rows.alive.tokens, parents), rows.length, last), scores)
+    # Not slices: with those XLA no longer recognises the top-k, and sorts the whole vocabulary.
+    best, worst = scores.max(1, keepdims=True), scores.min(1, keepdims=True)
+
+    # A sum can only fall, and is divided by the limit at most, so `hopeless` is exact. Waiting for
+    # it would double the work: stop also when a beam's worth have ended and the best live one lags.
+    endings = rows.endings + jnp.sum(ended > worst, 1, dtype=jnp.int32)
+    to_beat = finished.scores[:, -1]
+    hopeless = _score(best, rows.limit, length_penalty)[:, 0] <= to_beat
+    lagging = _score(best, length, length_penalty)[:, 0] <= to_beat
+    done = hopeless | (lagging & (endings >= beam)) | (length >= rows.limit)
+    after = Rows(length, rows.limit, done, last, alive, finished, endings, _take(visible, parents))
+    return _unless_done(rows, after), cache
 
 
 def banned_ids(config: ModelConfig) -> list[int]:
@@ -140,31 +118,33 @@ def banned_ids(config: ModelConfig) -> list[int]:
     return sorted({config.pad_id, config.start_id} - {config.eos_id, config.forced_first_id})
 
 
-def _start(model: Transformer, params: dict[str, Any], src: Source, slots: int) -> Cache:
-    return model.bind({"params": params}).start_decoding(src, slots)
-
-
 def _next_log_probs(
-    model: Transformer,
-    params: dict[str, Any],
-    last: Int[Array, "batch beam"],
-    step: Int[Array, ""],
-    visible: Bool[Array, "batch beam slots"],
-    cache: Cache,
-) -> tuple[Float[Array, "batch beam vocab"], Cache]:
-    """The model's log-probabilities, with −inf for the tokens that may not come next."""
-    logits, cache = model.bind({"params": params}).decode_step(last, step, visible, cache)
+    model: Transformer, params: dict[str, Any], rows: Rows, cache: Cache
+) -> tuple[Float[Array, "batch beam vocab"], Bool[Array, "batch beam slots"], Cache]:
+    """Log-probabilities, with −inf for what may not come next, and the slots each beam saw."""
+    _, beam, slots = rows.ancestors.shape
+    own_slots = cache.pasts[0].next_slot + jnp.arange(beam)
+    visible = rows.ancestors | (jnp.arange(slots) == own_slots[:, None])
+    bound = model.bind({"params": params})
+    logits, cache = bound.decode_step(rows.last, rows.length, visible, cache)
+
     config, ids = model.config, jnp.arange(logits.shape[-1])
     banned = jnp.isin(ids, jnp.array(banned_ids(config), jnp.int32))
     if config.forced_first_id is not None:
-        banned |= (step == 0) & (ids != config.forced_first_id)
-    return jnp.where(banned, -jnp.inf, jax.nn.log_softmax(logits)), cache
+        banned |= (rows.length == 0)[:, None, None] & (ids != config.forced_first_id)
+    return jnp.where(banned, -jnp.inf, jax.nn.log_softmax(logits)), visible, cache
 
 
-def _blank(model: Transformer, batch: int, count: int, steps: int, score: float) -> Hypotheses:
-    tokens = jnp.full((batch, count, steps), model.config.pad_id, jnp.int32)
-    scores = jnp.full((batch, count), score, jnp.promote_types(model.dtype, jnp.float32))
-    return Hypotheses(tokens, scores)
+def _score(
+    sums: Float[Array, "batch count"], lengths: Int[Array, "batch"], length_penalty: float
+) -> Float[Array, "batch count"]:
+    return sums / lengths[:, None].astype(sums.dtype) ** length_penalty
+
+
+def _write(
+    tokens: Int[Array, "batch count room"], at: Int[Array, "batch"], new: Int[Array, "batch count"]
+) -> Int[Array, "batch count room"]:
+    return jnp.where(jnp.arange(tokens.shape[2]) == at[:, None, None], new[:, :, None], tokens)
 
 
 def _best(kept: Hypotheses, rivals: Hypotheses) -> Hypotheses:
@@ -175,3 +155,7 @@ def _best(kept: Hypotheses, rivals: Hypotheses) -> Hypotheses:
 
 def _take(rows: Array, chosen: Int[Array, "batch count"]) -> Array:
     return jax.vmap(lambda row, index: row[index])(rows, chosen)
+
+
+def _unless_done(before: Rows, after: Rows) -> Rows:
+    return jax.tree.map(lambda old, new: jax.vmap(jnp.where)(before.done, old, new), before, after)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from flax_transformer.model.dropout import Dropout
+from flax_transformer.model.fast_paths import Kernel, fused_attention
 from flax_transformer.model.linear import Linear
 from flax_transformer.model.norm import at_least_float32
 
@@ -36,6 +37,7 @@ class MultiHeadAttention(nn.Module):
     embed_dim: int
     num_heads: int
     dropout_rate: float
+    kernel: Kernel | None = None
 
     def setup(self) -> None:
         self.query = Linear(self.embed_dim)
@@ -53,10 +55,13 @@ class MultiHeadAttention(nn.Module):
         train: bool,
     ) -> Float[Array, "batch queries embed"]:
         queries = self.split_heads(self.query(x))
-        scores = jnp.einsum("bhqd,bhkd->bhqk", queries, context.keys) / math.sqrt(queries.shape[-1])
-        weights = self.softmax(scores, mask[:, None])
-        self.sow("intermediates", "weights", weights)
-        heads = jnp.einsum("bhqk,bhkd->bhqd", self.dropout(weights, train), context.values)
+        if self.kernel and not (train and self.dropout_rate):
+            heads = fused_attention(queries, *context, mask, self.kernel)
+        else:
+            scores = jnp.einsum("bhqd,bhkd->bhqk", queries, context.keys)
+            weights = self.softmax(scores / math.sqrt(queries.shape[-1]), mask[:, None])
+            self.sow("intermediates", "weights", weights)
+            heads = jnp.einsum("bhqk,bhkd->bhqd", self.dropout(weights, train), context.values)
         return self.output(heads.swapaxes(1, 2).reshape(x.shape))
 
     def project(self, x: Float[Array, "batch keys embed"]) -> KeyValues:

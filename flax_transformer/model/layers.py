@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from flax_transformer.config import ModelConfig
 from flax_transformer.model.attention import KeyValues, MultiHeadAttention
 from flax_transformer.model.dropout import Dropout
+from flax_transformer.model.fast_paths import Kernel
 from flax_transformer.model.feed_forward import FeedForward
 from flax_transformer.model.norm import make_norm
 
@@ -35,9 +36,10 @@ class Residual(nn.Module):
 
 class EncoderLayer(nn.Module):
     config: ModelConfig
+    kernel: Kernel | None = None
 
     def setup(self) -> None:
-        self.self_attention = make_attention(self.config)
+        self.self_attention = make_attention(self.config, self.kernel)
         self.self_residual = Residual(self.config)
         self.feed_forward = make_feed_forward(self.config)
         self.feed_residual = Residual(self.config)
@@ -54,25 +56,27 @@ class EncoderLayer(nn.Module):
 
 
 class Past(NamedTuple):
-    """A layer's keys and values for the target so far, and the slot where the next ones go."""
+    """A layer's keys and values for the target so far. The slots form a ring."""
 
     context: KeyValues
-    filled: Int[Array, ""]
+    next_slot: Int[Array, ""]
 
     def extend(self, new: KeyValues) -> "Past":
         def write(old: Array, part: Array) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(old, part, self.filled, axis=2)
+            return jax.lax.dynamic_update_slice_in_dim(old, part, self.next_slot, axis=2)
 
-        return Past(jax.tree.map(write, self.context, new), self.filled + new.keys.shape[2])
+        next_slot = (self.next_slot + new.keys.shape[2]) % self.context.keys.shape[2]
+        return Past(jax.tree.map(write, self.context, new), next_slot)
 
 
 class DecoderLayer(nn.Module):
     config: ModelConfig
+    kernel: Kernel | None = None
 
     def setup(self) -> None:
-        self.self_attention = make_attention(self.config)
+        self.self_attention = make_attention(self.config, self.kernel)
         self.self_residual = Residual(self.config)
-        self.cross_attention = make_attention(self.config)
+        self.cross_attention = make_attention(self.config, self.kernel)
         self.cross_residual = Residual(self.config)
         self.feed_forward = make_feed_forward(self.config)
         self.feed_residual = Residual(self.config)
@@ -100,8 +104,8 @@ class DecoderLayer(nn.Module):
         return self.feed_residual(x, y, train), past
 
 
-def make_attention(config: ModelConfig) -> MultiHeadAttention:
-    return MultiHeadAttention(config.embed_dim, config.num_heads, config.inner_rate)
+def make_attention(config: ModelConfig, kernel: Kernel | None) -> MultiHeadAttention:
+    return MultiHeadAttention(config.embed_dim, config.num_heads, config.inner_rate, kernel)
 
 
 def make_feed_forward(config: ModelConfig) -> FeedForward:

@@ -8,16 +8,19 @@ from jaxtyping import Array, Bool, Float, Int
 from flax_transformer.config import ModelConfig
 from flax_transformer.model.attention import KeyValues
 from flax_transformer.model.embeddings import PositionalEncoding
+from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.layers import DecoderLayer, EncoderLayer, Past, Vectors
 from flax_transformer.model.norm import make_norm
 
 
 class Encoder(nn.Module):
     config: ModelConfig
+    fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
         self.positions = PositionalEncoding(self.config)
-        self.layers = [EncoderLayer(self.config) for _ in range(self.config.num_layers)]
+        layer = nn.remat(EncoderLayer, static_argnums=(3,)) if self.fast.remat else EncoderLayer
+        self.layers = [layer(self.config, self.fast.kernel) for _ in range(self.config.num_layers)]
         if self.config.has_final_norm:
             self.norm = make_norm(self.config)
 
@@ -36,10 +39,14 @@ class Encoder(nn.Module):
 
 class Decoder(nn.Module):
     config: ModelConfig
+    fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
         self.positions = PositionalEncoding(self.config)
-        self.layers = [DecoderLayer(self.config) for _ in range(self.config.decoder_layers)]
+        layer = nn.remat(DecoderLayer, static_argnums=(5,)) if self.fast.remat else DecoderLayer
+        self.layers = [
+            layer(self.config, self.fast.kernel) for _ in range(self.config.decoder_layers)
+        ]
         if self.config.has_final_norm:
             self.norm = make_norm(self.config)
 

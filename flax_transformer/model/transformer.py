@@ -1,7 +1,6 @@
 """The whole model: token ids in, logits out."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from flax_transformer.config import ModelConfig
 from flax_transformer.errors import InputError
 from flax_transformer.model.attention import KeyValues
 from flax_transformer.model.embeddings import make_table
+from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.layers import Past
 from flax_transformer.model.masks import causal_mask, segment_mask, segment_positions
 from flax_transformer.model.norm import at_least_float32
@@ -26,7 +26,7 @@ class Cache(NamedTuple):
 
     sources: list[KeyValues]
     source_mask: Bool[Array, "batch 1 source"]
-    pasts: Sequence[Past | None]
+    pasts: list[Past]
 
 
 class Transformer(nn.Module):
@@ -37,6 +37,7 @@ class Transformer(nn.Module):
 
     config: ModelConfig
     dtype: DTypeLike = jnp.float32
+    fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
         config = self.config
@@ -47,8 +48,8 @@ class Transformer(nn.Module):
             self.output_embedding = make_table(config.tgt_vocab_size, config)
         if config.output_bias:
             self.bias = self.param("output_bias", nn.initializers.zeros, (config.tgt_vocab_size,))
-        self.encoder = Encoder(config)
-        self.decoder = Decoder(config)
+        self.encoder = Encoder(config, self.fast)
+        self.decoder = Decoder(config, self.fast)
 
     def __call__(
         self,
@@ -100,30 +101,36 @@ class Transformer(nn.Module):
     def logits(self, x: Float[Array, "... embed"]) -> Float[Array, "... vocab"]:
         return project_to_vocabulary(x, *self.output_weights())
 
-    def start_decoding(self, src: Source, slots: int) -> Cache:
-        """Encode the source, and make room for `slots` target tokens in each row."""
-        config = self.config
-        segments = self.one_sentence(src)
-        sources = self.decoder.project(self.encode(src, segments, train=False))
-        shape = (len(src), config.num_heads, slots, config.embed_dim // config.num_heads)
-        empty = jnp.zeros(shape, self.dtype)
-        pasts = [Past(KeyValues(empty, empty), jnp.int32(0)) for _ in sources]
-        return Cache(sources, segments[:, None] > 0, pasts)
+    def read_source(self, src: Source, segments: Source) -> list[KeyValues]:
+        """Each decoder layer's keys and values for the source, which decoding computes once."""
+        return self.decoder.project(self.encode(src, segments, train=False))
+
+    @nn.nowrap
+    def empty_cache(self, batch: int, source: int, slots: int) -> Cache:
+        """Room for `source` tokens and for `slots` target tokens in each row."""
+        heads, layers = self.config.num_heads, self.config.decoder_layers
+
+        def empty(length: int) -> KeyValues:
+            zeros = jnp.zeros((batch, heads, length, self.config.embed_dim // heads), self.dtype)
+            return KeyValues(zeros, zeros)
+
+        pasts = [Past(empty(slots), jnp.int32(0))] * layers
+        return Cache([empty(source)] * layers, jnp.zeros((batch, 1, source), bool), pasts)
 
     def decode_step(
         self,
         tokens: Int[Array, "batch beams"],
-        position: Int[Array, ""],
+        position: Int[Array, "batch"],
         visible: Bool[Array, "batch beams slots"],
         cache: Cache,
     ) -> tuple[Float[Array, "batch beams vocab"], Cache]:
         """Put `tokens` in the cache's next slots; each attends to the slots `visible` to it."""
         x = self.tgt_embedding(tokens).astype(self.dtype)
-        positions = jnp.full(tokens.shape, position)
+        positions = jnp.broadcast_to(position[:, None], tokens.shape)
         x, pasts = self.decoder(
             x, positions, cache.sources, visible, cache.source_mask, False, cache.pasts
         )
-        return self.logits(x), cache._replace(pasts=pasts)
+        return self.logits(x), cache._replace(pasts=cast(list[Past], pasts))
 
     @nn.nowrap
     def one_sentence(self, ids: Int[Array, "batch length"]) -> Int[Array, "batch length"]:

@@ -16,7 +16,8 @@ from flax_transformer.planning.counts import count_parameters, training_flops
 
 # Width, and layers in each stack.
 LADDER = ((64, 2), (96, 2), (128, 2), (192, 2), (256, 3), (384, 4), (512, 6), (1024, 6))
-SEEN_PER_PARAMETER = 2  # tokens trained on, repeats included
+THIN_UP_TO = 192  # these widths learn more in the time with a feed-forward of 2 × the width
+SEEN_PER_PARAMETER = 1.5  # tokens trained on, repeats included
 PARAMETERS_PER_TOKEN = 12  # of the corpus; a larger model only memorises it
 RATES = {"adamw": 3e-3, "muon": 6.5e-3}  # at width 128
 FINE_TUNING_RATE = 0.2  # of the rate for a new model
@@ -77,18 +78,21 @@ def default_settings(
     batch = _batch_for_steps(chosen["steps"]) if "steps" in chosen else _batch_for_tokens(seen)
     optimizer = chosen.get("optimizer", "adamw" if fine_tuning else "muon")
     rate = RATES[optimizer] * (FINE_TUNING_RATE if fine_tuning else 1)
+    dropout = _dropout(seen / corpus_tokens)
     defaults = {
         "embed_dim": model.embed_dim,
         "num_layers": model.num_layers,
         "num_heads": model.num_heads,
-        "dropout": _dropout(seen / corpus_tokens),
+        "ff_dim": model.ff_dim,
+        "branch_init": 0.3,
+        "dropout": dropout,
         "inner_dropout": 0.0,
         "output_ratio": max(2.0, round(float(1.5 * sample[:, 1].sum() / sample[:, 0].sum()), 1)),
         "longest_output": 8 * math.ceil(lengths[:, 1].max() / 8 + 1),
         "batch_tokens": min(batch, max(256, _power_of_2(corpus_tokens / 32))),
         "optimizer": optimizer,
         "warmup": 0.05,
-        "weight_decay": 0.05,
+        "weight_decay": 0.2 if dropout and not fine_tuning else 0.05,
         "lr": float(f"{rate * (128 / model.embed_dim) ** 0.75:.2g}"),
     }
     if "minutes" in chosen:
@@ -107,6 +111,8 @@ def _model(width: int, layers: int, chosen: Mapping[str, Any]) -> ModelConfig:
     if "embed_dim" in chosen:
         layers = min(LADDER, key=lambda rung: abs(rung[0] - width))[1]
     sizes = {"embed_dim": width, "num_layers": layers, "num_heads": heads}
+    if "embed_dim" not in chosen and width <= THIN_UP_TO:
+        sizes["ff_dim"] = 2 * width
     return ModelConfig(**sizes | settings_of(ModelConfig, chosen))
 
 
@@ -128,7 +134,7 @@ def _batch_for_steps(steps: int) -> int:
 
 def _dropout(epochs: float) -> float:
     """Dropout slows learning, and pays only once the corpus is repeated."""
-    return 0.0 if epochs < 8 else 0.1 if epochs < 25 else 0.2 if epochs < 50 else 0.3
+    return 0.0 if epochs < 3 else 0.1 if epochs < 10 else 0.2 if epochs < 50 else 0.3
 
 
 def _power_of_2(number: float) -> int:

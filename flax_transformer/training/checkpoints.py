@@ -43,7 +43,7 @@ def restore_checkpoint(
         _remove([path])
     damaged: list[Path] = []
     for path in _numbered(folder):
-        like = jax.eval_shape(make_state)
+        like = make_state()
         try:
             restored = _read(path, like)
         except Exception as error:  # Orbax, TensorStore and json each raise their own
@@ -61,10 +61,7 @@ def restore_checkpoint(
 
 
 def _read(path: Path, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
-    template = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), like)
-    args = ocp.args.Composite(
-        arrays=ocp.args.StandardRestore(template), notes=ocp.args.JsonRestore()
-    )
+    args = ocp.args.Composite(arrays=ocp.args.StandardRestore(like), notes=ocp.args.JsonRestore())
     with _checkpointer() as checkpointer:
         restored = checkpointer.restore(path.absolute(), args=args)
     arrays, notes = restored["arrays"], restored["notes"]
@@ -84,8 +81,19 @@ def _checksum(arrays: TrainState, tally: dict[str, Any]) -> int:
 def _checkpointer() -> Iterator[ocp.Checkpointer]:
     # Orbax logs the traceback of each error that it also raises.
     logging.disable(logging.CRITICAL)
+    # Only process 0 saves and restores, so Orbax must not wait for the others.
+    alone = ocp.options.MultiprocessingOptions(active_processes={0})
+    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    arrays = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+    notes = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
+    for kind in ocp.args.StandardSave, ocp.args.StandardRestore:
+        handlers.add("arrays", kind, arrays)
+    for kind in ocp.args.JsonSave, ocp.args.JsonRestore:
+        handlers.add("notes", kind, notes)
+    options = ocp.CompositeOptions(multiprocessing_options=alone)
+    handler = ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=handlers)
     try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             yield checkpointer
     finally:
         logging.disable(logging.NOTSET)

@@ -1,7 +1,7 @@
 """One optimizer step, as a pure function that compiles to a single program."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,9 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Batch
 from flax_transformer.model import Transformer
+from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.training.loss import summed_loss
+from flax_transformer.training.mesh import Placement
 from flax_transformer.training.optimizer import Params, clip_gradients, make_optimizer
 from flax_transformer.training.schedule import learning_rate
 
@@ -20,8 +22,8 @@ from flax_transformer.training.schedule import learning_rate
 class TrainState(NamedTuple):
     params: Params
     opt_state: optax.OptState
-    step: Int[Array, ""]
-    dropout_key: UInt32[Array, "2"]  # folded with the step, so a resumed run draws the same masks
+    step: Int[Array | np.ndarray, ""]
+    dropout_key: UInt32[Array | np.ndarray, "2"]  # folded with the step, so a resume draws alike
 
 
 class StepMetrics(NamedTuple):
@@ -30,18 +32,33 @@ class StepMetrics(NamedTuple):
     grad_norm: Float[Array, ""]
 
 
-def init_params(model: Transformer, seed: int) -> Params:
+def init_params(model: Transformer, seed: int, branch_init: float = 1.0) -> Params:
+    """With a small `branch_init` each layer starts near the identity, and learns sooner."""
+
+    def scaled(path: tuple[Any, ...], weight: Array) -> Array:
+        ends_a_branch = jax.tree_util.keystr(path[-2:-1], simple=True) in ("output", "contract")
+        return weight * branch_init if ends_a_branch else weight
+
     ids = jax.ShapeDtypeStruct((1, 1), jnp.int32)
-    return model.lazy_init(jax.random.key(seed), ids, ids)["params"]
+    variables = model.clone(fast=FastPaths()).lazy_init(jax.random.key(seed), ids, ids)
+    return jax.tree.map_with_path(scaled, variables["params"])
 
 
 def init_state(params: Params, config: TrainConfig) -> TrainState:
-    """A state that owns a copy of `params`, since each step gives up its input's buffers."""
+    """On the host, since it may fit the devices only in parts. Adam's moments start at 0."""
     key = np.random.SeedSequence(config.seed).generate_state(2)
-    params = jax.tree.map(jnp.array, params)
-    return TrainState(
-        params, make_optimizer(0.0, config).init(params), jnp.int32(0), jnp.asarray(key)
-    )
+    params = jax.tree.map(np.array, params)
+    opt_state = _zeros(jax.eval_shape(make_optimizer(0.0, config).init, params))
+    return TrainState(params, opt_state, np.zeros((), np.int32), key)
+
+
+def blank_state(model: Transformer, config: TrainConfig) -> TrainState:
+    """The right shapes, for a checkpoint or another process to fill."""
+    return init_state(_zeros(jax.eval_shape(lambda: init_params(model, 0))), config)
+
+
+def _zeros(shapes: Any) -> Any:
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
 
 def step_key(state: TrainState) -> PRNGKeyArray:
@@ -89,20 +106,24 @@ def loss_and_gradients(
     return jax.lax.scan(add_part, zeros, parts)[0]
 
 
-@partial(jax.jit, static_argnames=("model", "config"), donate_argnames="state")
+@partial(jax.jit, static_argnames=("model", "config", "placement"), donate_argnames="state")
 def train_step(
     model: Transformer,
     config: TrainConfig,
     state: TrainState,
     batch: Batch,
     progress: Float[ArrayLike, ""],
+    placement: Placement | None = None,
 ) -> tuple[TrainState, StepMetrics]:
     """`progress`, from 0 to 1, is an argument so that steps, epochs or a clock can drive it."""
-    loss, gradients = loss_and_gradients(model, config, state.params, batch, step_key(state))
+    params = placement.whole(state.params) if placement else state.params
+    loss, gradients = loss_and_gradients(model, config, params, batch, step_key(state))
+    gradients = placement.like_weights(gradients) if placement else gradients
     gradients, norm = clip_gradients(gradients, config.clip_norm)
     rate = learning_rate(progress, config).astype(loss.dtype)
     optimizer = make_optimizer(rate, config)
     updates, opt_state = optimizer.update(gradients, state.opt_state, state.params)
     params = optax.apply_updates(state.params, updates)
     state = state._replace(params=params, opt_state=opt_state, step=state.step + 1)
-    return state, StepMetrics(loss, rate, norm)
+    result = state, StepMetrics(loss, rate, norm)
+    return placement.like_weights(result) if placement else result

@@ -16,6 +16,7 @@ from flax_transformer.decoding.scores import bleu
 from flax_transformer.decoding.sentences import translate_lines
 from flax_transformer.messages import warn
 from flax_transformer.model import Transformer
+from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.training.optimizer import Params
 from flax_transformer.training.step import batch_loss
 
@@ -47,7 +48,8 @@ class Validator:
         most: int,
         smoothing: float,
     ) -> None:
-        self.model, self.tokenizer, self.smoothing = model, tokenizer, smoothing
+        self.model = model.clone(fast=FastPaths())
+        self.tokenizer, self.smoothing = tokenizer, smoothing
         order = np.random.default_rng(0).permutation(len(pairs))[:most]
         chosen = [pairs[i] for i in order]
         sources = tokenizer.encode([source for source, _ in chosen])
@@ -64,6 +66,7 @@ class Validator:
         self.batches = self._packed() if fitting else []
 
     def __call__(self, params: Params) -> Scores:
+        params = jax.device_put(params)
         sums = [_summed_loss(self.model, params, batch, self.smoothing) for batch in self.batches]
         loss = np.sum(jax.device_get(sums), dtype=float) / self.tokens.lengths[:, 1].sum()
         sources, references = zip(*self.pairs, strict=True)

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import flax_transformer as ft
-from flax_transformer.decoding.search import beam_search, greedy_search
+from flax_transformer.decoding.batching import SearchConfig, search_all
+from flax_transformer.decoding.pool import Pool, search_in_pool
 
 SMALL = {"embed_dim": 12, "num_layers": 2, "num_heads": 3}
 SRC = np.array([[3, 4, 5, 4, 2], [5, 3, 2, 1, 1], [4, 2, 1, 1, 1]])
 PAD, EOS = 1, 2
+SOURCES = [row[row != PAD].tolist() for row in SRC]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -23,25 +25,23 @@ def uncached_log_probs(model, params, src, outputs):
 @pytest.mark.parametrize("settings", [{}, {"pre_norm": False, "positions": "learned"}])
 def test_cached_greedy_equals_uncached(random_params, settings):
     model = ft.create_model(30, 30, tie_embeddings=False, **SMALL | settings)
-    params, limits = random_params(model, seed=2), np.array([9, 4, 7])
-    found = jax.device_get(greedy_search(model, params, SRC, limits, 9))
-    tokens = found.tokens[:, 0]
+    params, limits = random_params(model, seed=2), [9, 4, 7]
+    found = [best for (best,) in search_in_pool(model, params, SOURCES, limits, Pool(2, 5, 9))]
+    tokens = np.array([best.ids + [PAD] * (9 - len(best.ids)) for best in found])
     log_probs = np.array(uncached_log_probs(model, params, SRC, tokens))
     log_probs[..., :EOS] = -np.inf
     assert np.count_nonzero(tokens != PAD) > 9
-    for row, limit in enumerate(limits):
-        length = np.count_nonzero(tokens[row] != PAD)
-        assert length == limit or tokens[row, length - 1] == EOS
-        assert tokens[row, :length].tolist() == log_probs[row, :length].argmax(-1).tolist()
-        expected = log_probs[row, :length].max(-1).mean()
-        assert found.scores[row, 0] == pytest.approx(expected, abs=1e-5)
+    for row, (ids, score) in enumerate(found):
+        assert len(ids) == limits[row] or ids[-1] == EOS
+        assert ids == log_probs[row, : len(ids)].argmax(-1).tolist()
+        assert score == pytest.approx(log_probs[row, : len(ids)].max(-1).mean(), abs=1e-5)
 
 
 @pytest.mark.parametrize("penalty", [0.0, 0.6, 1.0])
 def test_a_beam_as_wide_as_the_search_equals_brute_force(random_params, penalty):
     model = ft.create_model(6, 6, **SMALL)
-    params, limits = random_params(model, seed=1), np.array([4, 3, 4])
-    found = jax.device_get(beam_search(model, params, SRC, limits, 4, 27, 5, penalty))
+    params, limits = random_params(model, seed=1), [4, 3, 4]
+    found = search_in_pool(model, params, SOURCES, limits, Pool(2, 5, 4, 27, 5), penalty)
 
     endings = [[*words, EOS] for n in range(4) for words in itertools.product((3, 4, 5), repeat=n)]
     outputs = np.array([each + [PAD] * (4 - len(each)) for each in endings])
@@ -51,11 +51,23 @@ def test_a_beam_as_wide_as_the_search_equals_brute_force(random_params, penalty)
         chosen = np.take_along_axis(log_probs, outputs[..., None], -1)[..., 0]
         scores = (chosen * (outputs != PAD)).sum(1) / lengths**penalty
         best = np.argsort(-np.where(lengths <= limit, scores, -np.inf))[:5]
-        assert found.tokens[row].tolist() == outputs[best].tolist()
-        np.testing.assert_allclose(found.scores[row], scores[best], atol=1e-5)
+        assert [each.ids for each in found[row]] == [endings[i] for i in best]
+        np.testing.assert_allclose([each.score for each in found[row]], scores[best], atol=1e-5)
 
 
 def test_a_forced_first_token_comes_first(random_params):
     model = ft.create_model(9, 9, start_id=2, forced_first_id=0, **SMALL)
-    found = beam_search(model, random_params(model), SRC, np.array([5, 5, 5]), 5, 3, 3)
-    assert not np.array(found.tokens)[:, :, 0].any()
+    found = search_in_pool(model, random_params(model), SOURCES, [5] * 3, Pool(2, 5, 5, 3, 3))
+    assert [each.ids[0] for row in found for each in row] == [0] * 9
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+def test_sharing_rows_and_moving_to_a_wider_pool_changes_no_result(random_params, beam):
+    model = ft.create_model(30, 30, tie_embeddings=False, max_length=32, **SMALL)
+    params, rng = random_params(model, seed=2), np.random.default_rng(0)
+    lengths = [*rng.integers(0, 16, 40), 20, 31]
+    sources = [[*rng.integers(3, 30, length).tolist(), EOS] for length in lengths]
+    together = search_all(model, params, sources, SearchConfig(beam, batch_size=8))
+    alone = [search_all(model, params, [ids], SearchConfig(beam), 32)[0] for ids in sources]
+    assert [best.ids for (best,) in together] == [best.ids for (best,) in alone]
+    assert any(len(best.ids) > 24 for (best,) in together[:40]), "none outgrew the narrow pool"

@@ -7,9 +7,9 @@ import flax_transformer as ft
 from flax_transformer import runs
 from flax_transformer.data.builtin import builtin_pairs
 from flax_transformer.decoding import sentences
-from flax_transformer.decoding.batching import Hypothesis, SearchConfig
+from flax_transformer.decoding.batching import SearchConfig
+from flax_transformer.decoding.pool import Hypothesis, admit_and_search
 from flax_transformer.decoding.scores import bleu, bleu_tokenizer
-from flax_transformer.decoding.search import greedy_search
 from flax_transformer.decoding.sentences import split_to_fit
 
 SOURCES = [source for source, _ in builtin_pairs("en-zh", held_out=True)[:12]]
@@ -62,10 +62,10 @@ def test_splitting_loses_no_text(tiny_run, text):
 
 
 def test_many_lengths_share_a_few_compiled_shapes(translator):
-    before = greedy_search._cache_size()
+    before = admit_and_search._cache_size()
     for words in range(1, 29):
         translator.translate([" ".join(["the"] * words)], 1)
-    assert greedy_search._cache_size() - before <= 2
+    assert admit_and_search._cache_size() - before <= 2
 
 
 def test_a_bare_string_is_not_taken_for_a_list_of_letters(translator):

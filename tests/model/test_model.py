@@ -9,6 +9,7 @@ from flax.traverse_util import flatten_dict
 import flax_transformer as ft
 from flax_transformer.model.dropout import keep_mask
 from flax_transformer.model.embeddings import sinusoids
+from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.masks import segment_positions
 
 SMALL = {"embed_dim": 12, "num_layers": 1, "num_heads": 3}
@@ -25,9 +26,11 @@ def shapes_of(model):
     return {name: leaf.shape for name, leaf in flatten_dict(tree["params"], sep=".").items()}
 
 
-@pytest.fixture(scope="module", params=VARIANTS)
+@pytest.fixture(scope="module", params=[*VARIANTS, "fused attention"])
 def forward(request, random_params):
-    model = ft.create_model(20, 20, **SMALL | VARIANTS[request.param])
+    model = ft.create_model(20, 20, **SMALL | VARIANTS.get(request.param, {}))
+    if request.param == "fused attention":
+        model = model.clone(fast=FastPaths("xla"))
     apply, variables = jax.jit(model.apply), {"params": random_params(model)}
     return lambda *ids, **segments: np.asarray(apply(variables, *ids, **segments))
 

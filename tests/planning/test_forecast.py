@@ -15,7 +15,7 @@ from flax_transformer.data.batches import Batch
 from flax_transformer.model import Transformer
 from flax_transformer.preparation import prepare
 from flax_transformer.training.budget import Budget, Tally
-from flax_transformer.training.step import init_params, init_state, train_step
+from flax_transformer.training.step import blank_state, train_step
 from flax_transformer.workload import Costs, Workload
 
 
@@ -153,7 +153,7 @@ def test_validations_are_as_many_as_the_loop_makes(work, steps, eval_every):
 def test_the_memory_formula_is_near_the_compilers_account(work):
     shape = next(iter(work.shapes))._replace(rows=64)
     model = Transformer(work.model)
-    state = jax.eval_shape(lambda: init_state(init_params(model, 0), work.train))
+    state = blank_state(model, work.train)
     widths = shape.source, shape.target, shape.target, shape.source, shape.target
     batch = Batch(*(jax.ShapeDtypeStruct((shape.rows, width), np.int32) for width in widths))
     lowered = train_step.lower(model, work.train, state, batch, np.float32(0))

@@ -145,8 +145,8 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_model(stopped, mo
     before, step = contents(stopped / "model") | contents(stopped / "state"), loop.Loop._step
 
     def poisoned(self, *arguments):
-        params = jax.tree.map(lambda leaf: leaf * np.nan, self.state.params)
-        self.state = self.state._replace(params=params)
+        params = jax.tree.map(lambda leaf: leaf * np.nan, self.stepper.state.params)
+        self.stepper.state = self.stepper.state._replace(params=params)
         step(self, *arguments)
 
     monkeypatch.setattr(loop.Loop, "_step", poisoned)

@@ -69,3 +69,13 @@ def test_reading_resumes_at_any_position_and_epochs_differ():
     for done, (_, position) in enumerate(unbroken[:-1], 1):
         assert next(read_from(batches, position)) == unbroken[done]
     assert indices(batches.epoch(0)) != indices(batches.epoch(1))
+
+
+def test_narrow_rows_leave_the_longest_pairs_to_a_second_shape():
+    lengths = np.random.default_rng(0).integers(5, 15, (20_000, 2))
+    lengths[:50] = 45
+    usual, narrow = (PackedBatches(lengths, 2048, 0, narrow=each) for each in (False, True))
+    assert len(usual.shapes) == 1
+    assert narrow.shapes[0].source < 45 <= narrow.shapes[1].source
+    seen = [i for layout in narrow.epoch(0) for row in layout.rows for i in row]
+    assert sorted(seen) == list(range(20_000))

@@ -5,16 +5,25 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.traverse_util import flatten_dict
 
 import flax_transformer as ft
 from flax_transformer.config import PRESETS, TrainConfig, settings_of
-from flax_transformer.data.batches import Layout, PaddedBatches, fill_batch
+from flax_transformer.data.batches import Layout, PaddedBatches, Position, fill_batch
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokens import TokenizedPairs
+from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.training.loss import summed_loss
 from flax_transformer.training.muon import orthogonalize
 from flax_transformer.training.schedule import learning_rate
-from flax_transformer.training.step import init_state, loss_and_gradients, train_step
+from flax_transformer.training.step import (
+    batch_loss,
+    init_params,
+    init_state,
+    loss_and_gradients,
+    train_step,
+)
+from flax_transformer.training.stepper import Stepper
 
 MODEL = ft.create_model(20, 20, embed_dim=8, num_layers=1, num_heads=2, dropout=0.0)
 PAIRS = TokenizedPairs.from_ids(
@@ -65,9 +74,50 @@ def test_accumulation_weighs_unequal_parts_by_their_tokens(random_params):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), whole, parts)
 
 
+def test_remat_keeps_the_dropout_masks_and_the_gradients(random_params):
+    model = ft.create_model(20, 20, embed_dim=8, num_layers=2, num_heads=2, dropout=0.3)
+    params, compute = random_params(model), jax.jit(loss_and_gradients, static_argnums=(0, 1))
+    plain, redone = (
+        compute(each, TrainConfig(), params, BATCH, jax.random.key(0))
+        for each in (model, model.clone(fast=FastPaths(remat=True)))
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), plain, redone)
+
+
+def test_remat_keeps_far_less_for_the_backward_pass(random_params):
+    params, batch = random_params(MODEL), jax.tree.map(lambda x: np.tile(x, (20, 1)), BATCH)
+
+    def kept(model):
+        def backward(params):
+            return jax.vjp(lambda params: batch_loss(model, params, batch, 0.1), params)[1]
+
+        return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(backward, params)))
+
+    assert kept(MODEL.clone(fast=FastPaths(remat=True))) < kept(MODEL) / 3
+
+
+def test_training_falls_back_when_cudnn_does_not_compile(random_params, capsys):
+    config = TrainConfig()
+    model = MODEL.clone(dtype=jnp.bfloat16, fast=FastPaths("cudnn"))  # heads of 4 never suit it
+    stepper = Stepper(model, config, init_state(random_params(MODEL), config))
+    ready = next(stepper.feed(PAIRS, PaddedBatches(PAIRS.lengths, 4, 0), Position()))
+    stepper.compile(ready.shape)
+    assert np.isfinite(stepper.step(ready, 0.5).loss)
+    assert "using our own" in capsys.readouterr().err
+
+
+def test_branch_init_scales_the_last_matrix_of_each_sublayer_alone():
+    usual, small = (flatten_dict(init_params(MODEL, 0, scale), sep=".") for scale in (1, 0.25))
+    changed = [name for name in usual if not np.array_equal(usual[name], small[name])]
+    assert len(changed) == 5
+    for name in changed:
+        assert name.endswith(("attention.output.kernel", "contract.kernel"))
+        np.testing.assert_array_equal(small[name], usual[name] / 4)
+
+
 def test_the_step_reuses_its_buffers_and_compiles_once(random_params):
     config = TrainConfig(lr=0.03)
-    first = state = init_state(random_params(MODEL), config)
+    first = state = jax.tree.map(jnp.array, init_state(random_params(MODEL), config))
     before, losses = train_step._cache_size(), []
     for step in range(60):
         state, metrics = train_step(MODEL, config, state, BATCH, np.float32(step / 60))

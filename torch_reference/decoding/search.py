@@ -56,7 +56,8 @@ def beam_search(
     """For each row, the `n_best` hypotheses that end within its limit, best first.
 
     At each step, every live hypothesis followed by the end token competes with the finished ones,
-    and the `beam` likeliest other continuations stay alive.
+    and the `beam` likeliest other continuations stay alive. The search stops when no live one can
+    win, or when `beam` endings have been among the likeliest and the best live one lags.
     """
     if limits is None:
         limits = [model.config.output_limit(n) for n in model.real_tokens(src).sum(1).tolist()]
@@ -73,11 +74,13 @@ def _search_one(
     memory, real_src = model.encode(src), model.real_tokens(src)
     alive, alive_sums = src.new_empty(1, 0), memory.new_zeros(1)
     finished: list[Hypothesis] = []
+    endings = 0
     for length in range(1, limit + 1):
         copies = memory.expand(len(alive), -1, -1), real_src.expand(len(alive), -1)
         sums = alive_sums[:, None] + next_log_probs(model, *copies, alive)
 
-        for ids, total in zip(alive.tolist(), sums[:, eos_id].tolist(), strict=True):
+        ended = sums[:, eos_id].tolist()
+        for ids, total in zip(alive.tolist(), ended, strict=True):
             if total > -math.inf:
                 finished.append(Hypothesis([*ids, eos_id], total / length**length_penalty))
         finished = sorted(finished, key=lambda each: -each.score)[:n_best]
@@ -87,9 +90,12 @@ def _search_one(
         parents, last = chosen // sums.shape[1], chosen % sums.shape[1]
         alive = torch.cat([alive[parents], last[:, None]], 1)
 
-        # A sum of log-probabilities can only fall, and is divided by the limit at most.
-        bound = alive_sums[0].item() / limit**length_penalty
-        if len(finished) == n_best and bound <= finished[-1].score:
+        # A sum can only fall, and is divided by the limit at most, so `hopeless` is exact.
+        endings += sum(total > alive_sums[-1].item() for total in ended)
+        to_beat = finished[-1].score if len(finished) == n_best else -math.inf
+        hopeless = alive_sums[0].item() / limit**length_penalty <= to_beat
+        lagging = alive_sums[0].item() / length**length_penalty <= to_beat
+        if hopeless or (lagging and endings >= beam):
             break
     return finished
 

@@ -64,6 +64,7 @@ def rungs(subject: Subject) -> Iterator[Rung]:
     yield Rung(4, "a step with dropout", steps.check_dropout(stepped), note)
     for precision in both:
         yield Rung(5, f"the packed step in {precision}", steps.check_packed(stepped, precision))
+    yield Rung(5, "fused attention and remat", steps.check_fast_paths(stepped))
 
     # Random weights seldom end a sentence, so those that have just learned to are used instead.
     learned = not subject.trained and subject.size <= SMALL

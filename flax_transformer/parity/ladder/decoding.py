@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-import jax
-import numpy as np
 import torch
 
-from flax_transformer.decoding import search
-from flax_transformer.decoding.batching import Hypothesis, SearchConfig, search_all
-from flax_transformer.interop.twin import Params
+from flax_transformer.decoding.batching import SearchConfig, search_all
+from flax_transformer.decoding.pool import Pool, admit_and_search, search_in_pool
 from flax_transformer.model import Transformer
 from flax_transformer.parity.ladder.precision import computing_in, quick_jit, torch_device
 from flax_transformer.parity.ladder.subject import SAMPLE, Subject
 from flax_transformer.parity.ladder.tolerances import EXACT, TOLERANCES, measure
+from flax_transformer.parity.ladder.trainers import worst_of_each
 from flax_transformer.parity.report import Check
 from torch_reference.decoding import search as twin_search
 from torch_reference.model import Transformer as Twin
@@ -27,25 +25,27 @@ LONGEST = 48  # tokens; with no cache, the twin's cost grows with their square
 
 def check_decoding(subject: Subject) -> list[Check]:
     """In float64 both searches give the same tokens, with the same scores."""
-    config, (batch, twin_batch) = subject.config, subject.batches(subject.sample())
-    limits = [config.output_limit(len(source)) for source, _ in subject.pairs[:SAMPLE]]
+    _, twin_batch = subject.batches(subject.sample())
+    sources = [source for source, _ in subject.pairs[:SAMPLE]]
+    limits = [subject.config.output_limit(len(source)) for source in sources]
+
+    def in_flax(beam: int, n_best: int, penalty: float) -> list[Any]:
+        # Each sentence goes in twice, so that rows are handed over while others search on.
+        pool = Pool(SAMPLE, max(map(len, sources)), max(limits), beam, n_best)
+        model, params = subject.flax("float64")
+        return search_in_pool(model, params, 2 * sources, 2 * limits, pool, penalty, _quick_search)
+
     with computing_in("float64"):
-        greedy, beam = jax.device_get(
-            _both_searches(*subject.flax("float64"), batch.src, np.array(limits), max(limits))
-        )
+        greedy, beam = in_flax(1, 1, 1.0), in_flax(BEAM, N_BEST, LENGTH_PENALTY)
         twin, src = subject.twin("float64"), twin_batch.src
         twin_greedy = [[each] for each in twin_search.greedy_search(twin, src, limits)]
         twin_beam = twin_search.beam_search(twin, src, None, BEAM, N_BEST, LENGTH_PENALTY)
     checks = []
     for name, found, in_torch in ("greedy", greedy, twin_greedy), ("beam", beam, twin_beam):
-        for row, theirs in enumerate(in_torch):
-            ours = [
-                Hypothesis(ids[ids != config.pad_id].tolist(), score)
-                for ids, score in zip(found.tokens[row], found.scores[row], strict=True)
-                if score != -math.inf
-            ]
-            checks += _same_hypotheses(f"{name} search, sentence {row + 1}", ours, theirs)
-    return checks
+        for index, ours in enumerate(found):
+            row = index % len(sources)
+            checks += _same_hypotheses(f"{name} search, sentence {row + 1}", ours, in_torch[row])
+    return worst_of_each(checks)
 
 
 def check_translating(subject: Subject) -> list[Check]:
@@ -66,14 +66,9 @@ def check_translating(subject: Subject) -> list[Check]:
         ]
 
 
-@quick_jit("model", "steps")
-def _both_searches(
-    model: Transformer, params: Params, src: np.ndarray, limits: np.ndarray, steps: int
-) -> tuple[search.Hypotheses, search.Hypotheses]:
-    return (
-        search.greedy_search(model, params, src, limits, steps),
-        search.beam_search(model, params, src, limits, steps, BEAM, N_BEST, LENGTH_PENALTY),
-    )
+@quick_jit("model", "pool")
+def _quick_search(model: Transformer, pool: Pool, *arrays: Any) -> Any:
+    return admit_and_search(model, pool, *arrays)
 
 
 def same_but_for_a_tie(

@@ -9,6 +9,7 @@ import torch
 from flax_transformer.data.batches import Layout
 from flax_transformer.data.packing import Shape, pack
 from flax_transformer.interop.twin import from_torch
+from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.parity.ladder.lockstep import RECIPE, STEPS, without_dropout
 from flax_transformer.parity.ladder.precision import computing_in
 from flax_transformer.parity.ladder.subject import PAIRS, Subject
@@ -49,6 +50,11 @@ def check_dropout(subject: Subject) -> list[Check]:
         return checks + trainers.check_metrics() + trainers.check_tensors()
 
 
+def check_fast_paths(subject: Subject) -> list[Check]:
+    """Fused attention and rematerialisation. That kernel's softmax is float32 at best."""
+    return check_packed(replace(subject, fast=FastPaths("xla", remat=True)), "float32")
+
+
 def check_packed(subject: Subject, precision: str) -> list[Check]:
     """The step that training compiles, on packed rows; the twin pads the same pairs."""
     lengths = np.array([(len(source), len(labels)) for source, labels in subject.pairs[:PAIRS]])
@@ -62,9 +68,11 @@ def check_packed(subject: Subject, precision: str) -> list[Check]:
     checks: list[Check] = []
     with computing_in(precision):
         # In float32 this is the very program that training runs, optimised as it is there.
-        train_step = quick_step if precision == "float64" else flax_step.train_step
+        usual = precision == "float32" and not subject.fast.kernel
+        train_step = flax_step.train_step if usual else quick_step
+        label = f"{'fused' if subject.fast.kernel else 'packed'} {precision}"
         recipe = replace(RECIPE, optimizer="muon")  # train's default; rungs 3 and 4 take AdamW
-        trainers = Trainers(subject, recipe, precision, f"packed {precision}", train_step)
+        trainers = Trainers(subject, recipe, precision, label, train_step)
         for step in range(2 if precision == "float64" else 1):
             trainers.step(layout, LATE + step / STEPS)
             checks += trainers.check_metrics() + trainers.check_tensors()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from flax_transformer.data.tokens import TokenizedPairs
 from flax_transformer.errors import InputError
 from flax_transformer.interop.twin import Params, Row, build_twin, check_shapes, weight_table
 from flax_transformer.model import Transformer
+from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.parity.ladder.precision import DTYPES, torch_device
 from torch_reference.model import Transformer as Twin
 from torch_reference.training import batches as twin_batches
@@ -45,13 +46,14 @@ class Subject:
     pairs: Sequence[Pair]
     seed: int = 0
     trained: bool = False
+    fast: FastPaths = field(default_factory=FastPaths)
 
     @property
     def size(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.params))
 
     def flax(self, precision: str) -> tuple[Transformer, Params]:
-        return Transformer(self.config, DTYPES[precision]), self.weights(precision)
+        return Transformer(self.config, DTYPES[precision], self.fast), self.weights(precision)
 
     def twin(self, precision: str) -> Twin:
         return build_twin(self.config, self.weights(precision), torch_device())

@@ -1,5 +1,6 @@
 """Rungs 0 to 2: the weights carry over, and every value and every gradient agrees."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from flax_transformer.config import ModelConfig, TrainConfig
 from flax_transformer.data.batches import Batch
+from flax_transformer.device import has_cudnn
 from flax_transformer.interop.twin import (
     Params,
     Row,
@@ -21,7 +23,8 @@ from flax_transformer.interop.twin import (
     weight_table,
 )
 from flax_transformer.model import Transformer
-from flax_transformer.parity.ladder.precision import computing_in, quick_jit
+from flax_transformer.model.fast_paths import FastPaths
+from flax_transformer.parity.ladder.precision import DTYPES, computing_in, quick_jit
 from flax_transformer.parity.ladder.subject import Subject
 from flax_transformer.parity.ladder.tolerances import EXACT, TOLERANCES, measure
 from flax_transformer.parity.record import Call, Replace, record_flax, record_torch
@@ -73,7 +76,10 @@ def check_values(subject: Subject, precision: str) -> list[Check]:
 
 
 def check_bf16(subject: Subject) -> list[Check]:
-    """Flax in bf16 against the twin in float32."""
+    """Flax in bf16 against the twin in float32, with cuDNN's attention if training has it."""
+    config = subject.config
+    if has_cudnn(DTYPES["bf16"], config.embed_dim // config.num_heads):
+        subject = dataclasses.replace(subject, fast=FastPaths("cudnn"))
     batch, twin_batch = subject.batches(subject.sample())
     with computing_in("bf16"), torch.no_grad():
         in_flax = np.asarray(_logits(*subject.flax("bf16"), batch))

@@ -1,0 +1,55 @@
+"""This process's place among several, from its options or from Slurm's variables."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from flax_transformer.errors import InputError
+
+ADDRESS = re.compile(r"(\[[\da-fA-F:]+\]|[\w.-]+):(\d{1,5})")
+# What `srun` sets for each task, and JAX reads to find the first node and this task's GPU.
+SRUN = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
+
+
+class Launch(NamedTuple):
+    coordinator: str | None  # None leaves it to Slurm
+    num_processes: int
+    process_id: int
+    by_slurm: bool
+
+    @property
+    def is_loopback(self) -> bool:
+        return (self.coordinator or "").startswith(("localhost:", "127.", "[::1]:"))
+
+
+def find_launch(
+    coordinator: str | None,
+    num_processes: int | None,
+    process_id: int | None,
+    environment: Mapping[str, str],
+) -> Launch | None:
+    """None if this process trains alone. Options win over the environment."""
+    by_slurm = all(name in environment for name in SRUN)
+    if not by_slurm and (coordinator, num_processes, process_id) == (None, None, None):
+        return None
+
+    def number(given: int | None, variable: str) -> int | None:
+        text = environment.get(variable, "")
+        return int(text) if given is None and text.isdecimal() else given
+
+    count = number(num_processes, "SLURM_NTASKS")
+    index = number(process_id, "SLURM_PROCID")
+    if count is not None and count < 1:
+        raise InputError(f"--num-processes must be at least 1, not {count}")
+    if count == 1 and not process_id:
+        return None
+    if count is None or index is None or not (coordinator or by_slurm):
+        given = {"--coordinator": coordinator, "--num-processes": count, "--process-id": index}
+        missing = " and ".join(name for name, value in given.items() if value is None)
+        raise InputError(f"training in several processes also needs {missing or '--coordinator'}")
+    if not 0 <= index < count:
+        raise InputError(f"--process-id must be from 0 to {count - 1}, not {index}")
+    address = ADDRESS.fullmatch(coordinator or "")
+    if coordinator and not (address and 0 < int(address[2]) < 2**16):
+        raise InputError(f"--coordinator must be process 0's HOST:PORT, not {coordinator!r}")
+    return Launch(coordinator, count, index, by_slurm)

@@ -1,0 +1,154 @@
+"""The training state on its devices, and the compiled steps that move it on.
+
+With several processes, all must run the same programs in the same order. So process 0 announces
+each call of `compile`, `step`, `skip` and `fetch`, and the others repeat it in `obey`.
+"""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from flax_transformer import device, hosts
+from flax_transformer.config import ModelConfig, TrainConfig
+from flax_transformer.data.batches import Batch, Batches, Position, fill_batch, read_from
+from flax_transformer.data.packing import Shape
+from flax_transformer.data.tokens import TokenizedPairs
+from flax_transformer.messages import warn
+from flax_transformer.model import Transformer
+from flax_transformer.model.fast_paths import FastPaths
+from flax_transformer.training.mesh import Placement, to_host
+from flax_transformer.training.step import StepMetrics, TrainState, train_step
+
+PREFETCH = 2  # batches
+LESS_MEMORY = (
+    "add --remat, or start a run with a lower --batch-tokens or a higher --accumulate, or else a "
+    "lower --embed-dim, --num-layers or --max-length"
+)
+
+
+class Ready(NamedTuple):
+    """A batch on the devices."""
+
+    batch: Batch
+    shape: Shape
+    pairs: int
+    tokens: int
+    after: Position
+
+
+def training_model(sizes: ModelConfig, config: TrainConfig) -> Transformer:
+    """The model with the precision and the fast paths that suit this device."""
+    dtype = device.compute_dtype(config.precision)
+    fused = config.fused_attention and device.has_cudnn(dtype, sizes.embed_dim // sizes.num_heads)
+    return Transformer(sizes, dtype, FastPaths("cudnn" if fused else None, config.remat))
+
+
+class Stepper:
+    def __init__(
+        self,
+        model: Transformer,
+        config: TrainConfig,
+        state: TrainState,
+        stop: list[int] | None = None,
+    ) -> None:
+        """A signal's number in any process's `stop` reaches the `stop` of all."""
+        self.model, self.config = model, config
+        self.stop = [] if stop is None else stop
+        self.placement = Placement.on_all_devices(config.shard_weights)
+        self.compiled: dict[Shape, jax.stages.Compiled] = {}
+        hosts.exchange()
+        self.state = self.placement.put_state(state)
+
+    def feed(
+        self, pairs: TokenizedPairs, batches: Batches, start: Position
+    ) -> Generator[Ready, None, None]:
+        """Batches without end. A thread packs the next ones and sends them to the devices."""
+        layouts = read_from(batches, start)
+
+        def prepare() -> Ready:
+            layout, after = next(layouts)
+            shape = self.padded(layout.shape)
+            batch = fill_batch(pairs, layout._replace(shape=shape), self.model.config)
+            counts = batch.count_pairs(), batch.count_tokens()
+            return Ready(self.placement.put_batch(batch), shape, *counts, after)
+
+        with ThreadPoolExecutor(1) as thread:
+            ahead = deque(thread.submit(prepare) for _ in range(PREFETCH))
+            while True:
+                ahead.append(thread.submit(prepare))
+                yield ahead.popleft().result()
+
+    def padded(self, shape: Shape) -> Shape:
+        """Only empty rows are added, so the number of devices changes no batch and no mask."""
+        multiple = self.placement.mesh.size * self.config.accumulate
+        return shape._replace(rows=-(-shape.rows // multiple) * multiple)
+
+    def compile(self, shape: Shape) -> None:
+        self._announce("compile", *shape)
+        self._compile(shape)
+
+    def step(self, ready: Ready, progress: float) -> StepMetrics:
+        """On a GPU, this returns once the step is queued."""
+        self._announce("step", progress)
+        return self._step(ready, progress)
+
+    def skip(self) -> None:
+        """Pass over a batch."""
+        self._announce("skip")
+
+    def fetch(self) -> TrainState:
+        """The state as NumPy arrays."""
+        self._announce("fetch")
+        return to_host(self.state)
+
+    def finish(self) -> None:
+        self._announce("finish")
+
+    def obey(self, feed: Iterator[Ready]) -> None:
+        while True:
+            match self._announce():
+                case ["compile", *shape]:
+                    self._compile(Shape(*shape))
+                case ["step", progress]:
+                    self._step(next(feed), progress)
+                case ["skip"]:
+                    next(feed)
+                case ["fetch"]:
+                    to_host(self.state)
+                case _:
+                    return
+
+    def _announce(self, *order: Any) -> list[Any]:
+        """Process 0's order."""
+        orders, stops = zip(*hosts.exchange([order, self.stop]), strict=True)
+        if not self.stop:
+            self.stop += next(filter(None, stops), [])
+        return orders[0]
+
+    def _step(self, ready: Ready, progress: float) -> StepMetrics:
+        program = self.compiled[ready.shape]
+        self.state, metrics = program(self.state, ready.batch, np.float32(progress))
+        return metrics
+
+    def _compile(self, shape: Shape) -> None:
+        rows, source, target = shape
+        layout, widths = self.placement.by_rows, (source, target, target, source, target)
+        batch = Batch(*(jax.ShapeDtypeStruct((rows, n), np.int32, sharding=layout) for n in widths))
+        arguments = self.config, self.state, batch, np.float32(0), self.placement
+        try:
+            program = train_step.lower(self.model, *arguments).compile()
+        except (RuntimeError, ValueError) as error:
+            if not self.model.fast.kernel:
+                raise
+            warn(f"cuDNN's attention does not compile ({str(error)[:100]!r}); using our own")
+            self.model = self.model.clone(fast=replace(self.model.fast, kernel=None))
+            program = train_step.lower(self.model, *arguments).compile()
+        if memory := program.memory_analysis():
+            needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+            device.check_fits(needed * jax.local_device_count(), LESS_MEMORY)
+        self.compiled[shape] = program

@@ -1,0 +1,185 @@
+"""Virtual CPU devices and loopback processes give the losses of one device."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import flax_transformer as ft
+from flax_transformer.config import flag
+from flax_transformer.launch import Launch, find_launch
+from flax_transformer.runs import read_metrics
+
+ROOT = Path(__file__).parents[2]
+SRUN = {
+    "SLURM_JOB_ID": "77",
+    "SLURM_STEP_NODELIST": "localhost",
+    "SLURM_NTASKS": "2",
+    "SLURM_PROCID": "1",
+    "SLURM_LOCALID": "1",
+}
+# Runs `train`, and prints the share of the state that one device holds after a step.
+REPORTING_SHARE = """
+import sys, jax
+from flax_transformer.cli import main
+from flax_transformer.training.stepper import Stepper
+def finish(self):
+    leaves = jax.tree.leaves(self.state)
+    print(sum(x.addressable_shards[0].data.size for x in leaves) / sum(x.size for x in leaves))
+Stepper.finish = finish
+main(["train", *sys.argv[1:]])
+"""
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def launch(*options, devices=1, script=("train.py",), **environment):
+        environment |= {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+        command = [sys.executable, *script, *map(str, options)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, **pipes))
+        return started[-1]
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def start_two(start):
+    def launch(*options, second=(), **more):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        shared = ["--coordinator", address, "--num-processes", 2, *options]
+        return [start(*shared, "--process-id", i, *second * i, **more) for i in (0, 1)]
+
+    return launch
+
+
+@pytest.fixture
+def assert_same_losses(unbroken):
+    def check(run):
+        ours, alone = read_metrics(run), read_metrics(unbroken)
+        assert [row["tokens"] for row in ours] == [row["tokens"] for row in alone]
+        for name in ("loss", "grad_norm", "valid_loss"):
+            found, expected = ([row.get(name, 0) for row in rows] for rows in (ours, alone))
+            np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+    return check
+
+
+def options_of(recipe):
+    return [part for name, value in recipe.items() for part in (flag(name), value)]
+
+
+def ends_with(status, process):
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == status, errors
+    return output, errors
+
+
+def wait_for(path, process):
+    while not path.exists():
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.005)
+
+
+def test_four_devices_give_the_losses_of_one(start, recipe, tmp_path, assert_same_losses):
+    _, errors = ends_with(0, start(*options_of(recipe), "--out", tmp_path / "run", devices=4))
+    assert "4 devices" in errors
+    assert_same_losses(tmp_path / "run")
+
+
+def test_a_run_resumes_sharded_on_more_devices(start, stopped, assert_same_losses):
+    options = "--out", stopped, "--resume", "--shard-weights", "--remat"
+    output, _ = ends_with(0, start(*options, devices=4, script=("-c", REPORTING_SHARE)))
+    assert 0.25 <= float(output.split()[0]) < 0.3
+    assert_same_losses(stopped)
+
+
+def test_two_processes_resume_after_one_is_killed(start_two, recipe, tmp_path, assert_same_losses):
+    run = tmp_path / "run"
+    first, second = start_two(*options_of(recipe), "--out", run, "--shard-weights")
+    wait_for(run / "state/4", first)
+    second.kill()
+    assert "--resume" in ends_with(2, first)[1]
+    assert len(read_metrics(run)) < 20
+
+    elsewhere = tmp_path / "another host"
+    for process in start_two("--out", run, "--resume", second=("--out", elsewhere)):
+        ends_with(0, process)
+    assert_same_losses(run)
+    assert not elsewhere.exists()
+
+
+def test_other_pairs_in_one_process_stop_both(start_two, recipe, tmp_path):
+    (tmp_path / "other.tsv").write_text("a b\tc d\ne f\tg h\ni j\tk l\n")
+    options = *options_of(recipe), "--out", tmp_path / "run"
+    for process in start_two(*options, second=("--valid", tmp_path / "other.tsv")):
+        assert "needs the same pairs" in ends_with(2, process)[1]
+
+
+@pytest.mark.slow
+def test_a_signal_to_any_process_saves_for_one_device(
+    start_two, recipe, tmp_path, assert_same_losses
+):
+    run = tmp_path / "run"
+    processes = start_two(*options_of(recipe), "--out", run, "--shard-weights", devices=2)
+    wait_for(run / "state/4", processes[0])
+    processes[1].send_signal(signal.SIGTERM)
+    for process in processes:
+        ends_with(143, process)
+    assert_same_losses(ft.train(out=run, resume=True))
+
+
+@pytest.mark.slow
+def test_slurms_variables_and_process_0s_clock_drive_a_run(start, recipe, tmp_path):
+    timed = {name: value for name, value in recipe.items() if name != "steps"} | {"minutes": 1}
+    options = *options_of(timed), "--out", tmp_path / "run"
+    tasks = [SRUN | {"SLURM_PROCID": i, "SLURM_LOCALID": i} for i in "01"]
+    for process in [start(*options, **task) for task in tasks]:
+        output, errors = ends_with(0, process)
+        assert "of 2" in errors
+        assert output.splitlines()[-1] == str(tmp_path / "run")
+    assert "bleu" in read_metrics(tmp_path / "run")[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "environment", "expected"),
+    [
+        ((None, None, None), {}, None),
+        ((None, None, None), {"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, None),  # sbatch, no srun
+        ((None, None, None), SRUN | {"SLURM_NTASKS": "1", "SLURM_PROCID": "0"}, None),
+        ((None, 1, None), SRUN, None),
+        ((None, None, None), SRUN, Launch(None, 2, 1, True)),
+        (("a:1", 4, 3), {}, Launch("a:1", 4, 3, False)),
+        (("a:1", None, None), {"SLURM_NTASKS": "8", "SLURM_PROCID": "5"}, ("a:1", 8, 5, False)),
+    ],
+)
+def test_a_process_finds_its_place(options, environment, expected):
+    assert find_launch(*options, environment) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("a:1", None, None), "needs --num-processes and --process-id"),
+        ((None, 2, 0), "needs --coordinator"),
+        (("a:1", 2, 2), "from 0 to 1"),
+        (("a:1", 0, 0), "at least 1"),
+        (("a", 2, 0), "HOST:PORT"),
+        (("a:99999", 2, 0), "HOST:PORT"),
+    ],
+)
+def test_an_incomplete_launch_is_refused(options, message):
+    with pytest.raises(ft.InputError, match=message):
+        find_launch(*options, {})
