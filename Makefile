@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PEERS ?= .venv-peers
 # Python compiles what it imports; compiling all of JAX and PyTorch ahead would take minutes.
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: train test test-all lint gpu-check
+.PHONY: train test test-all lint bench gpu-check
 
 train: $(VENV)/.installed  ## options go in ARGS: make train ARGS="--data pairs.tsv --minutes 5"
 	$(BIN)/python train.py $(ARGS)
@@ -24,11 +25,19 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+bench: $(VENV)/.installed-dev $(PEERS)/.installed  ## hours on two cores; see ARGS=--help
+	$(BIN)/python -m benchmarks.side_by_side --peers $(PEERS)/bin/python $(ARGS)
+
 gpu-check:  ## installs nothing: uses the environment if there is one, or else $(PYTHON)
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(PEERS)/.installed: benchmarks/peers/requirements.txt constraints.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --no-compile --constraint constraints.txt --requirement $<
+	@touch $@
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable .

@@ -1,13 +1,14 @@
 """Check a GPU machine from the checkout, with no network: `make gpu-check`.
 
-On a CPU the same checks run at a small size.
+On a CPU the same checks run at a small size. Each result is written as soon as it is known.
 """
 
 import argparse
-import itertools
 import json
+import os
 import sys
-import time
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,113 +16,133 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import flax_transformer as ft
+from benchmarks import decoding, training
+from benchmarks.harness import SIZES
 from flax_transformer import device
-from flax_transformer.config import TrainConfig
-from flax_transformer.data.batches import Layout, PackedBatches, Position, fill_batch, read_from
+from flax_transformer.config import ModelConfig
+from flax_transformer.data.batches import Batch, Layout, fill_batch
 from flax_transformer.data.builtin import builtin_pairs
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokens import TokenizedPairs
-from flax_transformer.model import Transformer
-from flax_transformer.planning.counts import training_flops
+from flax_transformer.model.fast_paths import FastPaths, Kernel
+from flax_transformer.planning.hardware import GPUS
 from flax_transformer.runs import read_metrics
-from flax_transformer.training.step import init_params, init_state, train_step
+from flax_transformer.training.step import batch_loss, init_params
 
-VOCABULARY = 10_000
-TUTORIAL = {"embed_dim": 512, "num_layers": 6, "num_heads": 8}
-SMALL = {"embed_dim": 32, "num_layers": 1, "num_heads": 2}
+CHECKS = ("learning", "attention", "parity", "training", "decoding")
+KERNEL_TOLERANCE = 5e-2  # of the gradient's norm; bf16 keeps 8 bits
 
 
-def synthetic_pairs(count: int) -> TokenizedPairs:
-    """Random ids, about 35 to a sentence, with the two sides' lengths related."""
+def synthetic_pairs(count: int) -> list[tuple[str, str]]:
+    """Random words, about 35 tokens to a sentence, with the two sides' lengths related."""
     rng = np.random.default_rng(0)
-    source = rng.lognormal(np.log(31), 0.5, count)
-    lengths = np.stack([source, source * rng.lognormal(0, 0.15, count)], 1).clip(2, 128).astype(int)
-    sides = ([*rng.integers(5, VOCABULARY, n - 1).tolist(), 2] for n in lengths.ravel())
-    return TokenizedPairs.from_ids(list(zip(sides, sides, strict=True)))
+    words = np.array(["".join(word) for word in rng.choice(list("abcdefghijklmnop"), (5000, 4))])
+    source = rng.lognormal(np.log(30), 0.5, count)
+    lengths = np.stack([source, source * rng.lognormal(0, 0.15, count)], 1).clip(2, 120).astype(int)
+    sides = (" ".join(rng.choice(words, length)) for length in lengths.ravel())
+    return list(zip(sides, sides, strict=True))
 
 
-def check_learning(small: bool) -> dict[str, Any]:
+def learn(run: Path, size: str) -> Path:
     """The whole of `train`, on the synthetic English-Chinese corpus."""
-    sizes: dict[str, Any] = {"steps": 2000, "embed_dim": 128, "batch_tokens": 4096}
     pairs = builtin_pairs("en-zh")
-    if small:
-        sizes, pairs = {"steps": 150, "batch_tokens": 256, "lr": 0.01, **SMALL}, pairs[:200]
-    with TemporaryDirectory() as folder:
-        run = ft.train(pairs, Path(folder) / "run", eval_every=sizes["steps"], **sizes)
-        rows = read_metrics(run)
+    settings: dict[str, Any] = {"steps": 2000, "batch_tokens": 4096}
+    if size == "tiny":
+        pairs, settings = pairs[:200], {"steps": 150, "batch_tokens": 256, "lr": 0.01}
+    return ft.train(pairs, run, eval_every=settings["steps"], **SIZES[size] | settings)
+
+
+def check_learning(run: Path, size: str) -> dict[str, Any]:
+    rows = read_metrics(run)
     first, last, bleu = rows[0]["loss"], rows[-1]["loss"], rows[-1]["bleu"]
-    learnt = last < 0.6 * first and (small or bleu > 80)
+    learnt = last < 0.6 * first and (size == "tiny" or bleu > 80)
     return {"ok": learnt, "first_loss": first, "last_loss": last, "bleu": bleu}
 
 
-def check_isolation(model: Transformer, params: dict[str, Any]) -> dict[str, Any]:
-    """Changing one sentence must change its own logits, and not one bit of its neighbour's."""
-    kept = ([5, 6, 7, 2], [8, 9, 2])
+def check_attention() -> dict[str, Any]:
+    """On each path, a sentence changes not one bit of its neighbour, and the gradients agree."""
+    dtype = device.compute_dtype("auto")
+    plain = ft.create_model(20, 20, embed_dim=128, num_layers=1, num_heads=2, dtype=dtype)
+    kernel: Kernel = "cudnn" if device.has_cudnn(dtype, 64) else "xla"
+    params, kept = init_params(plain, 0), ([5, 6, 7, 2], [8, 9, 2])
     pairs = TokenizedPairs.from_ids([([10, 2], [11, 2]), ([12, 2], [13, 2]), kept])
-    logits = []
-    for neighbour in (0, 1):
-        batch = fill_batch(pairs, Layout([[neighbour, 2]], Shape(1, 16, 16)), model.config)
-        segments = {"src_segments": batch.src_segments, "tgt_segments": batch.tgt_segments}
-        logits.append(jax.jit(model.apply)({"params": params}, batch.src, batch.tgt, **segments)[0])
-    change = np.abs(logits[0] - logits[1])
-    own, leak = float(change[:2].max()), float(change[2:5].max())
-    return {"ok": own > 0 and leak == 0, "own_change": own, "leak": leak}
+    batches = [fill_batch(pairs, Layout([[i, 2]], Shape(2, 15, 17)), plain.config) for i in (0, 1)]
+
+    @jax.jit(static_argnums=0)
+    def run(model: Any, params: Any, batch: Batch) -> tuple[jax.Array, Any]:
+        segments = batch.src_segments, batch.tgt_segments
+        logits = model.apply({"params": params}, batch.src, batch.tgt, False, *segments)
+        return logits[0], jax.grad(batch_loss, 1)(model, params, batch, 0.1)
+
+    leaks, gradients, own_changes = {}, [], []
+    for name, model in {"own": plain, kernel: plain.clone(fast=FastPaths(kernel))}.items():
+        (first, gradient), (second, _) = (run(model, params, batch) for batch in batches)
+        change = np.abs(first - second)
+        leaks[name] = float(change[2:5].max())
+        own_changes.append(change[:2].max())
+        gradients.append(gradient)
+    error = float(optax.tree.norm(optax.tree.sub(*gradients)) / optax.tree.norm(gradients[0]))
+    ok = all(own_changes) and not any(leaks.values()) and error < KERNEL_TOLERANCE
+    return {"ok": ok, "leak": leaks, "gradient_error": error}
 
 
-def measure_speed(model: Transformer, params: dict[str, Any], small: bool) -> dict[str, Any]:
-    """Real tokens a second, with packing and the transfer to the device included."""
-    steps, config = (5, TrainConfig()) if small else (100, TrainConfig(batch_tokens=32_768))
-    pairs = synthetic_pairs(500 if small else 60_000)
-    layouts = read_from(PackedBatches(pairs.lengths, config.batch_tokens, 0), Position())
-    batches = (fill_batch(pairs, layout, model.config) for layout, _ in layouts)
-    state, progress = init_state(params, config), np.float32(0.05)
+def check_parity() -> dict[str, Any]:
+    from flax_transformer.parity.ladder.climb import climb
+    from flax_transformer.parity.ladder.subject import SMALL_MODEL, fresh_subject
 
-    def timed(count: int) -> tuple[float, int, float]:
-        nonlocal state
-        began, tokens = time.perf_counter(), 0
-        for batch in itertools.islice(batches, count):
-            state, metrics = train_step(model, config, state, batch, progress)
-            tokens += batch.count_tokens()
-        loss = float(metrics.loss)
-        return time.perf_counter() - began, tokens, loss
+    report = climb(fresh_subject(ModelConfig(**SMALL_MODEL))).to_dict()
+    return report | {"checks": len(report["checks"])}
 
-    compile_seconds = timed(1)[0]
-    seconds, tokens, loss = timed(steps)
-    flops_per_token = training_flops(model.config, pairs.lengths) / int(pairs.lengths.sum())
-    return {
-        "ok": bool(np.isfinite(loss)),
-        "tokens_per_second": tokens / seconds,
-        "model_flops_per_second": flops_per_token * tokens / seconds,
-        "mean_sentence_tokens": float(pairs.lengths.mean()),
-        "compile_seconds": compile_seconds,
-    }
+
+def measure_training(size: str) -> dict[str, Any]:
+    pairs, seconds = (500, 0.2) if size == "tiny" else (60_000, 5)
+    result = training.compare(synthetic_pairs(pairs), size, sys.executable, 3, seconds)
+    kind = jax.local_devices()[0].device_kind.lower()
+    if names := [name for name in GPUS if all(part in kind for part in name.split("-"))]:
+        rate = result["model_flops_per_token"] * np.median(result["tokens_per_second"]["ours"])
+        result["share_of_peak"] = rate / (GPUS[max(names, key=len)].peak_tflops * 1e12)
+    return result
+
+
+def measure_decoding(run: Path) -> dict[str, Any]:
+    pairs = builtin_pairs("en-zh", held_out=True)[:1000]
+    beams = decoding.compare(run, pairs, sys.executable, 3, peers=["generate"])
+    return {"ok": all(each["ok"] for each in beams.values()), **beams}
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/gpu_check.json"))
-    out = parser.parse_args(arguments).out
+    parser.add_argument("--only", nargs="+", choices=CHECKS, default=CHECKS)
+    options = parser.parse_args(arguments)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs the GPU too
     device.keep_freed_memory()
-    small = jax.default_backend() == "cpu"
-    sizes: dict[str, Any] = SMALL if small else TUTORIAL
-    model = ft.create_model(VOCABULARY, VOCABULARY, dtype=device.compute_dtype("auto"), **sizes)
-    checks = {"learning": check_learning(small)}
-    params = init_params(model, 0)
-    checks["isolation"] = check_isolation(model, params)
-    checks["speed"] = measure_speed(model, params, small)
-    result = {
-        "ok": all(check["ok"] for check in checks.values()),
+    size = "tiny" if jax.default_backend() == "cpu" else "tutorial"
+    result: dict[str, Any] = {
+        "ok": True,
         "device": device.describe_device(),
-        "precision": jnp.dtype(model.dtype).name,
+        "precision": jnp.dtype(device.compute_dtype("auto")).name,
         "jax": jax.__version__,
-        "sizes": sizes,
-        **checks,
+        "sizes": SIZES[size],
     }
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(json.dumps(result, indent=2) + "\n")
-    print(out.read_text(), end="")
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory() as folder:
+        run = cache(lambda: learn(Path(folder) / "run", size))
+        checks: dict[str, Callable[[], dict[str, Any]]] = {
+            "learning": lambda: check_learning(run(), size),
+            "attention": check_attention,
+            "parity": check_parity,
+            "training": lambda: measure_training(size),
+            "decoding": lambda: measure_decoding(run()),
+        }
+        for name in options.only:
+            result[name] = checks[name]()
+            result["ok"] &= result[name].get("ok", True)
+            options.out.write_text(json.dumps(result, indent=2) + "\n")
+    print(options.out.read_text(), end="")
     return 0 if result["ok"] else 1
 
 

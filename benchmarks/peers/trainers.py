@@ -1,0 +1,133 @@
+"""Training in PyTorch: the tutorial's recipe, and the careful one."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.numpy import save_file
+
+from benchmarks.peers.careful import CarefulModel, Pair, like_length_batches
+from torch_reference.config import ModelConfig, TrainConfig
+from torch_reference.model import Transformer
+from torch_reference.training.batches import Batch, pad_pairs
+from torch_reference.training.schedule import learning_rate
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TUTORIAL_PAIRS = 128
+CPU_SLOTS = 8192  # in one forward pass; the tutorial's widest batches would need 20 GB at once
+
+
+class Tutorial:
+    """The textbook model, dropout everywhere, and random batches padded to their longest."""
+
+    def __init__(self, pairs: list[Pair], model: dict[str, Any], recipe: dict[str, Any]) -> None:
+        self.pairs, self.recipe = pairs, TrainConfig(**recipe)
+        self.config = ModelConfig(**model | {"inner_dropout": None})
+        self.model = Transformer(self.config).to(DEVICE)
+        self.optimizer = _adamw(self.model, self.recipe, fused=False)
+        self.rng = np.random.default_rng(0)
+
+    def warm_up(self) -> float:
+        """Seconds spent compiling."""
+        self._step(self.pairs[:2])
+        return 0.0
+
+    def turn(self, seconds: float) -> float:
+        """Real tokens a second, over whole steps for at least this long."""
+        draws = (self.rng.choice(len(self.pairs), TUTORIAL_PAIRS) for _ in itertools.count())
+        return _speed(self._step, ([self.pairs[i] for i in draw] for draw in draws), seconds)
+
+    def _step(self, pairs: list[Pair]) -> None:
+        batch, pad_id = _padded(pairs, self.config), self.config.pad_id
+        slots, tokens = batch.src.numel() + batch.tgt.numel(), (batch.labels != pad_id).sum()
+        parts = math.ceil(slots / CPU_SLOTS) if DEVICE == "cpu" else 1
+        loss = torch.nn.CrossEntropyLoss(
+            ignore_index=pad_id, label_smoothing=self.recipe.label_smoothing, reduction="sum"
+        )
+        for src, tgt, labels in zip(*(each.chunk(parts) for each in batch), strict=True):
+            (loss(self.model(src, tgt).flatten(0, 1), labels.flatten()) / tokens).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class Careful:
+    """Like-length batches, fused AdamW, bf16 on a GPU, and on request `torch.compile`."""
+
+    def __init__(
+        self,
+        pairs: list[Pair],
+        model: dict[str, Any],
+        recipe: dict[str, Any],
+        slots: int,
+        compiled: bool = False,
+        branch_init: float = 1.0,
+    ) -> None:
+        torch.manual_seed(0)
+        self.config, self.recipe = ModelConfig(**model), TrainConfig(**recipe)
+        self.model, self.compiled = CarefulModel(self.config).to(DEVICE), compiled
+        for name, weight in self.model.named_parameters():
+            if name.endswith(("out_proj.weight", "linear2.weight")):
+                weight.data *= branch_init
+        self.optimizer = _adamw(self.model, self.recipe, fused=True)
+        self.batches = (b for n in itertools.count() for b in like_length_batches(pairs, slots, n))
+        if compiled:
+            self.model.compile_layers()
+
+    def warm_up(self) -> float:
+        began = time.perf_counter()
+        self._step(next(self.batches))
+        return time.perf_counter() - began if self.compiled else 0.0
+
+    def turn(self, seconds: float) -> float:
+        """A turn in which PyTorch compiled again is taken again."""
+        from torch._dynamo.utils import counters
+
+        graphs = counters["stats"]["unique_graphs"]
+        speed = _speed(self._step, self.batches, seconds)
+        return speed if counters["stats"]["unique_graphs"] == graphs else self.turn(seconds)
+
+    def train(self, snapshots: list[tuple[float, str]]) -> None:
+        """One schedule, driven by the clock. Each snapshot is its seconds and its file."""
+        began = time.monotonic()
+        for seconds, path in snapshots:
+            while (elapsed := time.monotonic() - began) < seconds:
+                (group,) = self.optimizer.param_groups
+                group["lr"] = learning_rate(elapsed / snapshots[-1][0], self.recipe)
+                self._step(next(self.batches))
+            save_file(self.model.flax_tensors(), path)
+
+    def _step(self, pairs: list[Pair]) -> None:
+        bf16 = DEVICE == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
+            loss = self.model(_padded(pairs, self.config), self.recipe.label_smoothing)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip_norm, foreach=True)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def _adamw(model: torch.nn.Module, recipe: TrainConfig, fused: bool) -> torch.optim.AdamW:
+    settings = recipe.lr, (recipe.beta1, recipe.beta2), recipe.adam_eps, recipe.weight_decay
+    return torch.optim.AdamW(model.parameters(), *settings, fused=fused or None)
+
+
+def _padded(pairs: Sequence[Any], config: ModelConfig) -> Batch:
+    batch = pad_pairs(pairs, config)
+    if DEVICE == "cpu":
+        return batch
+    return Batch(*(each.pin_memory().to(DEVICE, non_blocking=True) for each in batch))
+
+
+def _speed(step: Any, batches: Iterator[list[Pair]], seconds: float) -> float:
+    began, tokens = time.perf_counter(), 0
+    while not tokens or time.perf_counter() - began < seconds:
+        pairs = next(batches)
+        step(pairs)
+        tokens += sum(len(source) + len(labels) for source, labels in pairs)
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return tokens / (time.perf_counter() - began)

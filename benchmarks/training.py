@@ -1,0 +1,119 @@
+"""Real tokens a second in training, beside the tutorial's recipe and careful PyTorch."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.harness import SIZES, Spread, for_peers, peer, ratio, table, take_turns
+from flax_transformer import device
+from flax_transformer.data.batches import Position
+from flax_transformer.data.packing import Shape
+from flax_transformer.planning.counts import training_flops
+from flax_transformer.preparation import prepare
+from flax_transformer.training.step import init_params, init_state
+from flax_transformer.training.stepper import Ready, Stepper, training_model
+
+# AdamW on every side, so that all do the same arithmetic.
+RECIPE = {"optimizer": "adamw", "lr": 3e-4, "dropout": 0.1, "max_length": 128, "epochs": 10}
+
+
+def compare(data: Any, size: str, python: str, rounds: int, seconds: float) -> dict[str, Any]:
+    """`data` is a corpus as `train` takes it. Each turn takes whole steps for `seconds`."""
+    slots = 4096 if jax.default_backend() == "cpu" else 32_768
+    chosen = SIZES[size] | RECIPE | {"batch_tokens": slots}
+    prepared = prepare([data], [], chosen, device.nominal_flops())
+    config, lengths, shared = prepared.train, prepared.pairs.lengths, for_peers(prepared)
+    model = training_model(prepared.model, config)
+    stepper = Stepper(model, config, init_state(init_params(model, 0), config))
+    with ExitStack() as stack:
+        feed = stack.enter_context(
+            closing(stepper.feed(prepared.pairs, prepared.batches, Position()))
+        )
+        start = partial(peer, python, "trainers", **shared)
+        peers = {
+            "tutorial": stack.enter_context(start("Tutorial")),
+            "careful": stack.enter_context(start("Careful", slots=slots)),
+            "compiled": stack.enter_context(start("Careful", slots=slots, compiled=True)),
+        }
+        compiling = {name: call("warm_up") for name, call in peers.items()}
+        compiling["ours"] = _warm_up(stepper, feed, prepared.batches.shapes)
+        turns = {name: partial(call, "turn", seconds) for name, call in peers.items()}
+        turns |= {
+            "ours": partial(_speed, stepper, feed, seconds),
+            "matrix": matrix_rate(model.dtype),
+        }
+        speeds = take_turns(turns, rounds)
+    matrix = speeds.pop("matrix")
+    flops_per_token = training_flops(prepared.model, lengths) / int(lengths.sum())
+    best = max(("careful", "compiled"), key=lambda name: statistics.median(speeds[name]))
+    return {
+        "tokens_per_second": speeds,
+        "compile_seconds": compiling,
+        "matrix_flops_per_second": matrix,
+        "model_flops_per_token": flops_per_token,
+        "mean_sentence_tokens": float(lengths.mean()),
+        "against": {name: ratio(speeds["ours"], speeds[name]) for name in peers},
+        "best_careful": best,
+        "share_of_matrix_rate": ratio([flops_per_token * each for each in speeds["ours"]], matrix),
+    }
+
+
+def matrix_rate(dtype: Any) -> Any:
+    """A function that measures the FLOP/s of large matrix products."""
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix = jax.device_put(np.random.default_rng(0).random((side, side), np.float32)).astype(dtype)
+    product = jax.jit(jax.numpy.matmul).lower(matrix, matrix).compile()
+
+    def measure() -> float:
+        began, count = time.perf_counter(), 0
+        while time.perf_counter() - began < 2:
+            product(matrix, matrix).block_until_ready()
+            count += 1
+        return 2 * side**3 * count / (time.perf_counter() - began)
+
+    return measure
+
+
+def report(results: dict[str, dict[str, Any]]) -> str:
+    def row(name: str, result: dict[str, Any]) -> list[str]:
+        compiling = result["compile_seconds"]
+        return [
+            name,
+            f"{statistics.median(result['tokens_per_second']['ours']):,.0f}",
+            *(Spread(*each).show() for each in result["against"].values()),
+            Spread(*result["share_of_matrix_rate"]).show("{:.0%}"),
+            f"{compiling['ours']:.0f} s, {compiling['compiled']:.0f} s",
+        ]
+
+    peers = "tutorial's recipe", "careful PyTorch", "the same, compiled"
+    header = "training", "our tokens/s", *peers, "of the matrix rate", "compile: ours, PyTorch's"
+    return table(header, [row(*item) for item in results.items()])
+
+
+def _warm_up(stepper: Stepper, feed: Iterator[Ready], shapes: Sequence[Shape]) -> float:
+    """Seconds spent compiling."""
+    began = time.perf_counter()
+    for shape in shapes:
+        stepper.compile(stepper.padded(shape))
+    seconds = time.perf_counter() - began
+    jax.block_until_ready(stepper.step(next(feed), 0.5))
+    return seconds
+
+
+def _speed(stepper: Stepper, feed: Iterator[Ready], seconds: float) -> float:
+    """With packing and the transfer to the device, as in `train`."""
+    began, tokens, running = time.perf_counter(), 0, None
+    while not tokens or time.perf_counter() - began < seconds:
+        ready = next(feed)
+        queued = stepper.step(ready, 0.5)
+        jax.block_until_ready(running)
+        running, tokens = queued, tokens + ready.tokens
+    if running is None or not np.isfinite(running.loss):
+        raise FloatingPointError("the loss is not finite")
+    return tokens / (time.perf_counter() - began)

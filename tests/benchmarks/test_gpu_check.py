@@ -1,0 +1,35 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# A GPU machine may hold little besides JAX, PyTorch and transformers, so these must not be needed.
+ABSENT = ("datasets", "plotly", "openpyxl", "defusedxml", "tensorboardX", "typer", "ctranslate2")
+
+
+def gpu_check(out, *checks):
+    script = (
+        f"import sys; sys.modules.update(dict.fromkeys({ABSENT}));"
+        "from benchmarks.gpu_check import main; sys.exit(main())"
+    )
+    command = [sys.executable, "-c", script, "--out", out, "--only", *checks]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(out.read_text()), done.stderr
+
+
+def test_the_gpu_check_passes_without_the_optional_packages(tmp_path):
+    result, errors = gpu_check(tmp_path / "check.json", "learning", "attention")
+    assert "report.html is skipped" in errors
+    assert result["learning"]["ok"]
+    assert result["attention"]["leak"] == {"own": 0, "xla": 0}
+
+
+@pytest.mark.slow
+def test_the_gpu_check_climbs_the_ladder_and_runs_the_peers(tmp_path):
+    result, _ = gpu_check(tmp_path / "check.json", "parity", "training", "decoding")
+    assert result["parity"]["checks"] > 1000
+    assert set(result["training"]["against"]) == {"tutorial", "careful", "compiled"}
+    assert result["decoding"]["beam 1"]["agreement"]["generate"] > 0.99
