@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -20,7 +21,7 @@ import optax
 
 import flax_transformer as ft
 from benchmarks import decoding, training
-from benchmarks.harness import SIZES
+from benchmarks.harness import SIZES, uncached
 from flax_transformer import device
 from flax_transformer.config import ModelConfig
 from flax_transformer.data.batches import Batch, Layout, fill_batch
@@ -52,7 +53,8 @@ def learn(run: Path, size: str) -> Path:
     settings: dict[str, Any] = {"steps": 2000, "batch_tokens": 4096}
     if size == "tiny":
         pairs, settings = pairs[:200], {"steps": 150, "batch_tokens": 256, "lr": 0.01}
-    return ft.train(pairs, run, eval_every=settings["steps"], **SIZES[size] | settings)
+    settings |= SIZES[size]
+    return ft.train(pairs, run, eval_every=settings["steps"], **settings)
 
 
 def check_learning(run: Path, size: str) -> dict[str, Any]:
@@ -139,7 +141,12 @@ def main(arguments: list[str] | None = None) -> int:
             "decoding": lambda: measure_decoding(run()),
         }
         for name in options.only:
-            result[name] = checks[name]()
+            try:
+                with uncached():
+                    result[name] = checks[name]()
+            except Exception as error:  # time on a GPU is dear, so the other checks still run
+                traceback.print_exc()
+                result[name] = {"ok": False, "error": repr(error)}
             result["ok"] &= result[name].get("ok", True)
             options.out.write_text(json.dumps(result, indent=2) + "\n")
     print(options.out.read_text(), end="")

@@ -96,7 +96,7 @@ def take_turns(turns: Mapping[str, Callable[[], Result]], rounds: int) -> dict[s
 
 
 @contextmanager
-def peer(python: str, module: str, name: str, **arguments: Any) -> Iterator[Callable[..., Any]]:
+def peer(python: str, module: str, name: str, /, **arguments: Any) -> Iterator[Callable[..., Any]]:
     """Start a class of `benchmarks.peers`; yield a function that calls its methods by name."""
     threads = {"OMP_NUM_THREADS": str(device.cpu_cores()), "PYTHONWARNINGS": "ignore"}
     with subprocess.Popen(

@@ -73,6 +73,7 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
 def our_run(splits: Splits, minutes: float, folder: Path) -> dict[str, Any]:
     """`train.py` with nothing set but the data and the time."""
     run = folder / f"{splits.name}-{minutes:g}-minutes"
+    runs.check_unused(run)
     options = ["--data", splits.train, "--valid", splits.valid, "--minutes", str(minutes)]
     with TemporaryDirectory() as cache:
         environment, began = os.environ | {"FLAX_TRANSFORMER_CACHE": cache}, time.monotonic()

@@ -14,6 +14,7 @@ from benchmarks.harness import SIZES, Spread, for_peers, peer, ratio, table, tak
 from flax_transformer import device
 from flax_transformer.data.batches import Position
 from flax_transformer.data.packing import Shape
+from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.planning.counts import training_flops
 from flax_transformer.preparation import prepare
 from flax_transformer.training.step import init_params, init_state
@@ -30,7 +31,8 @@ def compare(data: Any, size: str, python: str, rounds: int, seconds: float) -> d
     prepared = prepare([data], [], chosen, device.nominal_flops())
     config, lengths, shared = prepared.train, prepared.pairs.lengths, for_peers(prepared)
     model = training_model(prepared.model, config)
-    stepper = Stepper(model, config, init_state(init_params(model, 0), config))
+    state = init_state(init_params(model, 0), config)
+    stepper = Stepper(model, config, state, devices=jax.devices()[:1])  # the peers have one too
     with ExitStack() as stack:
         feed = stack.enter_context(
             closing(stepper.feed(prepared.pairs, prepared.batches, Position()))
@@ -48,12 +50,18 @@ def compare(data: Any, size: str, python: str, rounds: int, seconds: float) -> d
             "ours": partial(_speed, stepper, feed, seconds),
             "matrix": matrix_rate(model.dtype),
         }
+        if stepper.model.fast.kernel:
+            plain = Stepper(model.clone(fast=FastPaths()), config, state, devices=jax.devices()[:1])
+            _warm_up(plain, feed, prepared.batches.shapes)
+            turns["ours without cuDNN"] = partial(_speed, plain, feed, seconds)
+        del state
         speeds = take_turns(turns, rounds)
     matrix = speeds.pop("matrix")
     flops_per_token = training_flops(prepared.model, lengths) / int(lengths.sum())
     best = max(("careful", "compiled"), key=lambda name: statistics.median(speeds[name]))
     return {
         "tokens_per_second": speeds,
+        "attention": stepper.model.fast.kernel or "own",
         "compile_seconds": compiling,
         "matrix_flops_per_second": matrix,
         "model_flops_per_token": flops_per_token,

@@ -19,6 +19,7 @@ from flax_transformer.messages import warn
 CPU_CORE_FLOPS = 13e9
 GPU_FLOPS = {"float32": 2e12, "bfloat16": 2e13}
 
+CALLBACK_OUT_OF_KEY = "jax_remove_custom_partitioning_ptr_from_cache_key"
 NVIDIA_DEVICES = ("/dev/nvidia0", "/proc/driver/nvidia/gpus", "/usr/lib/wsl/lib/libcuda.so")
 
 
@@ -72,6 +73,10 @@ def warn_of_unused_gpu() -> None:
 
 def keep_compiled_programs() -> None:
     """Turn on JAX's persistent compile cache, unless the user has set one."""
+    if jax.distributed.is_initialized() and jax.default_backend() != "cpu":
+        return  # GPU hosts tune kernels together, so all must compile; only the first would cache
+    if CALLBACK_OUT_OF_KEY in jax.config.values:  # or cuDNN's programs are never found again
+        jax.config.update(CALLBACK_OUT_OF_KEY, True)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

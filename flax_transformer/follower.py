@@ -30,6 +30,11 @@ def brief(
 
 def follow(data: list[Any], valid: list[Any]) -> Path:
     """Without `data` and `valid` of its own, a process looks where process 0 found them."""
+    with device.explaining_memory(LESS_MEMORY), deferred_stop() as stop:
+        return _follow(data, valid, stop)
+
+
+def _follow(data: list[Any], valid: list[Any], stop: list[int]) -> Path:
     device.keep_compiled_programs()
     device.warn_of_unused_gpu()
     briefing = hosts.exchange()[0]
@@ -49,11 +54,10 @@ def follow(data: list[Any], valid: list[Any]) -> Path:
     note(f"process {jax.process_index()} follows process 0, which reports and saves")
     config = prepared.schedule
     model = training_model(prepared.model, config)
-    with device.explaining_memory(LESS_MEMORY), deferred_stop() as stop:
-        stepper = Stepper(model, config, blank_state(model, config), stop)
-        position = Position(*briefing["position"])
-        with closing(stepper.feed(prepared.pairs, prepared.batches, position)) as feed:
-            stepper.obey(feed)
+    stepper = Stepper(model, config, blank_state(model, config), stop)
+    position = Position(*briefing["position"])
+    with closing(stepper.feed(prepared.pairs, prepared.batches, position)) as feed:
+        stepper.obey(feed)
     return Path(briefing["run"])
 
 

@@ -9,7 +9,9 @@ import atexit
 import json
 import os
 import re
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,7 +40,9 @@ def joined(launch: Launch) -> Iterator[None]:
     device.keep_freed_memory()
     if not jax.distributed.is_initialized():
         note(f"process {launch.process_id} of {launch.num_processes}: waiting for the others")
-        _initialize(launch)
+        with _while_connecting():
+            _initialize(launch)
+            exchange()  # opens the connections while no process is busy
     try:
         with _sharing_failure():
             yield
@@ -54,7 +58,6 @@ def joined(launch: Launch) -> Iterator[None]:
 
 @contextmanager
 def _sharing_failure() -> Iterator[None]:
-    exchange()  # opens the connections while no process is busy
     try:
         yield
     except BaseException as error:
@@ -101,8 +104,24 @@ def _initialize(launch: Launch) -> None:
     except (RuntimeError, ValueError) as error:
         raise InputError(
             f"cannot join the other processes ({str(error)[:200]}); start each one afresh, with "
-            "the same --coordinator and --num-processes"
+            "the same --num-processes, and a --coordinator whose port is free"
         ) from error
+
+
+@contextmanager
+def _while_connecting() -> Iterator[None]:
+    """JAX waits in C++, deaf to Python's Ctrl-C, and Gloo would greet on stdout."""
+    on_main_thread, stdout = threading.current_thread() is threading.main_thread(), os.dup(1)
+    usual = signal.signal(signal.SIGINT, signal.SIG_DFL) if on_main_thread else None
+    sys.stdout.flush()
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+        if usual is not None:
+            signal.signal(signal.SIGINT, usual)
 
 
 def _exit_at_once() -> None:

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 
 from flax_transformer import device, follower, runs
@@ -115,6 +116,9 @@ def _announce(run: Path, prepared: Prepared, model: Transformer) -> None:
         f"run: {run}",
     ]
     note("\n".join(lines))
+    if rows < (devices := jax.device_count()):
+        option = "--batch-pairs" if train.batch_pairs else "--batch-tokens"
+        warn(f"a batch has rows for only {rows} of the {devices} devices; raise {option}")
 
 
 def _write_report(run: Path) -> None:

@@ -54,7 +54,8 @@ class Generate(Decoder):
 
         from torch_reference.training.batches import pad
 
-        config, found = self.model.generation_config, {}
+        config = self.model.generation_config
+        found: dict[int, Ids] = {}
         order = sorted(range(len(sources)), key=lambda i: len(sources[i]))
         options: dict[str, Any] = {"early_stopping": True} if beam > 1 else {}  # its quickest rule
         for chosen in (order[i : i + size] for i in range(0, len(order), size)):

@@ -42,7 +42,8 @@ class Joey:
 
     def train(self, snapshots: list[float]) -> list[list[Ids]]:
         """Train until the last of these seconds; then translate with the weights from each."""
-        args, weights = self.args, []
+        args = self.args
+        weights: list[dict[str, Any]] = []
         manager = TrainManager(
             rank=0,
             model=self.model,

@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class Tutorial:
 
     def __init__(self, pairs: list[Pair], model: dict[str, Any], recipe: dict[str, Any]) -> None:
         self.pairs, self.recipe = pairs, TrainConfig(**recipe)
-        self.config = ModelConfig(**model | {"inner_dropout": None})
+        self.config = replace(ModelConfig(**model), inner_dropout=None)
         self.model = Transformer(self.config).to(DEVICE)
         self.optimizer = _adamw(self.model, self.recipe, fused=False)
         self.rng = np.random.default_rng(0)

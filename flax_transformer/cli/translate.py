@@ -42,10 +42,12 @@ def command(
     # The collector would search JAX's modules for garbage again and again, and once more at exit.
     gc.disable()
     from flax_transformer.decoding.batching import SearchConfig
+    from flax_transformer.device import keep_freed_memory
     from flax_transformer.translator import Translator
 
     gc.freeze()
     gc.enable()
+    keep_freed_memory()
 
     count = 1 if n_best is None else n_best
     beam = max(SearchConfig.beam, count) if beam is None else beam

@@ -70,7 +70,8 @@ def admit_and_search(
         return jnp.take(tokens, places, axis=0, mode="clip").swapaxes(1, 2)
 
     rows, cache = state
-    sources = model.bind({"params": params}).read_source(arrivals.src, arrivals.segments)
+    src, segments = jnp.asarray(arrivals.src), jnp.asarray(arrivals.segments)
+    sources = model.bind({"params": params}).read_source(src, segments)
     new_rows = start_rows(model, jnp.asarray(arrivals.limits), pool.beam, pool.n_best, pool.room)
     real = jnp.arange(pool.width) < arrivals.lengths[:, None, None]
     cache = cache._replace(

@@ -45,14 +45,13 @@ def _loss_and_gradients(
     chunks = min(max(count // SMALLEST_CHUNK, 1), MOST_CHUNKS)
 
     def cut(array: Array) -> Array:
-        # Every n-th token, so that rows spread over devices stay spread within each chunk.
         flat = array.reshape(count, *array.shape[labels.ndim :])
         flat = jnp.pad(flat, [(0, -count % chunks)] + [(0, 0)] * (flat.ndim - 1))
-        return flat.reshape(-1, chunks, *flat.shape[1:]).swapaxes(0, 1)
+        return flat.reshape(chunks, -1, *flat.shape[1:])
 
     zeros = jax.tree.map(jnp.zeros_like, (table[0, 0], table, bias))
     (loss, d_table, d_bias), d_x = jax.lax.scan(add_chunk, zeros, (cut(x), cut(labels), cut(real)))
-    d_x = d_x.swapaxes(0, 1).reshape(-1, x.shape[-1])[:count].reshape(x.shape)
+    d_x = d_x.reshape(-1, x.shape[-1])[:count].reshape(x.shape)
     return loss, (d_x, d_table, d_bias)
 
 

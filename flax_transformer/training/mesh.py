@@ -3,6 +3,7 @@
 The step is written for one device. Given these layouts, XLA adds the communication.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
 
 from flax_transformer.data.batches import Batch
 
@@ -22,8 +24,8 @@ class Placement:
     shard_weights: bool = False
 
     @classmethod
-    def on_all_devices(cls, shard_weights: bool = False) -> Self:
-        return cls(Mesh(np.array(jax.devices()), (AXIS,)), shard_weights)
+    def on(cls, devices: Sequence[Any], shard_weights: bool) -> Self:
+        return cls(Mesh(np.array(devices), (AXIS,)), shard_weights)
 
     @property
     def everywhere(self) -> NamedSharding:
@@ -49,6 +51,22 @@ class Placement:
         """Inside a compiled function: laid out as the weights are."""
         layouts = jax.tree.map(lambda leaf: self.of_weight(leaf.shape), tree)
         return jax.lax.with_sharding_constraint(tree, layouts)
+
+    def sum_over_rows(self, loss: Callable[..., Array], weights: Any, rows: Any) -> Array:
+        """`loss(weights, rows)` on each device's own rows, added up.
+
+        Left to itself, XLA gives every device all rows when the loss cuts them into chunks.
+        """
+        if self.mesh.size == 1:
+            return loss(weights, rows)
+        each = jax.shard_map(
+            lambda *arguments: loss(*arguments)[None],
+            mesh=self.mesh,
+            in_specs=(PartitionSpec(), PartitionSpec(AXIS)),
+            out_specs=PartitionSpec(AXIS),
+            check_vma=False,
+        )
+        return each(weights, rows).sum()
 
     def put_state(self, state: Any) -> Any:
         """Process 0's arrays, from its host to the devices of all."""

@@ -63,7 +63,7 @@ def _zeros(shapes: Any) -> Any:
 
 def step_key(state: TrainState) -> PRNGKeyArray:
     """The dropout key of the next step."""
-    key = jax.random.wrap_key_data(state.dropout_key, impl="threefry2x32")
+    key = jax.random.wrap_key_data(jnp.asarray(state.dropout_key), impl="threefry2x32")
     return jax.random.fold_in(key, state.step)
 
 
@@ -73,23 +73,35 @@ def batch_loss(
     batch: Batch,
     smoothing: float,
     dropout_key: PRNGKeyArray | None = None,
+    placement: Placement | None = None,
 ) -> Float[Array, ""]:
     """The loss summed over the batch's real target tokens. Dropout is on if given a key."""
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
     bound, train = model.bind({"params": params}, rngs=rngs), bool(rngs)
     x = bound.features(batch.src, batch.tgt, train, batch.src_segments, batch.tgt_segments)
-    return summed_loss(x, *bound.output_weights(), batch.labels, batch.tgt_segments > 0, smoothing)
+    weights, rows = bound.output_weights(), (x, batch.labels, batch.tgt_segments > 0)
+
+    def loss(weights: tuple, rows: tuple) -> Array:
+        (table, bias), (x, labels, real) = weights, rows
+        return summed_loss(x, table, bias, labels, real, smoothing)
+
+    return placement.sum_over_rows(loss, weights, rows) if placement else loss(weights, rows)
 
 
 def loss_and_gradients(
-    model: Transformer, config: TrainConfig, params: Params, batch: Batch, key: PRNGKeyArray
+    model: Transformer,
+    config: TrainConfig,
+    params: Params,
+    batch: Batch,
+    key: PRNGKeyArray,
+    placement: Placement | None = None,
 ) -> tuple[Float[Array, ""], Params]:
     """The mean over tokens. Parts are summed first, so how the batch is cut changes nothing."""
     tokens = jnp.maximum(jnp.sum(batch.tgt_segments > 0), 1)
 
     @jax.value_and_grad
     def share(params: Params, part: Batch, key: PRNGKeyArray) -> Array:
-        return batch_loss(model, params, part, config.label_smoothing, key) / tokens
+        return batch_loss(model, params, part, config.label_smoothing, key, placement) / tokens
 
     if config.accumulate == 1:
         return share(params, batch, key)
@@ -117,7 +129,7 @@ def train_step(
 ) -> tuple[TrainState, StepMetrics]:
     """`progress`, from 0 to 1, is an argument so that steps, epochs or a clock can drive it."""
     params = placement.whole(state.params) if placement else state.params
-    loss, gradients = loss_and_gradients(model, config, params, batch, step_key(state))
+    loss, gradients = loss_and_gradients(model, config, params, batch, step_key(state), placement)
     gradients = placement.like_weights(gradients) if placement else gradients
     gradients, norm = clip_gradients(gradients, config.clip_norm)
     rate = learning_rate(progress, config).astype(loss.dtype)

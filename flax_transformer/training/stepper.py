@@ -5,7 +5,7 @@ each call of `compile`, `step`, `skip` and `fetch`, and the others repeat it in 
 """
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -55,11 +55,12 @@ class Stepper:
         config: TrainConfig,
         state: TrainState,
         stop: list[int] | None = None,
+        devices: Sequence[Any] | None = None,
     ) -> None:
         """A signal's number in any process's `stop` reaches the `stop` of all."""
         self.model, self.config = model, config
         self.stop = [] if stop is None else stop
-        self.placement = Placement.on_all_devices(config.shard_weights)
+        self.placement = Placement.on(devices or jax.devices(), config.shard_weights)
         self.compiled: dict[Shape, jax.stages.Compiled] = {}
         hosts.exchange()
         self.state = self.placement.put_state(state)
@@ -145,10 +146,11 @@ class Stepper:
         except (RuntimeError, ValueError) as error:
             if not self.model.fast.kernel:
                 raise
-            warn(f"cuDNN's attention does not compile ({str(error)[:100]!r}); using our own")
+            cause = str(error).strip().rpartition("\n")[2][:200]
+            warn(f"cuDNN's attention does not compile ({cause!r}); using our own")
             self.model = self.model.clone(fast=replace(self.model.fast, kernel=None))
             program = train_step.lower(self.model, *arguments).compile()
         if memory := program.memory_analysis():
             needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-            device.check_fits(needed * jax.local_device_count(), LESS_MEMORY)
+            device.check_fits(needed * len(self.placement.mesh.local_devices), LESS_MEMORY)
         self.compiled[shape] = program

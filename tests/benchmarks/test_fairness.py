@@ -33,7 +33,7 @@ def test_careful_pytorch_computes_our_loss_and_drops_where_we_do():
     batch = fill_batch(TokenizedPairs.from_ids(PAIRS), Layout([[0, 1]], Shape(1, 7, 7)), config)
     params = unflatten_dict(theirs.flax_tensors(), sep=".")
     ours = jax.jit(batch_loss, static_argnums=(0, 3))(model, params, batch, 0.1) / 6
-    assert theirs(pad_pairs(PAIRS, config), 0.1).item() == pytest.approx(ours, rel=1e-5)
+    assert theirs(pad_pairs(PAIRS, config), 0.1).item() == pytest.approx(float(ours), rel=1e-5)
 
     layer = theirs.stacks.decoder.layers[0]
     assert [layer.dropout1.p, layer.dropout2.p, layer.dropout3.p] == [0.1] * 3

@@ -24,12 +24,14 @@ SRUN = {
     "SLURM_PROCID": "1",
     "SLURM_LOCALID": "1",
 }
-# Runs `train`, and prints the share of the state that one device holds after a step.
+# Runs `train`, and prints the share of the state that one device holds. No rows may be gathered.
 REPORTING_SHARE = """
 import sys, jax
 from flax_transformer.cli import main
 from flax_transformer.training.stepper import Stepper
 def finish(self):
+    for program in self.compiled.values():
+        assert self.config.shard_weights or "all-gather" not in program.as_text()
     leaves = jax.tree.leaves(self.state)
     print(sum(x.addressable_shards[0].data.size for x in leaves) / sum(x.size for x in leaves))
 Stepper.finish = finish
@@ -94,7 +96,9 @@ def wait_for(path, process):
 
 
 def test_four_devices_give_the_losses_of_one(start, recipe, tmp_path, assert_same_losses):
-    _, errors = ends_with(0, start(*options_of(recipe), "--out", tmp_path / "run", devices=4))
+    options = *options_of(recipe), "--out", tmp_path / "run"
+    output, errors = ends_with(0, start(*options, devices=4, script=("-c", REPORTING_SHARE)))
+    assert float(output.split()[0]) == 1
     assert "4 devices" in errors
     assert_same_losses(tmp_path / "run")
 
@@ -116,7 +120,7 @@ def test_two_processes_resume_after_one_is_killed(start_two, recipe, tmp_path, a
 
     elsewhere = tmp_path / "another host"
     for process in start_two("--out", run, "--resume", second=("--out", elsewhere)):
-        ends_with(0, process)
+        assert ends_with(0, process)[0] == f"{run}\n"
     assert_same_losses(run)
     assert not elsewhere.exists()
 
@@ -126,6 +130,26 @@ def test_other_pairs_in_one_process_stop_both(start_two, recipe, tmp_path):
     options = *options_of(recipe), "--out", tmp_path / "run"
     for process in start_two(*options, second=("--valid", tmp_path / "other.tsv")):
         assert "needs the same pairs" in ends_with(2, process)[1]
+
+
+@pytest.mark.slow
+def test_ctrl_c_during_start_up_ends_both_processes(start_two, recipe, tmp_path):
+    processes = start_two(*options_of(recipe), "--out", tmp_path / "run")
+    wait_for(tmp_path / "run/run.json", processes[0])
+    time.sleep(0.3)
+    for process in processes:
+        process.send_signal(signal.SIGINT)
+    ends_with(130, processes[0])
+    assert processes[1].wait(timeout=60) in (2, 130)
+
+
+@pytest.mark.slow
+def test_accumulating_on_four_devices_gives_the_losses_of_one(start, recipe, tmp_path):
+    recipe = recipe | {"accumulate": 2, "batch_tokens": 2048, "steps": 4}
+    ends_with(0, start(*options_of(recipe), "--out", tmp_path / "four", devices=4))
+    ft.train(out=tmp_path / "one", **recipe)
+    losses = ([row["loss"] for row in read_metrics(tmp_path / name)] for name in ("four", "one"))
+    np.testing.assert_allclose(*losses, rtol=1e-4)
 
 
 @pytest.mark.slow
