@@ -54,7 +54,8 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
             call("train", list(zip(times, paths, strict=True)))
         curves["careful PyTorch"] = curve([translate(path) for path in paths])
         curves[OURS] = [our_run(splits, minutes * share, folder) for share in OUR_SHARES]
-        pairs = round(slots / prepared.pairs.lengths.sum(1).mean())
+        # Its random batches are about a third real tokens, so this fills as many slots.
+        pairs = max(round(slots / prepared.pairs.lengths.sum(1).mean() / 3), 1)
         more = {"folder": scratch, "sources": tokenizer.encode(sources), "batch_pairs": pairs}
         with peer(python, "joey", "Joey", **shared, **more) as call:
             found = call("train", times)

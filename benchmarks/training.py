@@ -22,11 +22,12 @@ from flax_transformer.training.stepper import Ready, Stepper, training_model
 
 # AdamW on every side, so that all do the same arithmetic.
 RECIPE = {"optimizer": "adamw", "lr": 3e-4, "dropout": 0.1, "max_length": 128, "epochs": 10}
+SLOTS = {"cpu": 4096, "gpu": 32_768}  # in a batch
 
 
 def compare(data: Any, size: str, python: str, rounds: int, seconds: float) -> dict[str, Any]:
     """`data` is a corpus as `train` takes it. Each turn takes whole steps for `seconds`."""
-    slots = 4096 if jax.default_backend() == "cpu" else 32_768
+    slots = SLOTS[jax.default_backend()]
     chosen = SIZES[size] | RECIPE | {"batch_tokens": slots}
     prepared = prepare([data], [], chosen, device.nominal_flops())
     config, lengths, shared = prepared.train, prepared.pairs.lengths, for_peers(prepared)

@@ -130,7 +130,8 @@ def _settings(root: Path, model: ModelConfig, recipe: TrainConfig, pairs: int) -
         "testing": {"beam_size": 4, "beam_alpha": 1.0, "generate_unk": False},
         "model": {
             "initializer": "xavier_uniform",
-            "embed_initializer": "xavier_uniform",
+            "embed_initializer": "normal",
+            "embed_init_weight": model.embed_dim**-0.5,
             "tied_embeddings": True,
             "tied_softmax": True,
             "encoder": stack(model.num_layers),

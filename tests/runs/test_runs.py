@@ -36,7 +36,8 @@ def test_resuming_a_finished_run_changes_nothing(unbroken, tmp_path, recipe, ass
 def flip_bits(checkpoint):
     largest = max(contents(checkpoint).items(), key=lambda item: len(item[1]))
     damaged = bytearray(largest[1])
-    damaged[len(damaged) // 2] ^= 0xFF
+    for place in range(0, len(damaged), 500):  # in many places, since some bytes are never read
+        damaged[place] ^= 0xFF
     largest[0].write_bytes(damaged)
 
 

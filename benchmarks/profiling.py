@@ -1,0 +1,124 @@
+"""Where a training step or a search spends its time on a CPU.
+
+    python -m benchmarks.profiling train CORPUS [SIZE]    # with no size, the defaults of 5 minutes
+    python -m benchmarks.profiling search CORPUS RUN
+
+It keeps to one core: on more, XLA's trace shows when an operation is handed over, not its work.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import jax
+
+from benchmarks.harness import SIZES, Splits, table
+from benchmarks.training import RECIPE, SLOTS
+from flax_transformer import device, runs
+from flax_transformer.data.batches import Position
+from flax_transformer.decoding.pool import Pool, admit_and_search, search_in_pool
+from flax_transformer.model import Transformer
+from flax_transformer.preparation import prepare
+from flax_transformer.training.step import init_params, init_state
+from flax_transformer.training.stepper import Stepper, training_model
+
+# The first pattern that a product's name matches gives its kind.
+PRODUCTS = {
+    "attention's products": r"bhq",
+    "the layers' products": r"layers_|\.project",
+    "the output layer's products": r"while/body",
+    "Muon's products": r"",
+}
+
+
+def kinds_of(program: str) -> dict[str, str]:
+    """The kind of each operation in a compiled program's text. Loops only hold others."""
+    bodies = dict(re.findall(r"^%?(\S+) \(.*\{\n((?:.+\n)*?)\}", program, re.M))
+    kinds = {}
+    for name, text in re.findall(r"^\s+(?:ROOT )?%?(\S+) = (.*)", program, re.M):
+        called = re.search(r"calls=%?([\w.-]+)", text)
+        product = re.search(r" dot\(.*", bodies.get(called[1], "") if called else text)
+        if product:
+            kinds[name] = next(k for k, sign in PRODUCTS.items() if re.search(sign, product[0]))
+        elif not re.search(r" (while|call|conditional)\(", text):
+            kinds[name] = "all else"
+    return kinds
+
+
+def shares(work: Callable[[], Any], program: str) -> dict[str, float]:
+    kinds = kinds_of(program)
+    with TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, create_perfetto_trace=True):
+            jax.block_until_ready(work())
+        (trace,) = Path(folder).rglob("perfetto_trace.json.gz")
+        events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    took: Counter[str] = Counter()
+    for event in events:
+        if event.get("ph") == "X" and event["name"] in kinds:
+            took[kinds[event["name"]]] += event["dur"]
+    return {kind: each / took.total() for kind, each in took.most_common()}
+
+
+def of_training(splits: Splits, size: str | None, nominal_flops: float) -> dict[str, float]:
+    chosen = SIZES[size] | RECIPE | {"batch_tokens": SLOTS["cpu"]} if size else {"minutes": 5}
+    prepared = prepare([splits.train], [splits.valid], chosen, nominal_flops)
+    model, config = training_model(prepared.model, prepared.train), prepared.train
+    stepper = Stepper(model, config, init_state(init_params(model, 0), config))
+    with closing(stepper.feed(prepared.pairs, prepared.batches, Position())) as feed:
+        ready = next(feed)
+    stepper.compile(ready.shape)
+    stepper.step(ready, 0.5)
+    return shares(lambda: stepper.step(ready, 0.5), stepper.compiled[ready.shape].as_text() or "")
+
+
+def of_search(splits: Splits, run: str) -> dict[str, float]:
+    """Beam 4 in one pool, on the first sentences that fit it."""
+    config, params, tokenizer = runs.load_model(run)
+    pool, compiled = Pool(rows=32, width=16, room=24, beam=4), []
+    encoded = tokenizer.encode([source for source, _ in splits.test_pairs()])
+    sources = [ids for ids in encoded if len(ids) <= pool.width][:200]
+
+    def program(*arguments: Any) -> Any:
+        if not compiled:
+            compiled.append(admit_and_search.lower(*arguments).compile())
+        return compiled[0](*arguments[2:])
+
+    def search(some: list[list[int]]) -> None:
+        search_in_pool(
+            Transformer(config), params, some, [pool.room] * len(some), pool, 1.0, program
+        )
+
+    params = jax.device_put(params)
+    search(sources[:1])
+    return shares(lambda: search(sources), compiled[0].as_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", choices=("train", "search"))
+    parser.add_argument("corpus")
+    parser.add_argument("model", nargs="?", metavar="SIZE or RUN")
+    options = parser.parse_args()
+    if options.model not in (None, *SIZES) if options.work == "train" else not options.model:
+        parser.error(f"train takes no size, or one of {', '.join(SIZES)}; search takes a run")
+    nominal_flops = device.CPU_CORE_FLOPS * device.cpu_cores()
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    device.keep_freed_memory()
+    splits = Splits.of(options.corpus)
+    if options.work == "train":
+        found = of_training(splits, options.model, nominal_flops)
+    else:
+        found = of_search(splits, options.model)
+    print(table(["work", "share"], [[kind, f"{share:.0%}"] for kind, share in found.items()]))
+
+
+if __name__ == "__main__":
+    main()
