@@ -10,17 +10,18 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from flax_transformer import device, runs
 from flax_transformer.data.batches import Position
-from flax_transformer.decoding.batching import SearchConfig, pool_rows
+from flax_transformer.decoding.batching import pool_rows
 from flax_transformer.errors import InputError
 from flax_transformer.messages import note, warn
 from flax_transformer.preparation import Prepared, prepare
@@ -30,7 +31,7 @@ from flax_transformer.training.stepper import LESS_MEMORY, Stepper, training_mod
 from flax_transformer.training.validation import Validator
 from flax_transformer.workload import Costs, Workload
 
-TIMED_SECONDS = 4  # of steps; long enough to average out a machine's jitter
+TIMED_SECONDS = 8  # of steps; long enough to average out a machine's jitter
 
 
 def rehearse(
@@ -132,31 +133,25 @@ class _Rehearsal:
         )
         if not whole.pairs:
             return 0
-        lengths = whole.tokens.lengths
-        width = int(lengths[:, 0].max())
-        rows = pool_rows(len(lengths), width, SearchConfig(beam=1))
-        middle = np.argsort(lengths[:, 0])[max(len(lengths) - rows, 0) // 2 :][:rows].tolist()
-        part = copy.copy(whole)
-        part.pairs, part.batches = [whole.pairs[i] for i in middle], whole.batches[:1]
+        lengths, part = whole.tokens.lengths, copy.copy(whole)
+        # These weights would write on to the limit; trained ones stop about where references do.
+        part.search = replace(whole.search, limit=math.ceil(lengths[:, 1].mean()))
+        rows = partial(pool_rows, width=int(lengths[:, 0].max()), search=whole.search)
+        count = 4 * rows(len(lengths))
+        while rows(count) < rows(len(lengths)):  # or the sample would run another program
+            count *= 2
+        part.pairs, part.batches = whole.pairs[:count], whole.batches[:1]
         part(params)
         if not self.timed:
             return 0
 
+        with self._timing("loss"):
+            part.loss(params)
         with self._timing("part"):
             part(params)
         self.took["first part"] = self.took["part"]
-        # Decode as many batches as time allows, since scaling one up would magnify its jitter.
-        needed = math.ceil(len(lengths) / rows)
-        count = min(math.ceil(TIMED_SECONDS / self.took["part"]), needed)
-        part.pairs, part.batches = whole.pairs[: count * rows], []
-        with self._timing("search"):
-            part(params)
-        search = self.took["search"] / count
-        loss = max(self.took["part"] - search, 0)
-        # An untrained model writes on to its limit, and a good one stops with the reference.
-        source, reference = lengths[middle].max(0).tolist()
-        limit = prepared.model.output_limit(source)
-        return needed * search * (limit + reference) / (2 * limit) + len(whole.batches) * loss
+        loss, search = self.took["loss"], self.took["part"] - self.took["loss"]
+        return search * len(lengths) / len(part.pairs) + loss * len(whole.batches)
 
     def _save(self, folder: Path) -> None:
         (folder / "model").mkdir(parents=True, exist_ok=True)

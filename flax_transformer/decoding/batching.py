@@ -30,7 +30,7 @@ class SearchConfig:
     length_penalty: float = 1.0
     batch_size: int | None = None  # by default, as many as suit the length and the device
     cut_short: bool = False  # hold greedy search to beam search's tighter limit, to save time
-    limit: int | None = None  # one limit for every sentence and both searches, as a peer has
+    limit: int | None = None  # one limit for every sentence, in benchmarks and rehearsals
 
     def __post_init__(self) -> None:
         for name in ("beam", "n_best", "batch_size"):
@@ -55,21 +55,23 @@ def search_all(
 
     def limit(source_length: int) -> int:
         fixed = search.beam == 1 and not search.cut_short
-        return search.limit or (
-            config.greedy_limit if fixed else config.output_limit(source_length)
-        )
+        return config.greedy_limit if fixed else config.output_limit(source_length)
 
     by_width = defaultdict(list)
     for i, ids in enumerate(sources):
         power_of_2 = 1 << (max(len(ids), NARROWEST) - 1).bit_length()
         by_width[width or min(power_of_2, config.max_length)].append(i)
 
-    limits, penalty = [limit(len(ids)) for ids in sources], float(search.length_penalty)
+    limits = [search.limit or limit(len(ids)) for ids in sources]
+    penalty = float(search.length_penalty)
     results: dict[int, list[Hypothesis]] = {}
     waiting: list[int] = []
     for columns in sorted(by_width):
         waiting += by_width[columns]
-        rows, room = pool_rows(len(waiting), columns, search), limit(columns)
+        rows, room = (
+            pool_rows(len(waiting), columns, search),
+            max(limit(columns), search.limit or 0),
+        )
         if columns < max(by_width):
             if len(waiting) <= max(rows / 2, FEW):
                 continue

@@ -50,6 +50,7 @@ class Validator:
     ) -> None:
         self.model = model.clone(fast=FastPaths())
         self.tokenizer, self.smoothing = tokenizer, smoothing
+        self.search = SearchConfig(beam=1, cut_short=True)
         order = np.random.default_rng(0).permutation(len(pairs))[:most]
         chosen = [pairs[i] for i in order]
         sources = tokenizer.encode([source for source, _ in chosen])
@@ -67,19 +68,22 @@ class Validator:
 
     def __call__(self, params: Params) -> Scores:
         params = jax.device_put(params)
-        sums = [_summed_loss(self.model, params, batch, self.smoothing) for batch in self.batches]
-        loss = np.sum(jax.device_get(sums), dtype=float) / self.tokens.lengths[:, 1].sum()
         sources, references = zip(*self.pairs, strict=True)
         # One width for all, since a compile costs more than the padding does.
         width = int(self.tokens.lengths[:, 0].max())
-        search = SearchConfig(beam=1, cut_short=True)
-        found = translate_lines(self.model, params, self.tokenizer, sources, search, width=width)
+        found = translate_lines(
+            self.model, params, self.tokenizer, sources, self.search, width=width
+        )
         translations = [best.text for best, *_ in found]
         samples = [
             {"source": sources[i], "reference": references[i], "translation": translations[i]}
             for i in range(min(SAMPLES, len(sources)))
         ]
-        return Scores(float(loss), bleu(translations, references)[0], samples)
+        return Scores(self.loss(params), bleu(translations, references)[0], samples)
+
+    def loss(self, params: Params) -> float:
+        sums = [_summed_loss(self.model, params, batch, self.smoothing) for batch in self.batches]
+        return float(np.sum(jax.device_get(sums), dtype=float) / self.tokens.lengths[:, 1].sum())
 
     def _packed(self) -> list[Batch]:
         lengths = self.tokens.lengths
