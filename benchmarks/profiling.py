@@ -82,7 +82,8 @@ def of_training(splits: Splits, size: str | None, nominal_flops: float) -> dict[
 def of_search(splits: Splits, run: str) -> dict[str, float]:
     """Beam 4 in one pool, on the first sentences that fit it."""
     config, params, tokenizer = runs.load_model(run)
-    pool, compiled = Pool(rows=32, width=16, room=24, beam=4), []
+    pool = Pool(rows=32, width=16, room=24, beam=4)
+    compiled: list[Any] = []
     encoded = tokenizer.encode([source for source, _ in splits.test_pairs()])
     sources = [ids for ids in encoded if len(ids) <= pool.width][:200]
 
@@ -98,7 +99,7 @@ def of_search(splits: Splits, run: str) -> dict[str, float]:
 
     params = jax.device_put(params)
     search(sources[:1])
-    return shares(lambda: search(sources), compiled[0].as_text())
+    return shares(lambda: search(sources), compiled[0].as_text() or "")
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from flax_transformer.runs import saving
 from flax_transformer.training.step import TrainState
 
 KEEP = 2
+SETTLING_SECONDS = 1  # after a failed save, writes still under way would bring its folder back
 
 
 def save_checkpoint(folder: Path, state: TrainState, tally: dict[str, Any]) -> None:
@@ -30,7 +32,9 @@ def save_checkpoint(folder: Path, state: TrainState, tally: dict[str, Any]) -> N
         with saving(path), _checkpointer() as checkpointer:
             checkpointer.save(path, args=args)
     finally:
-        _remove(_unfinished(folder))
+        if _unfinished(folder):
+            time.sleep(SETTLING_SECONDS)
+            _remove(_unfinished(folder))
     _remove(_numbered(folder)[KEEP:])
 
 
