@@ -4,13 +4,13 @@ SentencePiece cuts the text, with one model for each language. The ids come from
 not from SentencePiece: one file for both languages, or one for each.
 """
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from flax_transformer.errors import InputError, require
+from flax_transformer.json_objects import read_json, write_json
 
 UNKNOWN, END, PAD = "<unk>", "</s>", "<pad>"
 _LANGUAGE = re.compile(r">>.*?<<", re.DOTALL)
@@ -24,7 +24,7 @@ class MarianTokenizer:
         require("sentencepiece", "a Marian tokenizer")
         folder = Path(folder)
         options = folder / "tokenizer_config.json"
-        self._options = _read_object(options) if options.exists() else {}
+        self._options = read_json(options) if options.exists() else {}
         self._separate = bool(self._options.get("separate_vocabs"))
         self._source = _Side(folder / "source.spm", folder / "vocab.json")
         target_vocab = "target_vocab.json" if self._separate else "vocab.json"
@@ -70,7 +70,7 @@ class MarianTokenizer:
         if self._separate:
             files["target_vocab.json"] = self._target.ids
         for name, content in files.items():
-            (folder / name).write_text(json.dumps(content, indent=1), encoding="utf-8")
+            write_json(folder / name, content)
 
     def _side(self, target: bool) -> "_Side":
         return self._target if target else self._source
@@ -87,7 +87,7 @@ class _Side:
             self.model.LoadFromSerializedProto(model_file.read_bytes())
         except (OSError, RuntimeError, ValueError) as error:
             raise InputError(f"cannot read {model_file}: {error}; fetch the file again") from error
-        self.ids: dict[str, int] = _read_object(vocab_file)
+        self.ids: dict[str, int] = read_json(vocab_file)
         if not all(isinstance(each, int) for each in self.ids.values()):
             raise InputError(f"{vocab_file} must give each token a whole number as its id")
         if missing := [token for token in (UNKNOWN, END, PAD) if token not in self.ids]:
@@ -105,13 +105,3 @@ class _Side:
 def _bytes_of(token: str) -> bytes:
     byte = _BYTE.fullmatch(token)
     return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {error}; fetch the file again") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object; fetch the file again")
-    return content

@@ -1,6 +1,5 @@
 """Find a checkpoint, and read and write its files. Nothing in it is ever run as code."""
 
-import json
 import pickle
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import safetensors.numpy
 
 from flax_transformer.config import ModelConfig
 from flax_transformer.errors import InputError
+from flax_transformer.json_objects import read_json
 from flax_transformer.messages import note
 
 # In order of preference. An index lists the shards of a large checkpoint.
@@ -44,20 +44,6 @@ def download_weights(source: str, folder: Path) -> None:
     _download(source, ["model*.safetensors"], revision=folder.name)
     if not any(folder.glob("model*.safetensors")):
         _download(source, ["pytorch_model*.bin"], revision=folder.name)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {error}; fetch or export it again") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object; fetch or export it again")
-    return content
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def own_config(settings: Any, folder: Path) -> ModelConfig:

@@ -11,8 +11,9 @@ from flax_transformer.interop import (
     to_transformers,
     torch_format,
 )
-from flax_transformer.interop.checkpoint import download_weights, locate, read_json
+from flax_transformer.interop.checkpoint import download_weights, locate
 from flax_transformer.interop.self_check import SENTENCES, Copy, Verdict, self_check
+from flax_transformer.json_objects import read_json
 
 # What each format needs: packages, and the extra that installs them.
 NEEDS = {

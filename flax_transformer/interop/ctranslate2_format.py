@@ -14,7 +14,7 @@ from flax_transformer.data.marian_tokenizer import MarianTokenizer
 from flax_transformer.data.tokenizer import load_tokenizer
 from flax_transformer.decoding.search import banned_ids
 from flax_transformer.errors import InputError
-from flax_transformer.interop.checkpoint import own_config, read_json
+from flax_transformer.interop.checkpoint import own_config
 from flax_transformer.interop.explicit import (
     BIAS,
     OUTPUT,
@@ -29,6 +29,7 @@ from flax_transformer.interop.explicit import (
 )
 from flax_transformer.interop.self_check import TOLERANCE, Copy, Ids
 from flax_transformer.interop.stock import OWN_SETTINGS
+from flax_transformer.json_objects import read_json
 from flax_transformer.messages import note, warn
 from flax_transformer.runs import SavedModel
 

@@ -12,7 +12,7 @@ from flax_transformer.data.marian_tokenizer import MarianTokenizer
 from flax_transformer.data.tokenizer import FastTokenizer, Tokenizer
 from flax_transformer.decoding.search import banned_ids
 from flax_transformer.errors import InputError
-from flax_transformer.interop.checkpoint import own_config, read_json, read_tensors
+from flax_transformer.interop.checkpoint import own_config, read_tensors
 from flax_transformer.interop.explicit import (
     BIAS,
     OUTPUT,
@@ -39,6 +39,7 @@ from flax_transformer.interop.stock import (
     stock_settings,
 )
 from flax_transformer.interop.twin import check_shapes
+from flax_transformer.json_objects import read_json
 from flax_transformer.messages import note, warn
 from flax_transformer.runs import SavedModel
 

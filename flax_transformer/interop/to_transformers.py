@@ -9,7 +9,7 @@ import numpy as np
 
 from flax_transformer.config import ModelConfig
 from flax_transformer.decoding.search import banned_ids
-from flax_transformer.interop.checkpoint import read_json, write_json, write_tensors
+from flax_transformer.interop.checkpoint import write_tensors
 from flax_transformer.interop.explicit import (
     BIAS,
     OUTPUT,
@@ -31,6 +31,7 @@ from flax_transformer.interop.stock import (
     stock_name,
     stock_settings,
 )
+from flax_transformer.json_objects import read_json, write_json
 from flax_transformer.messages import warn
 from flax_transformer.runs import SavedModel
 
