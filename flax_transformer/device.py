@@ -3,9 +3,10 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,10 @@ from flax_transformer.messages import warn
 # Rough rates of a small model's training, in FLOP/s. They only pick default sizes.
 CPU_CORE_FLOPS = 13e9
 GPU_FLOPS = {"float32": 2e12, "bfloat16": 2e13}
+
+# Leave only reductions to YNNPACK. Products then go to Eigen, which shares small ones out better.
+EIGEN_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+EIGEN_UP_TO = 128  # the model's width
 
 CALLBACK_OUT_OF_KEY = "jax_remove_custom_partitioning_ptr_from_cache_key"
 NVIDIA_DEVICES = ("/dev/nvidia0", "/proc/driver/nvidia/gpus", "/usr/lib/wsl/lib/libcuda.so")
@@ -61,10 +66,38 @@ def has_cudnn(dtype: DTypeLike, head_dim: int) -> bool:
     return suits and has_bf16(jax.local_devices()[0])
 
 
-def warn_of_unused_gpu() -> None:
+def step_options(width: int) -> dict[str, Any]:
+    """XLA's options for the training step of a model this wide."""
+    return cpu_options(EIGEN_PRODUCTS) if width <= EIGEN_UP_TO else {}
+
+
+def cpu_options(wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of these compiler options that this release of XLA takes; none on a GPU."""
+    options = {}
+    if jax.default_backend() == "cpu":
+        for name, value in wanted.items():
+            with suppress(jax.errors.JaxRuntimeError):
+                jax.jit(jnp.negative).lower(1.0).compile({name: value})
+                options[name] = value
+    return options
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """A GPU would otherwise round the factors of a float32 product to 10 bits."""
+    on_cpu = jax.default_backend() == "cpu"
+    with nullcontext() if on_cpu else jax.default_matmul_precision("float32"):
+        yield
+
+
+def has_unused_gpu() -> bool:
     asked_for_cpu = jax.config.values["jax_platforms"] == "cpu"
     present = any(Path(path).exists() for path in NVIDIA_DEVICES)
-    if present and jax.default_backend() == "cpu" and not asked_for_cpu:
+    return present and jax.default_backend() == "cpu" and not asked_for_cpu
+
+
+def warn_of_unused_gpu() -> None:
+    if has_unused_gpu():
         warn(
             "this machine has an NVIDIA GPU, but JAX's CUDA build is missing or cannot use it; "
             'run: pip install ".[cuda]"'

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from flax_transformer.decoding.pool import Hypothesis, Pool, search_in_pool
-from flax_transformer.device import cpu_cores
+from flax_transformer.device import cpu_cores, without_tf32
 from flax_transformer.errors import InputError
 from flax_transformer.model import Transformer
 
@@ -20,7 +20,8 @@ NARROWEST = 16
 FEW = 16  # sentences; so few are not worth a compile of their own, and join a wider pool
 USUAL_ROOM = 0.75  # of `output_ratio` × the width
 MOST_THREADS = 4
-CPU_SLOTS, GPU_SLOTS = 1024, 32_768  # for the sources of a greedy pool
+CPU_SLOTS, GPU_SLOTS = 4096, 32_768  # for the sources of a greedy pool
+CPU_ROWS = 64  # of a greedy pool; more multiply no faster
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class SearchConfig:
             raise InputError(f"length_penalty must be 0 or more, not {self.length_penalty}")
 
 
+@without_tf32()
 def search_all(
     model: Transformer,
     params: dict[str, Any],
@@ -51,7 +53,7 @@ def search_all(
     width: int | None = None,
 ) -> list[list[Hypothesis]]:
     """Each source's best hypotheses, in order. A `width` puts all of them in one pool."""
-    config = model.config
+    config, params = model.config, jax.device_put(params)
 
     def limit(source_length: int) -> int:
         fixed = search.beam == 1 and not search.cut_short
@@ -90,11 +92,14 @@ def search_all(
 def pool_rows(sentences: int, width: int, search: SearchConfig) -> int:
     """More rows multiply faster, but idle for longer while the pool drains."""
     on_cpu = jax.default_backend() == "cpu"
-    slots = (CPU_SLOTS if on_cpu else GPU_SLOTS) // math.ceil(math.sqrt(search.beam))
-    slots //= math.ceil(search.beam / 8)  # a row's attention grows with the square of the beam
-    needed = max(sentences / 8, min(sentences, FEW)) if on_cpu else sentences
-    next_power_of_4 = 4 ** math.ceil(math.log2(needed) / 2)
-    return min(search.batch_size or max(slots // width, 1), next_power_of_4)
+    most = min(CPU_SLOTS // width, CPU_ROWS) if on_cpu else GPU_SLOTS // width
+    most //= math.ceil(math.sqrt(search.beam))
+    most //= math.ceil(search.beam / 8)  # a row's attention grows with the square of the beam
+    if on_cpu and sentences > FEW:
+        needed = max(2 ** math.ceil(math.log2(sentences / 8)), FEW)
+    else:
+        needed = 4 ** math.ceil(math.log2(sentences) / 2)
+    return min(search.batch_size or max(most, 1), needed)
 
 
 def _shares(waiting: list[int], rows: int) -> list[list[int]]:

@@ -123,13 +123,14 @@ def search_in_pool(
 
 
 def _empty(model: Transformer, pool: Pool) -> tuple[Rows, Cache]:
-    """Every row done. NumPy fills the arrays, since JAX would compile a program for each."""
+    """Every row done. On a CPU NumPy fills the arrays, as JAX would compile a program for each."""
+    zeros: Any = np.zeros if jax.default_backend() == "cpu" else jnp.zeros
 
     def shapes() -> tuple[Rows, Cache]:
         rows = start_rows(model, jnp.zeros(pool.rows, jnp.int32), pool.beam, pool.n_best, pool.room)
         return rows, model.empty_cache(pool.rows, pool.width, pool.room * pool.beam)
 
-    rows, cache = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(shapes))
+    rows, cache = jax.tree.map(lambda x: zeros(x.shape, x.dtype), jax.eval_shape(shapes))
     return jax.device_put((rows._replace(done=np.ones(pool.rows, bool)), cache))
 
 

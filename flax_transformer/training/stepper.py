@@ -141,15 +141,16 @@ class Stepper:
         layout, widths = self.placement.by_rows, (source, target, target, source, target)
         batch = Batch(*(jax.ShapeDtypeStruct((rows, n), np.int32, sharding=layout) for n in widths))
         arguments = self.config, self.state, batch, np.float32(0), self.placement
+        options = device.step_options(self.model.config.embed_dim)
         try:
-            program = train_step.lower(self.model, *arguments).compile()
+            program = train_step.lower(self.model, *arguments).compile(options)
         except (RuntimeError, ValueError) as error:
             if not self.model.fast.kernel:
                 raise
             cause = str(error).strip().rpartition("\n")[2][:200]
             warn(f"cuDNN's attention does not compile ({cause!r}); using our own")
             self.model = self.model.clone(fast=replace(self.model.fast, kernel=None))
-            program = train_step.lower(self.model, *arguments).compile()
+            program = train_step.lower(self.model, *arguments).compile(options)
         if memory := program.memory_analysis():
             needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
             device.check_fits(needed * len(self.placement.mesh.local_devices), LESS_MEMORY)

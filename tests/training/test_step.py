@@ -8,6 +8,7 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import flax_transformer as ft
+from flax_transformer import device
 from flax_transformer.config import PRESETS, TrainConfig, settings_of
 from flax_transformer.data.batches import Layout, PaddedBatches, Position, fill_batch
 from flax_transformer.data.packing import Shape
@@ -104,6 +105,13 @@ def test_training_falls_back_when_cudnn_does_not_compile(random_params, capsys):
     stepper.compile(ready.shape)
     assert np.isfinite(stepper.step(ready, 0.5).loss)
     assert "using our own" in capsys.readouterr().err
+
+
+def test_only_narrow_models_get_compiler_options_and_only_known_ones():
+    known = {"xla_backend_optimization_level": 1}
+    assert device.cpu_options(known | {"xla_cpu_no_such_option": True}) == known
+    assert device.step_options(128) == device.cpu_options(device.EIGEN_PRODUCTS)
+    assert device.step_options(192) == {}
 
 
 def test_branch_init_scales_the_last_matrix_of_each_sublayer_alone():

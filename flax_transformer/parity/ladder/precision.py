@@ -1,7 +1,7 @@
 """Where, and in what precision, the two sides compute."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
 
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from flax_transformer.device import cpu_options
 from flax_transformer.parity.difference import highest_precision
 
 DTYPES = {"float64": jnp.float64, "float32": jnp.float32, "bf16": jnp.bfloat16}
@@ -44,21 +45,8 @@ def quick_jit(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @cache
         def jitted() -> Callable[..., Any]:
-            return jax.jit(function, static_argnames=static, compiler_options=_quick_options())
+            return jax.jit(function, static_argnames=static, compiler_options=cpu_options(QUICK))
 
         return wraps(function)(lambda *args: jitted()(*args))
 
     return decorate
-
-
-@cache
-def _quick_options() -> dict[str, Any]:
-    """Those of `QUICK` that this release of XLA takes."""
-    if jax.default_backend() != "cpu":
-        return {}
-    options = {}
-    for name, value in QUICK.items():
-        with suppress(jax.errors.JaxRuntimeError):
-            jax.jit(jnp.negative).lower(1.0).compile({name: value})
-            options[name] = value
-    return options

@@ -14,7 +14,7 @@ from flax_transformer.parity.ladder.lockstep import RECIPE, STEPS, without_dropo
 from flax_transformer.parity.ladder.precision import computing_in
 from flax_transformer.parity.ladder.subject import PAIRS, Subject
 from flax_transformer.parity.ladder.tolerances import TOLERANCES
-from flax_transformer.parity.ladder.trainers import Trainers, quick_step, worst_of_each
+from flax_transformer.parity.ladder.trainers import Trainers, quick_step, usual_step, worst_of_each
 from flax_transformer.parity.ladder.values import (
     compare_places,
     feeds_relu,
@@ -69,7 +69,7 @@ def check_packed(subject: Subject, precision: str) -> list[Check]:
     with computing_in(precision):
         # In float32 this is the very program that training runs, optimised as it is there.
         usual = precision == "float32" and not subject.fast.kernel
-        train_step = flax_step.train_step if usual else quick_step
+        train_step = usual_step if usual else quick_step
         label = f"{'fused' if subject.fast.kernel else 'packed'} {precision}"
         recipe = replace(RECIPE, optimizer="muon")  # train's default; rungs 3 and 4 take AdamW
         trainers = Trainers(subject, recipe, precision, label, train_step)

@@ -9,6 +9,7 @@ import optax
 
 from flax_transformer.config import TrainConfig, settings_of
 from flax_transformer.data.batches import Batch, Layout
+from flax_transformer.device import step_options
 from flax_transformer.interop.twin import (
     Params,
     load_weights,
@@ -114,6 +115,14 @@ class Trainers:
     def _measure(self, place: str, kind: str, ours: Any, theirs: Any, limit: float) -> Check:
         what, detail = f"{kind or 'metric'}, {self.label}", f"At step {len(self.flax_metrics)}."
         return measure(place, what, ours, theirs, limit, detail)
+
+
+def usual_step(
+    model: Transformer, config: TrainConfig, state: Any, batch: Batch, progress: float
+) -> Any:
+    """The trainer's step, compiled as the trainer compiles it."""
+    lowered = flax_step.train_step.lower(model, config, state, batch, progress)
+    return lowered.compile(step_options(model.config.embed_dim))(state, batch, progress)
 
 
 @quick_jit("model", "config")
