@@ -46,8 +46,7 @@ def compare(
 
     def ours(beam: int) -> tuple[float, list[list[int]]]:
         began = time.perf_counter()
-        with jax.default_matmul_precision("float32"):  # a GPU would otherwise take TF32
-            found = search_all(model, params, sources, SearchConfig(beam, limit=limit))
+        found = search_all(model, params, sources, SearchConfig(beam, limit=limit))
         outputs = [[token for token in best.ids if token != config.eos_id] for (best,) in found]
         return time.perf_counter() - began, outputs
 

@@ -122,6 +122,8 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs the GPU too
     device.keep_freed_memory()
+    if device.has_unused_gpu():
+        parser.error('JAX cannot use this GPU; run pip install ".[cuda]", or set JAX_PLATFORMS=cpu')
     size = "tiny" if jax.default_backend() == "cpu" else "tutorial"
     result: dict[str, Any] = {
         "ok": True,

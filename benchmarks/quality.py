@@ -54,8 +54,8 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
             call("train", list(zip(times, paths, strict=True)))
         curves["careful PyTorch"] = curve([translate(path) for path in paths])
         curves[OURS] = [our_run(splits, minutes * share, folder) for share in OUR_SHARES]
-        # Its random batches are about a third real tokens, so this fills as many slots.
-        pairs = max(round(slots / prepared.pairs.lengths.sum(1).mean() / 3), 1)
+        # Its steps are slow, so it takes batches of half the tokens, and more of them.
+        pairs = max(round(slots / prepared.pairs.lengths.sum(1).mean() / 2), 1)
         more = {"folder": scratch, "sources": tokenizer.encode(sources), "batch_pairs": pairs}
         with peer(python, "joey", "Joey", **shared, **more) as call:
             found = call("train", times)
@@ -73,8 +73,7 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
 
 def our_run(splits: Splits, minutes: float, folder: Path) -> dict[str, Any]:
     """`train.py` with nothing set but the data and the time."""
-    run = folder / f"{splits.name}-{minutes:g}-minutes"
-    runs.check_unused(run)
+    run = folder / f"{splits.name}-{minutes:g}-minutes-{time.strftime('%Y%m%d-%H%M%S')}"
     options = ["--data", splits.train, "--valid", splits.valid, "--minutes", str(minutes)]
     with TemporaryDirectory() as cache:
         environment, began = os.environ | {"FLAX_TRANSFORMER_CACHE": cache}, time.monotonic()

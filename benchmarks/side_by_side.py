@@ -12,6 +12,7 @@ import time
 from datetime import datetime
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
@@ -108,7 +109,7 @@ def trained(splits: Splits, size: str, steps: int, folder: Path) -> Path:
     sizes = SIZES[size]
     head_dim = sizes["embed_dim"] // sizes["num_heads"]
     small = folder / f"{splits.name}-one-head-of-{head_dim}-{steps}-steps"
-    if not runs.has_record(small):
+    if not small.exists():
         settings: dict[str, Any] = {
             "embed_dim": head_dim,
             "num_heads": 1,
@@ -118,7 +119,9 @@ def trained(splits: Splits, size: str, steps: int, folder: Path) -> Path:
             "max_length": 128,
             "valid_pairs": 16,
         }
-        ft.train(splits.train, small, valid=splits.valid, steps=steps, eval_every=steps, **settings)
+        with TemporaryDirectory(dir=folder) as scratch:  # so that only a finished run is kept
+            settings |= {"valid": splits.valid, "steps": steps, "eval_every": steps}
+            Path(ft.train(splits.train, Path(scratch, "run"), **settings)).rename(small)
     run = small.with_name(f"{small.name}-grown-to-{size}")
     if not runs.has_weights(run):
         config, params, tokenizer = runs.load_model(small)
@@ -150,6 +153,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the peers need the GPU too
     device.keep_freed_memory()
+    device.warn_of_unused_gpu()
     try:
         results = measure(options)
     except InputError as error:

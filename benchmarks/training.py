@@ -106,12 +106,13 @@ def report(results: dict[str, dict[str, Any]]) -> str:
 
 
 def _warm_up(stepper: Stepper, feed: Iterator[Ready], shapes: Sequence[Shape]) -> float:
-    """Seconds spent compiling."""
+    """Seconds spent compiling. A shape's first step faults its memory in, so each takes one."""
     began = time.perf_counter()
     for shape in shapes:
         stepper.compile(stepper.padded(shape))
     seconds = time.perf_counter() - began
-    jax.block_until_ready(stepper.step(next(feed), 0.5))
+    for shape in stepper.compiled:
+        jax.block_until_ready(stepper.step(next(r for r in feed if r.shape == shape), 0.5))
     return seconds
 
 

@@ -46,8 +46,11 @@ class CarefulModel(nn.Module):
 
     def compile_layers(self) -> None:
         """Each kind of layer compiles once, for all lengths: far sooner than the whole model."""
-        for layer in self.layers:
-            layer.compile(dynamic=True)
+        from torch.fx.experimental import _config
+
+        _config.use_duck_shape = False  # or lengths that happen to be equal are taken to stay so
+        for layer in self.layers:  # `layer.compile()` would silently skip torch.nn's own code
+            layer.forward = torch.compile(layer.forward, dynamic=True)
         self.loss = torch.compile(_mean_loss, dynamic=True)
 
     def features(self, src: Tensor, tgt: Tensor) -> Tensor:

@@ -17,14 +17,25 @@ class Decoder:
     """`settings` names each way to run the engine; `tune` keeps the fastest for a beam."""
 
     settings: dict[str, Search]
+    on_gpu = False
 
     def __init__(self, sources: list[Ids]) -> None:
         self.sources = sources
         self.best: dict[int, Search] = {}
 
+    @property
+    def device(self) -> str:
+        return "cuda" if self.on_gpu else "cpu"
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return (256, 1024) if self.on_gpu else (32, 128)
+
     def tune(self, beam: int) -> str:
         # Neighbours in length, as the batches of a whole run would be.
         count = min(TUNING_SENTENCES, max(len(self.sources) // 4, 1))
+        if self.on_gpu:  # a sample would not fill the larger batches
+            count = len(self.sources)
         sample = sorted(self.sources, key=len)[(len(self.sources) - count) // 2 :][:count]
         took = {}
         for name, search in self.settings.items():
@@ -44,10 +55,9 @@ class Generate(Decoder):
         from transformers import AutoModelForSeq2SeqLM
 
         super().__init__(sources)
-        on_gpu, self.limit = torch.cuda.is_available(), limit
-        self.model = AutoModelForSeq2SeqLM.from_pretrained(folder).to("cuda" if on_gpu else "cpu")
-        sizes = (256, 1024) if on_gpu else (32, 128)
-        self.settings = {f"batches of {size}": partial(self._search, size) for size in sizes}
+        self.on_gpu, self.limit = torch.cuda.is_available(), limit
+        self.model = AutoModelForSeq2SeqLM.from_pretrained(folder).to(self.device)
+        self.settings = {f"batches of {size}": partial(self._search, size) for size in self.sizes}
 
     def _search(self, size: int, sources: list[Ids], beam: int) -> list[Ids]:
         import torch
@@ -78,13 +88,14 @@ class CTranslate2(Decoder):
         import ctranslate2
 
         super().__init__(sources)
+        self.on_gpu = ctranslate2.get_cuda_device_count() > 0
         self.limit, self.settings = limit, {}
         self.tokens = json.loads(Path(folder, "shared_vocabulary.json").read_bytes())
         self.ids = {token: index for index, token in enumerate(self.tokens)}
         for workers in {1, cores}:
             threads = {"inter_threads": workers, "intra_threads": cores // workers}
-            engine = ctranslate2.Translator(folder, compute_type="float32", **threads)
-            for size in (32, 128):
+            engine = ctranslate2.Translator(folder, self.device, compute_type="float32", **threads)
+            for size in self.sizes:
                 name = f"{workers} × {cores // workers} threads, batches of {size}"
                 self.settings[name] = partial(self._search, engine, size)
 

@@ -34,7 +34,7 @@ class Tutorial:
 
     def warm_up(self) -> float:
         """Seconds spent compiling."""
-        self._step(self.pairs[:2])
+        self.turn(0)  # a whole step, to fault its memory in
         return 0.0
 
     def turn(self, seconds: float) -> float:
@@ -81,15 +81,15 @@ class Careful:
     def warm_up(self) -> float:
         began = time.perf_counter()
         self._step(next(self.batches))
+        if self.compiled and _graphs() < 3:
+            raise RuntimeError("PyTorch did not compile both kinds of layer and the loss")
         return time.perf_counter() - began if self.compiled else 0.0
 
     def turn(self, seconds: float) -> float:
         """A turn in which PyTorch compiled again is taken again."""
-        from torch._dynamo.utils import counters
-
-        graphs = counters["stats"]["unique_graphs"]
+        graphs = _graphs()
         speed = _speed(self._step, self.batches, seconds)
-        return speed if counters["stats"]["unique_graphs"] == graphs else self.turn(seconds)
+        return speed if _graphs() == graphs else self.turn(seconds)
 
     def train(self, snapshots: list[tuple[float, str]]) -> None:
         """One schedule, driven by the clock. Each snapshot is its seconds and its file."""
@@ -109,6 +109,12 @@ class Careful:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip_norm, foreach=True)
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+
+def _graphs() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
 
 
 def _adamw(model: torch.nn.Module, recipe: TrainConfig, fused: bool) -> torch.optim.AdamW:
