@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu_check import main
+from flax_transformer import device
+
 # A GPU machine may hold little besides JAX, PyTorch and transformers, so these must not be needed.
 ABSENT = ("datasets", "plotly", "openpyxl", "defusedxml", "tensorboardX", "typer", "ctranslate2")
 
@@ -33,3 +36,13 @@ def test_the_gpu_check_climbs_the_ladder_and_runs_the_peers(tmp_path):
     assert result["parity"]["checks"] > 1000
     assert set(result["training"]["against"]) == {"tutorial", "careful", "compiled"}
     assert result["decoding"]["beam 1"]["agreement"]["generate"] > 0.99
+
+
+def test_the_gpu_check_refuses_to_pass_on_the_cpu_of_a_gpu_machine(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(device, "has_unused_gpu", lambda: True)
+    monkeypatch.setattr(device, "keep_freed_memory", lambda: None)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    with pytest.raises(SystemExit):
+        main(["--out", str(tmp_path / "check.json")])
+    assert "JAX cannot use this GPU" in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
