@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.pool import ThreadPool
+from numbers import Integral, Real
 from typing import Any
 
 import jax
-import numpy as np
 
 from flax_transformer.decoding.pool import Hypothesis, Pool, search_in_pool
 from flax_transformer.device import cpu_cores, without_tf32
@@ -20,6 +20,7 @@ NARROWEST = 16
 FEW = 16  # sentences; so few are not worth a compile of their own, and join a wider pool
 USUAL_ROOM = 0.75  # of `output_ratio` × the width
 MOST_THREADS = 4
+MOST_PENALTY = 10  # a higher power of a length could overflow float32
 CPU_SLOTS, GPU_SLOTS = 4096, 32_768  # for the sources of a greedy pool
 CPU_ROWS = 64  # of a greedy pool; more multiply no faster
 
@@ -36,12 +37,15 @@ class SearchConfig:
     def __post_init__(self) -> None:
         for name in ("beam", "n_best", "batch_size"):
             value = getattr(self, name)
-            if value is not None and (not isinstance(value, int | np.integer) or value < 1):
+            if value is None and name == "batch_size":
+                continue
+            if not isinstance(value, Integral) or int(value) < 1:
                 raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
         if self.n_best > self.beam:
             raise InputError(f"--n-best {self.n_best} needs a --beam of at least {self.n_best}")
-        if not 0 <= self.length_penalty < math.inf:
-            raise InputError(f"length_penalty must be 0 or more, not {self.length_penalty}")
+        penalty = self.length_penalty
+        if not isinstance(penalty, Real) or not 0 <= float(penalty) <= MOST_PENALTY:
+            raise InputError(f"length_penalty must be from 0 to {MOST_PENALTY}, not {penalty!r}")
 
 
 @without_tf32()

@@ -13,7 +13,9 @@ from flax_transformer.decoding.scores import is_unspaced
 from flax_transformer.messages import warn
 from flax_transformer.model import Transformer
 
-SENTENCE_GAP = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])(?![。！？”’」』）])\s*")
+# After "U.S.", "Dr." and their like. Two sentences left joined lose less than one cut apart.
+NO_ABBREVIATION = r"(?<!\b[^\W\d]\.)(?<!\b[A-Z][a-z]\.)(?<!\bMrs\.)(?<!\bProf\.)"
+SENTENCE_GAP = re.compile(rf"(?<=[.!?]){NO_ABBREVIATION}\s+|(?<=[。！？])(?![。！？”’」』）])\s*")
 # Where to split a sentence that is too long, from best to worst: clauses, words.
 BREAKS = (r"[,;:]\s+|[，；：、]", r"\s+")
 

@@ -10,7 +10,7 @@ from flax_transformer.decoding import sentences
 from flax_transformer.decoding.batching import SearchConfig
 from flax_transformer.decoding.pool import Hypothesis, admit_and_search
 from flax_transformer.decoding.scores import bleu, bleu_tokenizer
-from flax_transformer.decoding.sentences import split_to_fit
+from flax_transformer.decoding.sentences import SENTENCE_GAP, split_to_fit
 
 SOURCES = [source for source, _ in builtin_pairs("en-zh", held_out=True)[:12]]
 
@@ -74,7 +74,14 @@ def test_a_bare_string_is_not_taken_for_a_list_of_letters(translator):
 
 
 @pytest.mark.parametrize(
-    "options", [{"beam": 0}, {"beam": 2, "n_best": 3}, {"batch_size": 0}, {"length_penalty": -1}]
+    "options",
+    [
+        {"beam": 0},
+        {"beam": 2, "n_best": 3},
+        {"batch_size": 0},
+        {"beam": None},
+        *({"length_penalty": each} for each in (-1, 1000, "1")),
+    ],
 )
 def test_an_impossible_search_is_refused(options):
     with pytest.raises(ft.InputError):
@@ -100,3 +107,8 @@ def test_chinese_bleu_is_sacrebleus():
     score, signature = bleu(found, wanted)
     assert score == sacrebleu.corpus_bleu(found, [wanted], tokenize="zh").score > 50
     assert "tok:zh" in signature
+
+
+def test_sentences_are_not_cut_at_abbreviations():
+    sentences = ["Mrs. Li met Dr. Lee at 5 p.m. in the U.S. today.", "It was 5.", "Why?", "好。"]
+    assert list(filter(None, SENTENCE_GAP.split(" ".join(sentences)))) == sentences
