@@ -5,7 +5,7 @@ import os
 import statistics
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -57,6 +57,7 @@ class Splits(NamedTuple):
     def of(cls, source: str) -> "Splits":
         """A folder with one file each of train.*, valid.* and test.*, or a built-in corpus."""
         if source.startswith("builtin:"):
+            open_corpus([source], DataConfig(), held_out=True)  # refuses an unknown name
             return cls(source.replace(":", "-"), source, source, source)
         found = [list(Path(source).glob(f"{split}.*")) for split in cls._fields[1:]]
         if any(len(files) != 1 for files in found):
@@ -112,7 +113,8 @@ def peer(python: str, module: str, name: str, /, **arguments: Any) -> Iterator[C
 
         def ask(message: Any) -> Any:
             assert process.stdin and process.stdout
-            print(json.dumps(message), file=process.stdin, flush=True)
+            with suppress(BrokenPipeError):
+                print(json.dumps(message), file=process.stdin, flush=True)
             if not (answer := process.stdout.readline()):
                 raise InputError(f"the peer {name} failed, as shown above; is it in {python}?")
             return json.loads(answer)
@@ -122,6 +124,8 @@ def peer(python: str, module: str, name: str, /, **arguments: Any) -> Iterator[C
             yield lambda method, *values: ask([method, values])
         finally:
             process.kill()
+            with suppress(BrokenPipeError):
+                process.communicate()
 
 
 @contextmanager

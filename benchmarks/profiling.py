@@ -9,8 +9,10 @@ It keeps to one core: on more, XLA's trace shows when an operation is handed ove
 import argparse
 import gzip
 import json
+import math
 import os
 import re
+import statistics
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
@@ -24,7 +26,9 @@ from benchmarks.harness import SIZES, Splits, table
 from benchmarks.training import RECIPE, SLOTS
 from flax_transformer import device, runs
 from flax_transformer.data.batches import Position
+from flax_transformer.decoding.batching import NARROWEST, USUAL_ROOM, SearchConfig, pool_rows
 from flax_transformer.decoding.pool import Pool, admit_and_search, search_in_pool
+from flax_transformer.errors import InputError
 from flax_transformer.model import Transformer
 from flax_transformer.preparation import prepare
 from flax_transformer.training.step import init_params, init_state
@@ -35,7 +39,7 @@ PRODUCTS = {
     "attention's products": r"bhq",
     "the layers' products": r"layers_|\.project",
     "the output layer's products": r"while/body",
-    "Muon's products": r"",
+    "other products": r"",  # in training, Muon's
 }
 
 
@@ -80,12 +84,14 @@ def of_training(splits: Splits, size: str | None, nominal_flops: float) -> dict[
 
 
 def of_search(splits: Splits, run: str) -> dict[str, float]:
-    """Beam 4 in one pool, on the first sentences that fit it."""
+    """Beam 4 in the pool that most sentences go to, on the first that fit it."""
     config, params, tokenizer = runs.load_model(run)
-    pool = Pool(rows=32, width=16, room=24, beam=4)
     compiled: list[Any] = []
     encoded = tokenizer.encode([source for source, _ in splits.test_pairs()])
-    sources = [ids for ids in encoded if len(ids) <= pool.width][:200]
+    width = 2 ** math.ceil(math.log2(max(statistics.median(map(len, encoded)), NARROWEST)))
+    room = math.ceil(USUAL_ROOM * config.output_ratio * width)
+    pool = Pool(pool_rows(len(encoded), width, SearchConfig()), width, room, beam=4)
+    sources = [ids for ids in encoded if len(ids) <= width][: 5 * pool.rows]
 
     def program(*arguments: Any) -> Any:
         if not compiled:
@@ -103,7 +109,9 @@ def of_search(splits: Splits, run: str) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("work", choices=("train", "search"))
     parser.add_argument("corpus")
     parser.add_argument("model", nargs="?", metavar="SIZE or RUN")
@@ -113,11 +121,14 @@ def main() -> None:
     nominal_flops = device.CPU_CORE_FLOPS * device.cpu_cores()
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     device.keep_freed_memory()
-    splits = Splits.of(options.corpus)
-    if options.work == "train":
-        found = of_training(splits, options.model, nominal_flops)
-    else:
-        found = of_search(splits, options.model)
+    try:
+        splits = Splits.of(options.corpus)
+        if options.work == "train":
+            found = of_training(splits, options.model, nominal_flops)
+        else:
+            found = of_search(splits, options.model)
+    except InputError as error:
+        parser.error(str(error))
     print(table(["work", "share"], [[kind, f"{share:.0%}"] for kind, share in found.items()]))
 
 

@@ -18,6 +18,7 @@ from flax_transformer import device, runs
 from flax_transformer.decoding.batching import SearchConfig
 from flax_transformer.decoding.scores import bleu
 from flax_transformer.decoding.sentences import translate_lines
+from flax_transformer.messages import note
 from flax_transformer.model import Transformer
 from flax_transformer.preparation import prepare
 
@@ -39,6 +40,7 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
 
     def curve(translations: Sequence[Sequence[str]]) -> list[dict[str, float]]:
         scores = [bleu(each, references)[0] for each in translations]
+        note("  the peer's BLEU: " + ", ".join(f"{score:.1f}" for score in scores))
         return [{"seconds": at, "bleu": score} for at, score in zip(times, scores, strict=True)]
 
     def translate(path: str) -> list[str]:

@@ -1,6 +1,7 @@
 """`make bench`: us and the peers in one run, on the same data, sizes and threads.
 
-Run it on an idle machine. Tables go to stdout, and every measurement to results.json in --out.
+Run it on an idle machine; all parts take hours. Tables go to stdout, and every measurement to
+results.json in --out.
 """
 
 import argparse
@@ -29,7 +30,9 @@ PARTS = ("training", "decoding", "quality", "long")
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
     add(
         "--corpus",
@@ -37,20 +40,21 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         default=["builtin:en-zh"],
         help="folders of train.*, valid.* and test.*; quality takes the first",
     )
-    add("--parts", nargs="+", choices=PARTS, default=PARTS)
-    add("--sizes", nargs="+", choices=SIZES, default=["256", "tutorial"])
+    add("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure")
+    add("--sizes", nargs="+", choices=SIZES, default=["256", "tutorial"], help="model sizes")
     add("--rounds", type=int, default=3, help="turns that each contender takes")
-    add("--seconds", type=float, default=5, help="of a turn at training")
-    add("--sentences", type=int, default=1000, help="to decode")
-    add("--steps", type=int, default=1000, help="that train each model to decode with")
+    add("--seconds", type=float, default=5, help="length of a turn at training")
+    add("--sentences", type=int, default=1000, help="test sentences to decode")
+    add("--steps", type=int, default=1000, help="training steps for each model that decodes")
     add(
         "--minutes",
         type=float,
         default=10,
-        help="of the peers' quality runs; long takes 3 times it",
+        help="length of the peers' quality runs; the long run takes 3 times as long",
     )
-    add("--peers", default=sys.executable, metavar="PYTHON", help="of the peers' environment")
-    add("--out", type=Path, help="a folder; what it holds of other parts is kept")
+    add("--peers", default=sys.executable, metavar="PYTHON", help="the peers' interpreter")
+    folder = Path("benchmarks/results", datetime.now().strftime("%Y%m%d-%H%M%S"))
+    add("--out", type=Path, default=folder, help="a folder; what it holds of other parts is kept")
     options = parser.parse_args(arguments)
     for name in ("rounds", "seconds", "sentences", "steps", "minutes"):
         if getattr(options, name) <= 0:
@@ -58,15 +62,20 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     if not shutil.which(options.peers):
         parser.error(f"there is no {options.peers}; `make bench` installs the peers")
     options.peers = str(Path(shutil.which(options.peers) or "").absolute())
-    default = Path("benchmarks/results", datetime.now().strftime("%Y%m%d-%H%M%S"))
-    options.out = (options.out or default).absolute()
+    options.out = options.out.absolute()
+    if options.out.is_file():
+        parser.error(f"--out must be a folder, but {options.out} is a file")
     return options
 
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
     corpora, path = [Splits.of(each) for each in options.corpus], options.out / "results.json"
+    if len({each.name for each in corpora}) < len(corpora):
+        raise InputError("results go by a corpus's folder name, and two share one; rename one")
     results = json.loads(path.read_text()) if path.exists() else {}
-    results["machine"] = {"device": device.describe_device(), "jax": jax.__version__}
+    machine = {"device": device.describe_device(), "jax": jax.__version__}
+    if results.setdefault("machine", machine) != machine:
+        raise InputError(f"{path} is from {results['machine']}, not {machine}; give another --out")
     options.out.mkdir(parents=True, exist_ok=True)
 
     def keep(part: str, name: str, result: dict[str, Any]) -> None:

@@ -73,5 +73,8 @@ def test_turns_alternate_and_ratios_pair_up_their_rounds():
 def test_a_corpus_without_its_splits_and_a_failing_peer_are_named(tmp_path):
     with pytest.raises(ft.InputError, match="one file each"):
         Splits.of(str(tmp_path))
-    with pytest.raises(ft.InputError, match="Nobody failed"), peer(sys.executable, "no", "Nobody"):
+    with pytest.raises(ft.InputError, match="builtin:en-zh"):
+        Splits.of("builtin:nope")
+    start = peer(sys.executable, "no", "Nobody", more_than_a_pipe_holds="x" * 10**6)
+    with pytest.raises(ft.InputError, match="Nobody failed"), start:
         pass

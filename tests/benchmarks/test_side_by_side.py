@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks import side_by_side
 from flax_transformer.data.builtin import builtin_pairs
+from flax_transformer.errors import InputError
 
 
 @pytest.mark.parametrize("option", ["--rounds", "--minutes"])
@@ -11,6 +12,15 @@ def test_a_count_of_zero_is_refused(option, capsys):
     with pytest.raises(SystemExit):
         side_by_side.parse([option, "0"])
     assert f"{option} must be above 0" in capsys.readouterr().err
+
+
+def test_results_that_would_mix_are_refused(tmp_path):
+    options = ["--out", str(tmp_path), "--corpus", "builtin:en-zh"]
+    with pytest.raises(InputError, match="two share one"):
+        side_by_side.measure(side_by_side.parse([*options, "builtin:en-zh"]))
+    (tmp_path / "results.json").write_text('{"machine": "another"}')
+    with pytest.raises(InputError, match="is from another"):
+        side_by_side.measure(side_by_side.parse(options))
 
 
 def test_the_report_joins_the_long_run_to_our_curve(tmp_path):
