@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS ?= .venv-peers
-# Python compiles what it imports; compiling all of JAX and PyTorch ahead would take minutes.
+# Python compiles what it imports, and keeps it; all of JAX and PyTorch would take minutes.
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
 
 .PHONY: train test test-all lint bench gpu-check

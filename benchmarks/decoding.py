@@ -1,6 +1,7 @@
 """Decoding beside transformers' `generate` and CTranslate2, and the wait for one sentence."""
 
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -80,11 +81,12 @@ def compare(
 
 
 def one_sentence(run: Path, text: str, rounds: int) -> dict[str, Any]:
-    """The whole `translate` command with a warm compile cache, against a bare import."""
+    """The whole `translate` command against a bare import, with XLA's and Python's caches warm."""
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
 
     def timed(*arguments: str) -> float:
-        began = time.perf_counter()
-        subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True)
+        command, began = [sys.executable, *arguments], time.perf_counter()
+        subprocess.run(command, cwd=ROOT, env=environment, check=True, capture_output=True)
         return time.perf_counter() - began
 
     turns = {
