@@ -36,7 +36,7 @@ from flax_transformer.training.stepper import Stepper, training_model
 
 # The first pattern that a product's name matches gives its kind.
 PRODUCTS = {
-    "attention's products": r"bhq",
+    "attention's products": r"bhq|^\w+\[(\d+,){3}",  # or a result of four axes
     "the layers' products": r"layers_|\.project",
     "the output layer's products": r"while/body",
     "other products": r"",  # in training, Muon's
@@ -49,7 +49,7 @@ def kinds_of(program: str) -> dict[str, str]:
     kinds = {}
     for name, text in re.findall(r"^\s+(?:ROOT )?%?(\S+) = (.*)", program, re.M):
         called = re.search(r"calls=%?([\w.-]+)", text)
-        product = re.search(r" dot\(.*", bodies.get(called[1], "") if called else text)
+        product = re.search(r"\S+ dot\(.*", bodies.get(called[1], "") if called else text)
         if product:
             kinds[name] = next(k for k, sign in PRODUCTS.items() if re.search(sign, product[0]))
         elif not re.search(r" (while|call|conditional)\(", text):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from flax_transformer.config import ModelConfig
+from flax_transformer.decoding.top_k import top_k
 from flax_transformer.model.transformer import Cache, Transformer
 
 
@@ -64,9 +65,8 @@ def greedy_step(
 ) -> tuple[Rows, Cache]:
     """Take the likeliest token. A row ends with the end token, or is simply cut at its limit."""
     log_probs, visible, cache = _next_log_probs(model, params, rows, cache)
-    last, length = log_probs.argmax(-1).astype(jnp.int32), rows.length + 1
-    tokens, sums = _write(rows.alive.tokens, rows.length, last), rows.alive.scores
-    sums += log_probs.max(-1)
+    (highest, last), length = top_k(log_probs[:, 0], 1), rows.length + 1
+    tokens, sums = _write(rows.alive.tokens, rows.length, last), rows.alive.scores + highest
     after = rows._replace(
         length=length,
         done=(last[:, 0] == model.config.eos_id) | (length >= rows.limit),
@@ -96,7 +96,7 @@ def beam_step(
 
     vocab = sums.shape[-1]
     going_on = jnp.where(jnp.arange(vocab) == eos_id, -jnp.inf, sums)
-    scores, chosen = jax.lax.top_k(going_on.reshape(batch, -1), beam)
+    scores, chosen = top_k(going_on.reshape(batch, -1), beam)
     parents, last = jnp.divmod(chosen, vocab)
     alive = Hypotheses(_write(_take(rows.alive.tokens, parents), rows.length, last), scores)
     # Not slices: with those XLA no longer recognises the top-k, and sorts the whole vocabulary.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from flax_transformer.model.dropout import Dropout
-from flax_transformer.model.fast_paths import Kernel, fused_attention
+from flax_transformer.model.fast_paths import Kernel, dot_products, fused_attention
 from flax_transformer.model.linear import Linear
 from flax_transformer.model.norm import at_least_float32
 
@@ -58,7 +58,7 @@ class MultiHeadAttention(nn.Module):
         if self.kernel and not (train and self.dropout_rate):
             heads = fused_attention(queries, *context, mask, self.kernel)
         else:
-            scores = jnp.einsum("bhqd,bhkd->bhqk", queries, context.keys)
+            scores = dot_products(queries, context.keys)
             weights = self.softmax(scores / math.sqrt(queries.shape[-1]), mask[:, None])
             self.sow("intermediates", "weights", weights)
             heads = jnp.einsum("bhqk,bhkd->bhqd", self.dropout(weights, train), context.values)

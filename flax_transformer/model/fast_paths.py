@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+KEYS_PER_QUERY = 32
+
 Kernel = Literal["cudnn", "xla"]
 
 
@@ -35,3 +37,14 @@ def fused_attention(
         even(queries), even(keys), even(values), mask=(mask | blind)[:, None], implementation=kernel
     )
     return jnp.where(blind[..., None], 0, heads)[:, : queries.shape[2]].swapaxes(1, 2)
+
+
+def dot_products(
+    queries: Float[Array, "batch heads queries head_dim"],
+    keys: Float[Array, "batch heads keys head_dim"],
+) -> Float[Array, "batch heads queries keys"]:
+    """Q·Kᵀ. XLA repacks the right factor, so a beam's few queries go there, not its many keys."""
+    if 1 < queries.shape[2] <= keys.shape[2] / KEYS_PER_QUERY:
+        swapped = jax.lax.dot_general(keys, queries, (((3,), (3,)), ((0, 1), (0, 1))))
+        return jax.lax.optimization_barrier(swapped).mT  # or XLA would swap them back
+    return jnp.einsum("bhqd,bhkd->bhqk", queries, keys)

@@ -10,6 +10,7 @@ import torch
 from flax_transformer.decoding.batching import SearchConfig, search_all
 from flax_transformer.decoding.pool import Pool, admit_and_search, search_in_pool
 from flax_transformer.model import Transformer
+from flax_transformer.model.fast_paths import KEYS_PER_QUERY
 from flax_transformer.parity.ladder.precision import computing_in, quick_jit, torch_device
 from flax_transformer.parity.ladder.subject import SAMPLE, Subject
 from flax_transformer.parity.ladder.tolerances import EXACT, TOLERANCES, measure
@@ -28,10 +29,11 @@ def check_decoding(subject: Subject) -> list[Check]:
     _, twin_batch = subject.batches(subject.sample())
     sources = [source for source, _ in subject.pairs[:SAMPLE]]
     limits = [subject.config.output_limit(len(source)) for source in sources]
+    room = max(*limits, KEYS_PER_QUERY)  # enough for the path that a beam's long cache takes
 
     def in_flax(beam: int, n_best: int, penalty: float) -> list[Any]:
         # Each sentence goes in twice, so that rows are handed over while others search on.
-        pool = Pool(SAMPLE, max(map(len, sources)), max(limits), beam, n_best)
+        pool = Pool(SAMPLE, max(map(len, sources)), room, beam, n_best)
         model, params = subject.flax("float64")
         return search_in_pool(model, params, 2 * sources, 2 * limits, pool, penalty, _quick_search)
 
