@@ -5,26 +5,53 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 import flax_transformer as ft
 from flax_transformer.config import flag
 
-TRAIN = [sys.executable, str(Path(__file__).parents[2] / "train.py")]
+# Runs `train`, but waits for its input to close before it completes the checkpoint of a given step
+# or a later one, and before it exits. So a host of any speed is killed in the phase that is meant.
+HELD_TRAIN = """
+import sys
+from pathlib import Path
+from flax_transformer.cli import main
+def hold(event, arguments):
+    if event == "os.rename":
+        path = Path(arguments[1])
+        if path.parent.name == "state" and path.name.isdecimal():
+            if int(path.name) >= int(sys.argv[1]):
+                sys.stdin.read()
+sys.addaudithook(hold)
+try:
+    main(["train", *sys.argv[2:]])
+except SystemExit as end:
+    if end.code:
+        raise
+sys.stdin.read()
+"""
 
 
-def start(run, recipe):
+def start(run, recipe, held_at):
     options = [str(part) for name, value in recipe.items() for part in (flag(name), value)]
     options = ["--resume"] if (run / "run.json").exists() else options
-    return subprocess.Popen([*TRAIN, "--out", run, *options], stderr=subprocess.DEVNULL)
+    command = [sys.executable, "-c", HELD_TRAIN, str(held_at), "--out", run, *options]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
 
 def wait_for(process, condition):
+    deadline = time.monotonic() + 300
     while not condition():
         assert process.poll() is None, "the run ended before the moment came"
+        assert time.monotonic() < deadline, "the moment never came"
         time.sleep(0.002)
+
+
+def kill_within(seconds, process, rng):
+    time.sleep(rng.uniform(0, seconds))
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
 
 
 def half_written(run):
@@ -32,60 +59,58 @@ def half_written(run):
 
 
 def kill_in_a_save(run, recipe, rng):
-    left_over, process = half_written(run), start(run, recipe)
-    wait_for(process, lambda: not left_over & half_written(run))
-    wait_for(process, lambda: half_written(run))
-    time.sleep(rng.uniform(0, 0.03))
-    process.kill()
-    process.wait()
+    left_over = half_written(run)
+    with start(run, recipe, held_at=0) as process:
+        wait_for(process, lambda: not left_over & half_written(run))
+        wait_for(process, lambda: half_written(run))
+        kill_within(0.03, process, rng)
+    assert half_written(run)
 
 
-def kill_after(name, longest):
+def kill_after(name, longest, held_at):
     def kill(run, recipe, rng):
-        process = start(run, recipe)
-        wait_for(process, (run / name).exists)
-        time.sleep(rng.uniform(0, longest))
-        process.kill()
-        process.wait()
+        with start(run, recipe, held_at) as process:
+            wait_for(process, (run / name).exists)
+            kill_within(longest, process, rng)
+        assert not (run / f"state/{held_at}").exists()
 
     return kill
 
 
-kill_in_start_up = kill_after("run.json", longest=5)
-kill_in_training = kill_after("state/4", longest=2)
+kill_in_start_up = kill_after("run.json", longest=5, held_at=4)
+kill_in_training = kill_after("state/4", longest=2, held_at=12)
+kill_near_validation = kill_after("state/8", longest=2, held_at=16)
+kill_near_the_end = kill_after("state/16", longest=0.5, held_at=24)
 
 
 @pytest.mark.parametrize(
-    ("kills", "fewest_in_a_save"),
+    "kills",
     [
-        ([[kill_in_start_up, kill_in_a_save, kill_in_training]], 1),
+        [[kill_in_start_up, kill_in_a_save, kill_in_training]],
         pytest.param(
             [[kill_in_start_up, kill_in_a_save, kill_in_training, kill_in_a_save]] * 4
-            + [[kill_after("state/8", longest=2)], [kill_after("state/16", longest=0.5)]] * 2,
-            5,
+            + [[kill_near_validation], [kill_near_the_end]] * 2,
             marks=pytest.mark.slow,
         ),
     ],
     ids=["3 kills", "20 kills"],
 )
-def test_kill_9_loses_nothing(recipe, tmp_path, assert_like_unbroken, kills, fewest_in_a_save):
-    rng, in_a_save = random.Random(0), 0
+def test_kill_9_loses_nothing(recipe, tmp_path, assert_like_unbroken, kills):
+    rng = random.Random(0)
     for number, one_run in enumerate(kills):
         run = tmp_path / str(number)
         for kill in one_run:
             kill(run, recipe, rng)
-            in_a_save += kill is kill_in_a_save and bool(half_written(run))
         assert_like_unbroken(ft.train(out=run, resume=True))
-    assert in_a_save >= fewest_in_a_save
 
 
 def test_sigterm_saves_and_exits(recipe, tmp_path, assert_like_unbroken):
     run = tmp_path / "run"
-    process = start(run, recipe)
-    wait_for(process, (run / "state/4").exists)
-    with pytest.raises(ft.InputError, match="another process"):
-        ft.train(out=run, resume=True)
-    process.terminate()
+    with start(run, recipe, held_at=8) as process:
+        wait_for(process, (run / "state/4").exists)
+        with pytest.raises(ft.InputError, match="another process"):
+            ft.train(out=run, resume=True)
+        process.terminate()
     assert process.wait() == 128 + signal.SIGTERM
     steps = len((run / "metrics.jsonl").read_text().splitlines())
     assert steps < 20
