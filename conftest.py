@@ -6,6 +6,8 @@ import flax_transformer as ft
 
 # PyTorch's threads spin while they wait, which starves the other test process.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# On every host `auto` is then float32. Tests of bf16 ask for it, or name other flags.
+os.environ.setdefault("FLAX_TRANSFORMER_CPUINFO", os.devnull)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -38,6 +38,7 @@ POSITIVE = math.ulp(0)
 
 BEAM = 4  # of `translate` and `evaluate`
 LENGTH_PENALTY = 1.0
+BANNED_LOGIT = -1e4  # of a token that is never written; float16 holds it, and 0 times it is 0
 STATE_BYTES = 16  # for each parameter: the weight, its gradient and Adam's two moments, in float32
 
 
@@ -66,6 +67,7 @@ class ModelConfig:
         "normal", "How embeddings start: deviation 1/sqrt(width), or Xavier-uniform."
     )
     max_length: int = setting(256, "Most tokens in a sentence.", least=2, below=2**31)
+    output_vocab_size: int | None = None  # see `num_outputs`
     pad_id: int = 1
     start_id: int = 0  # the decoder's first input
     eos_id: int = 2
@@ -83,7 +85,9 @@ class ModelConfig:
                 f"num_heads {self.num_heads} does not divide embed_dim {self.embed_dim}; "
                 "change --num-heads or --embed-dim"
             )
-        smallest = min(self.src_vocab_size, self.tgt_vocab_size)
+        if self.num_outputs > self.tgt_vocab_size:
+            raise InputError(f"output_vocab_size {self.num_outputs} is more than tgt_vocab_size")
+        smallest = min(self.src_vocab_size, self.num_outputs)
         if smallest <= max(self.pad_id, self.start_id, self.eos_id):
             raise InputError(f"a vocabulary of {smallest} does not hold the special tokens' ids")
 
@@ -106,6 +110,11 @@ class ModelConfig:
     @property
     def shares_source_embedding(self) -> bool:
         return self.tie_embeddings and self.src_vocab_size == self.tgt_vocab_size
+
+    @property
+    def num_outputs(self) -> int:
+        """The model writes only the ids below this. Later ones occur in sources alone."""
+        return self.output_vocab_size or self.tgt_vocab_size
 
     @property
     def greedy_limit(self) -> int:
@@ -163,7 +172,7 @@ class TrainConfig:
     clip_norm: float = setting(1.0, "Largest gradient norm; 0 for no clipping.", least=0)
     label_smoothing: float = fraction(0.1, "Probability spread over the whole vocabulary.")
     precision: Literal["auto", "float32", "bf16"] = setting(
-        "auto", "Precision of compute; auto is bf16 on a GPU that has it."
+        "auto", "Precision of products; auto is bf16 on a processor that has it."
     )
     fused_attention: bool = setting(True, "Use cuDNN's attention where its limits allow.")
     remat: bool = setting(False, "Redo each layer in the backward pass, to save memory.")

@@ -14,7 +14,9 @@ from flax_transformer.errors import InputError, install_hint, warn
 
 # Rough rates of a small model's training, in FLOP/s. They only pick default sizes.
 CPU_CORE_FLOPS = 13e9
-GPU_FLOPS = {"float32": 2e12, "bfloat16": 2e13}
+GPU_FLOPS = {"float32": 2e12, "bf16": 2e13}
+
+BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
 
 # Leave only reductions to YNNPACK. Products then go to Eigen, which shares small ones out better.
 EIGEN_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
@@ -45,13 +47,26 @@ def cpu_cores() -> int:
 def nominal_flops() -> float:
     if on_cpu():
         return CPU_CORE_FLOPS * cpu_cores() * jax.process_count()
-    return GPU_FLOPS[jnp.dtype(compute_dtype("auto")).name] * jax.device_count()
+    return GPU_FLOPS[resolve_precision("auto")] * jax.device_count()
+
+
+def resolve_precision(precision: str) -> str:
+    """`auto` follows from what the processor says of itself, and never from a timing."""
+    if precision != "auto":
+        return precision
+    has_units = cpu_has_bf16() if on_cpu() else has_bf16(jax.local_devices()[0])
+    return "bf16" if has_units else "float32"
 
 
 def compute_dtype(precision: str) -> DTypeLike:
-    if precision == "auto":
-        return jnp.bfloat16 if has_bf16(jax.local_devices()[0]) else jnp.float32
-    return jnp.bfloat16 if precision == "bf16" else jnp.float32
+    """Of the activations. A CPU has bf16 units for products alone, so there they stay float32."""
+    return jnp.bfloat16 if resolve_precision(precision) == "bf16" and not on_cpu() else jnp.float32
+
+
+def cpu_has_bf16() -> bool:
+    """Only Linux lists the flags. The variable lets a test stand in for another processor."""
+    listing = Path(os.environ.get("FLAX_TRANSFORMER_CPUINFO", "/proc/cpuinfo"))
+    return listing.exists() and not BF16_FLAGS.isdisjoint(listing.read_text().split())
 
 
 def has_bf16(device: object) -> bool:
@@ -66,9 +81,9 @@ def has_cudnn(dtype: DTypeLike, head_dim: int) -> bool:
     return suits and has_bf16(jax.local_devices()[0])
 
 
-def step_options(width: int) -> dict[str, Any]:
-    """XLA's options for the training step of a model this wide."""
-    return cpu_options(EIGEN_PRODUCTS) if width <= EIGEN_UP_TO else {}
+def step_options(width: int, bf16_products: bool = False) -> dict[str, Any]:
+    """XLA's options for the training step of a model this wide. Eigen would widen bf16."""
+    return cpu_options(EIGEN_PRODUCTS) if width <= EIGEN_UP_TO and not bf16_products else {}
 
 
 def cpu_options(wanted: Mapping[str, Any]) -> dict[str, Any]:

@@ -60,6 +60,7 @@ class Translator:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
             raise InputError("some weights are not finite; train again with a lower rate")
         fits = min(config.src_vocab_size, config.tgt_vocab_size) >= tokenizer.vocab_size
+        fits &= config.num_outputs >= (tokenizer.output_vocab_size or tokenizer.vocab_size)
         if not fits or (config.pad_id, config.eos_id) != (tokenizer.pad_id, tokenizer.eos_id):
             raise InputError(
                 f"the tokenizer does not fit the model; create the model with vocabularies of "

@@ -7,7 +7,7 @@ from flax_transformer.config import ModelConfig
 from flax_transformer.parity.twin.subject import SMALL_MODEL, fresh_subject
 
 SETTINGS = {
-    "default": {"num_decoder_layers": 1},
+    "default": {"num_decoder_layers": 1, "output_vocab_size": 29},
     "post-norm": {
         "src_vocab_size": 41,
         "num_layers": 1,

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, fields
 from typing import Literal, get_args, get_origin
 
+BANNED_LOGIT = -1e4  # of a token that is never written
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -26,6 +28,7 @@ class ModelConfig:
     output_bias: bool = False
     embed_init: Literal["normal", "xavier"] = "normal"
     max_length: int = 256
+    output_vocab_size: int | None = None  # see `num_outputs`
     pad_id: int = 1
     start_id: int = 0  # the decoder's first input
     eos_id: int = 2
@@ -64,6 +67,11 @@ class ModelConfig:
     @property
     def has_final_norm(self) -> bool:
         return self.pre_norm if self.final_norm is None else self.final_norm
+
+    @property
+    def num_outputs(self) -> int:
+        """The model writes only the ids below this. Later ones occur in sources alone."""
+        return self.output_vocab_size or self.tgt_vocab_size
 
     @property
     def greedy_limit(self) -> int:

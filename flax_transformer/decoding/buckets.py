@@ -138,7 +138,7 @@ def row_bytes(config: ModelConfig, width: int, room: int, beam: int) -> int:
     slots = room * beam
     cache = 2 * config.decoder_layers * config.embed_dim * (width + slots)
     scores = config.num_heads * (beam * slots + width**2)
-    return 4 * (cache + 3 * scores + 3 * beam * config.tgt_vocab_size)
+    return 4 * (cache + 3 * scores + 3 * beam * config.num_outputs)
 
 
 def _threads() -> int:

@@ -74,10 +74,10 @@ def describe_stages(
         "path": "logits",
         "formula": ["x·Eᵀ" + " + bias" * model.config.output_bias],
         "tensors": {"input": calls["decoder"].output[0], "logits": calls[""].output[0][:, columns]},
-        "code": [_code("transformer.py", "project_to_vocabulary", "Transformer.logits")],
+        "code": [_code("transformer.py", "Transformer.project_to_outputs", "Transformer.logits")],
         "error": _worst(errors, [""]),
         "columns": columns,
-        "vocabulary": model.config.tgt_vocab_size,
+        "vocabulary": model.config.num_outputs,
     }
     return {"stages": [*stages, logits], "no_twin": absence}
 

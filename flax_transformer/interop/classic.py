@@ -16,7 +16,7 @@ CLASSIC = {
     *("num_layers", "num_decoder_layers", "dropout", "inner_dropout", "embed_init"),
     *("pre_norm", "final_norm", "embed_norm", "tie_embeddings", "scale_embeddings", "output_bias"),
     *("pad_id", "start_id", "eos_id", "forced_first_id", "output_ratio", "longest_output"),
-    *("no_repeat_ngram", "language_pair", "translates"),
+    *("no_repeat_ngram", "language_pair", "translates", "output_vocab_size"),
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import tokenizers
 
-from flax_transformer.config import BEAM, LENGTH_PENALTY, ModelConfig
+from flax_transformer.config import BANNED_LOGIT, BEAM, LENGTH_PENALTY, ModelConfig
 from flax_transformer.data.json_objects import read_json, write_json
 from flax_transformer.data.tokenizing.marian import MarianTokenizer
 from flax_transformer.data.tokenizing.tokenizer import load_tokenizer
@@ -24,8 +24,6 @@ from flax_transformer.runs import SavedModel
 INT8_TOLERANCE = 0.1
 # CTranslate2 reads 1,024 tokens by default, and fails at a position that its table lacks.
 LEAST_SINUSOIDS = 1024
-# The bias of a token that is never written, so that callers need no option. float16 holds it.
-BANNED_BIAS = -1e4
 TRUE_BIASES = "flax_transformer_banned_biases"
 OPTIONS = "translate_options.json"  # the engine keeps no search settings with a model
 
@@ -66,7 +64,7 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
     config = saved.config
     tensors, banned = explicit.to_explicit(config, saved.params), banned_ids(config)
     true_biases = tensors[BIAS][banned].tolist()
-    tensors[BIAS][banned] = BANNED_BIAS
+    tensors[BIAS][banned] = BANNED_LOGIT  # so that callers need no option
     if config.positions == "sinusoidal":
         table = explicit.sinusoid_table(max(config.max_length, LEAST_SINUSOIDS), config.embed_dim)
         tensors |= dict.fromkeys(POSITIONS, table)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import BANNED_LOGIT, ModelConfig
 from flax_transformer.errors import InputError
 from flax_transformer.interop.twin import from_torch, to_torch, weight_table
 from flax_transformer.model.embeddings import sinusoids
@@ -36,12 +36,19 @@ def to_explicit(config: ModelConfig, params: Mapping[str, Any]) -> Tensors:
         BIAS: np.zeros(config.tgt_vocab_size, np.float32),
         **dict.fromkeys(POSITIONS, sinusoid_table(config.max_length, config.embed_dim)),
     }
-    return implied | tensors
+    tensors = implied | tensors
+    return tensors | {BIAS: tensors[BIAS] + output_ban(config)}
+
+
+def output_ban(config: ModelConfig) -> np.ndarray:
+    """Other libraries score every token, so a bias rules out those that only sources hold."""
+    return np.float32(BANNED_LOGIT) * (np.arange(config.tgt_vocab_size) >= config.num_outputs)
 
 
 def from_explicit(config: ModelConfig, tensors: Tensors) -> dict[str, Any]:
     """Flax parameters, without the tensors that `config` implies."""
     implied = explicit_shapes(config).keys() - {row.torch_name for row in weight_table(config)}
+    tensors = tensors | {BIAS: tensors[BIAS] - output_ban(config)}
     return from_torch(config, {name: each for name, each in tensors.items() if name not in implied})
 
 

@@ -12,7 +12,7 @@ from flax_transformer.config import BEAM, ModelConfig
 from flax_transformer.data.json_objects import read_json
 from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.tokenizing.marian import MarianTokenizer
-from flax_transformer.data.tokenizing.tokenizer import FastTokenizer, Tokenizer
+from flax_transformer.data.tokenizing.tokenizer import OUTPUT_SIZE, FastTokenizer, Tokenizer
 from flax_transformer.decoding.search import banned_ids
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.interop import explicit
@@ -181,7 +181,7 @@ def read(checkpoint: Checkpoint, config: ModelConfig, tokenizer: Tokenizer) -> S
         tie_embeddings=tied and (is_target_table(SOURCE) or not config.shares_source_embedding),
         output_bias=bool(tensors[BIAS].any()),
     )
-    config = _as_exported(checkpoint, config)
+    config = _as_exported(checkpoint, config, tensors[BIAS])
     _report_generation(checkpoint.generation, config)
     return SavedModel(config, explicit.from_explicit(config, tensors), tokenizer)
 
@@ -258,7 +258,7 @@ def _fast_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, int]]:
     vocabulary = {
         token: id for token, id in backend.get_vocab().items() if token not in unreachable
     }
-    return FastTokenizer(backend, specials), vocabulary
+    return FastTokenizer(backend, specials, loaded.init_kwargs.get(OUTPUT_SIZE)), vocabulary
 
 
 def _explicit_tensors(checkpoint: Checkpoint, config: ModelConfig) -> Tensors:
@@ -294,7 +294,7 @@ def _explicit_tensors(checkpoint: Checkpoint, config: ModelConfig) -> Tensors:
     return tensors | {name: tensors[name][family.position_offset :] for name in POSITIONS}
 
 
-def _as_exported(checkpoint: Checkpoint, config: ModelConfig) -> ModelConfig:
+def _as_exported(checkpoint: Checkpoint, config: ModelConfig, bias: np.ndarray) -> ModelConfig:
     """The settings of the run that this was exported from, if they still describe it."""
     if checkpoint.settings.get(OWN_SETTINGS) is None:
         return config
@@ -305,5 +305,5 @@ def _as_exported(checkpoint: Checkpoint, config: ModelConfig) -> ModelConfig:
         exported,
         positions=config.positions,
         forced_first_id=config.forced_first_id,
-        output_bias=config.output_bias or exported.output_bias,
+        output_bias=exported.output_bias or bool((bias != explicit.output_ban(exported)).any()),
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import BANNED_LOGIT, ModelConfig
 from flax_transformer.data.tokenizing.tokenizer import written
 from flax_transformer.decoding.search import banned_ids
 from flax_transformer.model import Transformer
@@ -55,6 +55,8 @@ def self_check(saved: SavedModel, copy: Copy, texts: Sequence[str] = SENTENCES) 
     outputs = [copy.greedy(ids, limit) for ids in sources] if copy.greedy else []
     labels = [_shortened(ids, longest) for ids in tokenizer.encode(texts, target=True)]
     pairs = [*zip(sources, outputs, strict=False), *zip(sources, labels, strict=True)]
+    if any(max(ids, default=0) >= config.num_outputs for _, ids in pairs):
+        return Verdict(False, [f"{copy.library} wrote a token that only sources may hold"])
     ours = _our_logits(saved, pairs)
 
     gaps = [_gap(config, copy, *pair, logits) for pair, logits in zip(pairs, ours, strict=True)]
@@ -108,7 +110,10 @@ def _our_logits(saved: SavedModel, pairs: list[tuple[Ids, Ids]]) -> list[np.ndar
         tgt[row, : len(labels)] = _decoder_input(config, labels)
     with jax.default_matmul_precision("highest"):
         logits = np.asarray(_forward(Transformer(config), saved.params, src, tgt))
-    return [row[: len(labels)] for row, (_, labels) in zip(logits, pairs, strict=True)]
+    return [
+        row[: len(labels), : config.num_outputs]
+        for row, (_, labels) in zip(logits, pairs, strict=True)
+    ]
 
 
 _forward = jax.jit(
@@ -118,7 +123,9 @@ _forward = jax.jit(
 
 def _gap(config: ModelConfig, copy: Copy, source: Ids, labels: Ids, logits: np.ndarray) -> float:
     if copy.logits:
-        return np.abs(copy.logits(source, _decoder_input(config, labels)) - logits).max()
+        theirs = copy.logits(source, _decoder_input(config, labels))
+        unbanned = theirs[:, config.num_outputs :] > BANNED_LOGIT / 2
+        return np.inf if unbanned.any() else np.abs(theirs[:, : config.num_outputs] - logits).max()
     assert copy.log_probs
     allowed = _without_banned(config, logits)
     ours = allowed[np.arange(len(labels)), labels] - np.logaddexp.reduce(allowed, axis=-1)

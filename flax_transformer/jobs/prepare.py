@@ -13,7 +13,12 @@ from flax_transformer.config import DataConfig, ModelConfig, TrainConfig, flag, 
 from flax_transformer.data.batches import Batches, PaddedBatches, make_batches
 from flax_transformer.data.corpus import Corpus, open_corpus, spread
 from flax_transformer.data.splitting import Sentences, Split, restore_split, split_validation
-from flax_transformer.data.tokenizing.tokenizer import SAMPLE_PAIRS, Tokenizer, build_tokenizer
+from flax_transformer.data.tokenizing.tokenizer import (
+    SAMPLE_PAIRS,
+    FastTokenizer,
+    Tokenizer,
+    build_tokenizer,
+)
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs, tokenize, usable_pairs
 from flax_transformer.data.variation import vary
 from flax_transformer.errors import InputError
@@ -70,6 +75,7 @@ def prepare(
     if not request.settings:
         settings = defaults.with_budget(settings, bool(text.kept.builtins))
         settings |= {} if tokenizer else vocabulary_settings(text.tokenizer)
+        settings |= {"output_vocab_size": text.tokenizer.output_vocab_size}
         settings |= _text_settings(text, request.chosen)
         settings = defaults.default_settings(settings, lengths, rate, fine_tuning=bool(tokenizer))
 
@@ -92,7 +98,9 @@ def prepare_text(
         budget = defaults.with_budget(chosen, bool(corpus.builtins))
         size = defaults.default_vocab_size(corpus.text_bytes, texts, budget, rate)
         reading = replace(reading, vocab_size=chosen.get("vocab_size", size))
-        tokenizer = build_tokenizer(texts, reading)
+        tokenizer = build_tokenizer(texts, reading, targets=texts[1::2])
+    elif isinstance(tokenizer, FastTokenizer) and not request.settings:
+        tokenizer = tokenizer.suited_to([target for _, target in corpus.sample(5000)])
 
     max_length = chosen.get("max_length", ModelConfig.max_length)
     pairs = tokenize(corpus, tokenizer, max_length)

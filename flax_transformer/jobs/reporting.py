@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 
 from flax_transformer import device, runs
 from flax_transformer.config import BUDGETS
@@ -26,13 +25,13 @@ def announce(run: Path, prepared: Prepared) -> None:
     if train.batch_pairs:
         batches = f"{rows} random pairs, padded"
     budget = next(f"{getattr(train, unit):,} {unit}" for unit in BUDGETS if getattr(train, unit))
-    precision = jnp.dtype(device.compute_dtype(train.precision)).name
+    writable = f" ({config.num_outputs:,} for targets)" * bool(config.output_vocab_size)
     lines = [
         *prepared.kept.summary.lines(),
         f"training on {len(lengths):,} pairs, validating on {len(prepared.split.valid):,}",
-        f"device: {device.describe_device()}, computing in {precision}",
+        f"device: {device.describe_device()}, computing in {train.precision}",
         f"model: width {config.embed_dim}, {config.num_layers}+{config.decoder_layers} layers, "
-        f"{config.num_heads} heads, vocabulary {config.tgt_vocab_size:,}, "
+        f"{config.num_heads} heads, vocabulary {config.tgt_vocab_size:,}{writable}, "
         f"dropout {config.dropout:g}; {count_parameters(config):,} parameters",
         f"an epoch: {lengths.sum(dtype='int64'):,} tokens, "
         f"{training_flops(config, lengths):.3g} FLOPs",

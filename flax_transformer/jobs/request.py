@@ -57,7 +57,7 @@ def resumed(run: Path, request: Request) -> Request:
     changes = [
         f"{flag(name)} {value} (was {before.get(name) if name in before else 'not set'})"
         for name, value in request.chosen.items()
-        if name not in free and value != before.get(name)
+        if name not in free and value != before.get(name) and (name, value) != ("precision", "auto")
     ]
     if request.init_from and str(Path(request.init_from).absolute()) != saved.init_from:
         changes.append(f"--init-from {request.init_from} (was {saved.init_from or 'not set'})")

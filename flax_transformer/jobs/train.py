@@ -57,8 +57,9 @@ def _check_saved_model(run: Path) -> None:
 
 
 def _prepare(run: Path, request: Request) -> tuple[Request, Prepared]:
-    """When a run first starts, also fix its settings and tokenizer for good."""
-    chosen, tokenizer, seen = request.chosen, None, None
+    """When a run first starts, also fix its settings, precision and tokenizer for good."""
+    precision = device.resolve_precision(request.chosen.get("precision", "auto"))
+    chosen, tokenizer, seen = request.chosen | {"precision": precision}, None, None
     if request.settings:
         runs.verify_architecture(run, request.checksums or {})
         tokenizer, request = runs.read_tokenizer(run), upgraded(run, request)

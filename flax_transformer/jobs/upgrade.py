@@ -1,10 +1,10 @@
-"""Resuming a run of format 1, whose release misread a few kinds of file."""
+"""Resuming a run of format 1, whose release misread a few files and left `auto` unresolved."""
 
 import re
 from dataclasses import replace
 from pathlib import Path
 
-from flax_transformer import runs
+from flax_transformer import device, runs
 from flax_transformer.data.readers.sources import local_paths
 from flax_transformer.errors import warn
 from flax_transformer.jobs.prepare import read_split
@@ -12,6 +12,13 @@ from flax_transformer.jobs.request import GIVEN_IN_PYTHON, Request
 
 
 def upgraded(run: Path, request: Request) -> Request:
+    if request.settings and request.settings["precision"] == "auto":
+        precision = "float32" if device.on_cpu() else device.resolve_precision("auto")
+        request = replace(request, settings=request.settings | {"precision": precision})
+    return _as_read_today(run, request)
+
+
+def _as_read_today(run: Path, request: Request) -> Request:
     """The request for the pairs as they read today, in the direction that the run began with."""
     if request.checksums or not request.settings or not _is_untouched(run, request):
         return request

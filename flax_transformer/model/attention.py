@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from flax_transformer.model.dropout import Dropout
 from flax_transformer.model.fast_paths import (
-    Kernel,
+    FastPaths,
     fused_attention,
     has_few_queries,
     swapped_scores,
@@ -44,15 +44,15 @@ class MultiHeadAttention(nn.Module):
     embed_dim: int
     num_heads: int
     dropout_rate: float
-    kernel: Kernel | None = None
+    fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
-        self.query = Linear(self.embed_dim)
-        self.key = Linear(self.embed_dim)
-        self.value = Linear(self.embed_dim)
+        self.query = Linear(self.embed_dim, self.fast.bf16_products)
+        self.key = Linear(self.embed_dim, self.fast.bf16_products)
+        self.value = Linear(self.embed_dim, self.fast.bf16_products)
         self.softmax = MaskedSoftmax()
         self.dropout = Dropout(self.dropout_rate)
-        self.output = Linear(self.embed_dim)
+        self.output = Linear(self.embed_dim, self.fast.bf16_products)
 
     def __call__(
         self,
@@ -68,8 +68,8 @@ class MultiHeadAttention(nn.Module):
         weights = self.softmax(scores / math.sqrt(queries.shape[-1]), mask[:, None])
         self.sow("intermediates", "weights", weights)
         heads = self.dropout(weights, train) @ context.values
-        if self.kernel and not (train and self.dropout_rate):
-            heads = fused_attention(queries, *context, mask, self.kernel)
+        if self.fast.kernel and not (train and self.dropout_rate):
+            heads = fused_attention(queries, *context, mask, self.fast.kernel)
         return self.output(heads.swapaxes(1, 2).reshape(x.shape))
 
     def project(self, x: Float[Array, "batch keys embed"]) -> KeyValues:

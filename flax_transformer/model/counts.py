@@ -30,7 +30,7 @@ def training_flops(config: ModelConfig, lengths: Int[np.ndarray, "pairs 2"]) -> 
     source, target = lengths.sum(axis=0, dtype=np.float64)
     products = np.einsum("pi,pj->ij", lengths, lengths, dtype=np.float64)
 
-    multiply_adds = target * config.embed_dim * config.tgt_vocab_size  # the logits
+    multiply_adds = target * config.embed_dim * config.num_outputs  # the logits
     for name, size in _tensor_sizes(config).items():
         if name.endswith(".kernel"):
             on_source = name.startswith("encoder") or name.endswith(SOURCE_PROJECTIONS)
@@ -53,7 +53,7 @@ def activation_bytes(config: ModelConfig, shape: tuple[int, int, int], value_byt
     encoder = attention(source, source) + source * feed_forward
     decoder = attention(target, target) + attention(target, source) + target * feed_forward
     layers = config.num_layers * encoder + config.decoder_layers * decoder
-    logits = target * config.tgt_vocab_size // 4  # two arrays, for an eighth of the tokens
+    logits = target * config.num_outputs // 4  # two arrays, for an eighth of the tokens
     return rows * (layers + logits) * value_bytes
 
 

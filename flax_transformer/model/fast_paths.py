@@ -17,6 +17,7 @@ Kernel = Literal["cudnn", "xla"]
 class FastPaths:
     kernel: Kernel | None = None  # for attention, wherever no dropout acts on its weights
     remat: bool = False  # keep only each layer's input, and redo the layer in the backward pass
+    bf16_products: bool = False  # round the factors of each product with weights, as a CPU needs
 
 
 def fused_attention(

@@ -7,6 +7,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from flax_transformer.model.dropout import Dropout
+from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.linear import Linear
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -23,11 +24,12 @@ class FeedForward(nn.Module):
     hidden_dim: int
     activation: str
     dropout_rate: float
+    fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
-        self.expand = Linear(self.hidden_dim)
+        self.expand = Linear(self.hidden_dim, self.fast.bf16_products)
         self.dropout = Dropout(self.dropout_rate)
-        self.contract = Linear(self.embed_dim)
+        self.contract = Linear(self.embed_dim, self.fast.bf16_products)
 
     def __call__(self, x: Float[Array, "... embed"], train: bool) -> Float[Array, "... embed"]:
         hidden = ACTIVATIONS[self.activation](self.expand(x))

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from flax_transformer.config import ModelConfig
 from flax_transformer.model.attention import KeyValues, MultiHeadAttention
 from flax_transformer.model.dropout import Dropout
-from flax_transformer.model.fast_paths import Kernel
+from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.feed_forward import FeedForward
 from flax_transformer.model.norm import make_norm
 
@@ -36,12 +36,12 @@ class Residual(nn.Module):
 
 class EncoderLayer(nn.Module):
     config: ModelConfig
-    kernel: Kernel | None = None
+    fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
-        self.self_attention = make_attention(self.config, self.kernel)
+        self.self_attention = make_attention(self.config, self.fast)
         self.self_residual = Residual(self.config)
-        self.feed_forward = make_feed_forward(self.config)
+        self.feed_forward = make_feed_forward(self.config, self.fast)
         self.feed_residual = Residual(self.config)
 
     def __call__(
@@ -71,14 +71,14 @@ class Past(NamedTuple):
 
 class DecoderLayer(nn.Module):
     config: ModelConfig
-    kernel: Kernel | None = None
+    fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
-        self.self_attention = make_attention(self.config, self.kernel)
+        self.self_attention = make_attention(self.config, self.fast)
         self.self_residual = Residual(self.config)
-        self.cross_attention = make_attention(self.config, self.kernel)
+        self.cross_attention = make_attention(self.config, self.fast)
         self.cross_residual = Residual(self.config)
-        self.feed_forward = make_feed_forward(self.config)
+        self.feed_forward = make_feed_forward(self.config, self.fast)
         self.feed_residual = Residual(self.config)
 
     def __call__(
@@ -104,9 +104,10 @@ class DecoderLayer(nn.Module):
         return self.feed_residual(x, y, train), past
 
 
-def make_attention(config: ModelConfig, kernel: Kernel | None) -> MultiHeadAttention:
-    return MultiHeadAttention(config.embed_dim, config.num_heads, config.inner_rate, kernel)
+def make_attention(config: ModelConfig, fast: FastPaths) -> MultiHeadAttention:
+    return MultiHeadAttention(config.embed_dim, config.num_heads, config.inner_rate, fast)
 
 
-def make_feed_forward(config: ModelConfig) -> FeedForward:
-    return FeedForward(config.embed_dim, config.hidden_dim, config.activation, config.inner_rate)
+def make_feed_forward(config: ModelConfig, fast: FastPaths) -> FeedForward:
+    sizes = config.embed_dim, config.hidden_dim
+    return FeedForward(*sizes, config.activation, config.inner_rate, fast)

@@ -20,7 +20,7 @@ class Encoder(nn.Module):
     def setup(self) -> None:
         self.positions = PositionalEncoding(self.config)
         layer = nn.remat(EncoderLayer, static_argnums=(3,)) if self.fast.remat else EncoderLayer
-        self.layers = [layer(self.config, self.fast.kernel) for _ in range(self.config.num_layers)]
+        self.layers = [layer(self.config, self.fast) for _ in range(self.config.num_layers)]
         if self.config.has_final_norm:
             self.norm = make_norm(self.config)
 
@@ -44,9 +44,7 @@ class Decoder(nn.Module):
     def setup(self) -> None:
         self.positions = PositionalEncoding(self.config)
         layer = nn.remat(DecoderLayer, static_argnums=(5,)) if self.fast.remat else DecoderLayer
-        self.layers = [
-            layer(self.config, self.fast.kernel) for _ in range(self.config.decoder_layers)
-        ]
+        self.layers = [layer(self.config, self.fast) for _ in range(self.config.decoder_layers)]
         if self.config.has_final_norm:
             self.norm = make_norm(self.config)
 

@@ -9,9 +9,10 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import BANNED_LOGIT, ModelConfig
 from flax_transformer.errors import InputError
 from flax_transformer.model.attention import KeyValues
+from flax_transformer.model.bf16 import bf16_product
 from flax_transformer.model.embeddings import make_table
 from flax_transformer.model.fast_paths import FastPaths, unrounded_logits
 from flax_transformer.model.layers import Past
@@ -109,11 +110,33 @@ class Transformer(nn.Module):
         return x
 
     def logits(self, x: Float[Array, "... embed"]) -> Float[Array, "... vocab"]:
-        return project_to_vocabulary(x, *self.output_weights())
+        logits = self.project_to_outputs(x, *self.output_weights())
+        banned = self.config.tgt_vocab_size - self.config.num_outputs
+        return jnp.pad(
+            logits, [(0, 0)] * (x.ndim - 1) + [(0, banned)], constant_values=BANNED_LOGIT
+        )
 
-    def output_weights(self) -> tuple[Float[Array, "vocab embed"], Float[Array, "vocab"] | None]:
+    def output_weights(
+        self,
+    ) -> tuple[Float[Array, "outputs embed"], Float[Array, "outputs"] | None]:
+        """The rows of the tokens that the model writes. The loss and the search score no others."""
         table = self.tgt_embedding if self.config.tie_embeddings else self.output_embedding
-        return table.embedding, self.bias if self.config.output_bias else None
+        rows = self.config.num_outputs
+        return table.embedding[:rows], self.bias[:rows] if self.config.output_bias else None
+
+    @nn.nowrap
+    def project_to_outputs(
+        self,
+        x: Float[Array, "... embed"],
+        table: Float[Array, "outputs embed"],
+        bias: Float[Array, "outputs"] | None,
+    ) -> Float[Array, "... outputs"]:
+        if self.fast.bf16_products:
+            logits = bf16_product(x, table, transposed=True)
+        else:
+            table = table.astype(x.dtype)
+            logits = x @ table.T if x.dtype.itemsize >= 4 else unrounded_logits(x, table)
+        return logits if bias is None else logits + bias
 
     # The next three methods serve decoding with a cache, which the twin does without.
 
@@ -139,14 +162,15 @@ class Transformer(nn.Module):
         position: Int[Array, "batch"],
         visible: Bool[Array, "batch beams slots"],
         cache: Cache,
-    ) -> tuple[Float[Array, "batch beams vocab"], Cache]:
+    ) -> tuple[Float[Array, "batch beams outputs"], Cache]:
         """Put `tokens` in the cache's next slots; each attends to the slots `visible` to it."""
         x = self.tgt_embedding(tokens).astype(self.dtype)
         positions = jnp.broadcast_to(position[:, None], tokens.shape)
         x, pasts = self.decoder(
             x, positions, cache.sources, visible, cache.source_mask, False, cache.pasts
         )
-        return self.logits(x), cache._replace(pasts=cast(list[Past], pasts))
+        logits = self.project_to_outputs(x, *self.output_weights())
+        return logits, cache._replace(pasts=cast(list[Past], pasts))
 
     @nn.nowrap
     def one_sentence(self, ids: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
@@ -173,16 +197,6 @@ class Transformer(nn.Module):
                 f"{name} holds the id {outside[0]}, but the vocabulary's ids are 0 to "
                 f"{vocab_size - 1}; give the model the size of the tokenizer's vocabulary"
             )
-
-
-def project_to_vocabulary(
-    x: Float[Array, "... embed"],
-    table: Float[Array, "vocab embed"],
-    bias: Float[Array, "vocab"] | None,
-) -> Float[Array, "... vocab"]:
-    table = table.astype(x.dtype)
-    logits = x @ table.T if x.dtype.itemsize >= 4 else unrounded_logits(x, table)
-    return logits if bias is None else logits + bias
 
 
 def create_model(

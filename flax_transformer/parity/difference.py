@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import torch
 
+from flax_transformer.config import BANNED_LOGIT
 from flax_transformer.interop.twin import to_numpy
 
 
@@ -23,7 +24,9 @@ def relative_error(actual: Any, expected: Any, floor: float = 0.0) -> float:
         return math.inf
     wide = np.result_type(actual, expected, np.float64)
     actual, expected = actual.astype(wide), expected.astype(wide)
+    # A banned token's logit stands for −inf, and would otherwise set the scale.
     finite = np.isfinite(actual) & np.isfinite(expected)
+    finite &= (actual != BANNED_LOGIT) | (expected != BANNED_LOGIT)
     if not finite.all():
         if (actual[~finite] != expected[~finite]).any():
             return math.inf

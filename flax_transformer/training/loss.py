@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Batch
 from flax_transformer.distributed.mesh import Placement
-from flax_transformer.model.transformer import Transformer, project_to_vocabulary
+from flax_transformer.model.transformer import Transformer
 from flax_transformer.model.weights import Params
 from flax_transformer.training.chunking import sum_in_chunks
 
@@ -42,7 +42,7 @@ def batch_loss(
 
     def of_tokens(weights: tuple, tokens: tuple) -> Array:
         x, labels, real = tokens
-        return summed_loss(project_to_vocabulary(x, *weights), labels, real, smoothing)
+        return summed_loss(model.project_to_outputs(x, *weights), labels, real, smoothing)
 
     loss = partial(sum_in_chunks, of_tokens)
     weights, rows = bound.output_weights(), (x, batch.labels, batch.tgt_segments > 0)
@@ -57,7 +57,7 @@ def mean_loss(
     dropout_key: PRNGKeyArray | None = None,
 ) -> Float[Array, ""]:
     """The mean over the batch's real target tokens. Dropout is on if a key is given."""
-    model.check_ids("labels", batch.labels, model.config.tgt_vocab_size)
+    model.check_ids("labels", batch.labels, model.config.num_outputs)
     params = params.get("params", params)  # as `model.init` gives them, or bare
     return batch_loss(model, params, batch, smoothing, dropout_key) / count_targets(batch)
 

@@ -14,28 +14,35 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
+from flax_transformer.model.bf16 import rounded_matmul
+
 ITERATIONS = 3  # the usual five cost a small model on a CPU too large a share of its step
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ADAM_RMS = 0.2  # the usual size of Adam's steps; matching it lets one rate serve both
 EMBEDDING_BOOST = 2  # a row of a table gets a gradient only now and then
 
 
-def orthogonalize(x: Float[Array, "... rows columns"]) -> Float[Array, "... rows columns"]:
+def orthogonalize(
+    x: Float[Array, "... rows columns"], bf16_products: bool = False
+) -> Float[Array, "... rows columns"]:
     """Move each singular value s towards 1 by repeating s ← a·s + b·s³ + c·s⁵ (Newton-Schulz)."""
     if x.shape[-2] > x.shape[-1]:
-        return orthogonalize(x.mT).mT
+        return orthogonalize(x.mT, bf16_products).mT
     a, b, c = QUINTIC
+    product = rounded_matmul if bf16_products else jnp.matmul
     x = x / (jnp.linalg.matrix_norm(x, keepdims=True) + 1e-12)
     for iteration in range(ITERATIONS):
-        gram = x @ x.mT
+        gram = rounded_matmul(x, x, transposed=True) if bf16_products else x @ x.mT
         if iteration == 0:  # a tighter bound on the largest s, which saves an iteration
             bound = jnp.linalg.matrix_norm(gram, keepdims=True) + 1e-12
             x, gram = x / jnp.sqrt(bound), gram / bound
-        x = a * x + (b * gram + c * gram @ gram) @ x
+        x = a * x + product(b * gram + product(c * gram, gram), x)
     return x
 
 
-def scale_by_muon(beta1: float, beta2: float, eps: float) -> optax.GradientTransformation:
+def scale_by_muon(
+    beta1: float, beta2: float, eps: float, bf16_products: bool = False
+) -> optax.GradientTransformation:
     """Muon's direction for the kernels of linear layers, and Adam's for everything else."""
     adam = optax.scale_by_adam(beta1, beta2, eps)
 
@@ -50,7 +57,7 @@ def scale_by_muon(beta1: float, beta2: float, eps: float) -> optax.GradientTrans
                 directions[path] *= EMBEDDING_BOOST
         for shape, paths in kernels.items():
             nesterov = jnp.stack([beta1 * momenta[at] + (1 - beta1) * now[at] for at in paths])
-            steps = ADAM_RMS * math.sqrt(max(shape)) * orthogonalize(nesterov)
+            steps = ADAM_RMS * math.sqrt(max(shape)) * orthogonalize(nesterov, bf16_products)
             directions.update(zip(paths, steps, strict=True))
         return unflatten_dict(directions), state
 

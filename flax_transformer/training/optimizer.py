@@ -1,5 +1,6 @@
 """Clipping, AdamW and Muon, with PyTorch's conventions."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,10 +21,11 @@ OPTIMIZER_SETTINGS = (
 
 
 def make_optimizer(
-    rate: optax.ScalarOrSchedule, config: TrainConfig
+    rate: optax.ScalarOrSchedule, config: TrainConfig, bf16_products: bool = False
 ) -> optax.GradientTransformation:
     """AdamW or Muon. Their state is Adam's moments, so each step can make one with its own rate."""
-    direction = optax.scale_by_adam if config.optimizer == "adamw" else scale_by_muon
+    muon = partial(scale_by_muon, bf16_products=bf16_products)
+    direction = optax.scale_by_adam if config.optimizer == "adamw" else muon
     return optax.chain(
         direction(config.beta1, config.beta2, config.adam_eps),
         optax.add_decayed_weights(config.weight_decay),

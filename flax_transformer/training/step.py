@@ -100,7 +100,7 @@ def train_step(
     gradients = placement.like_weights(gradients) if placement else gradients
     gradients, norm = clip_gradients(gradients, config.clip_norm)
     rate = learning_rate(progress, config).astype(loss.dtype)
-    optimizer = make_optimizer(rate, config)
+    optimizer = make_optimizer(rate, config, model.fast.bf16_products)
     updates, opt_state = optimizer.update(gradients, state.opt_state, state.params)
     params = optax.apply_updates(state.params, updates)
     state = state._replace(params=params, opt_state=opt_state, step=state.step + 1)

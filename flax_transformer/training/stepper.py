@@ -46,7 +46,8 @@ def training_model(sizes: ModelConfig, config: TrainConfig) -> Transformer:
     """The model with the precision and the fast paths that suit this device."""
     dtype = device.compute_dtype(config.precision)
     fused = config.fused_attention and device.has_cudnn(dtype, sizes.embed_dim // sizes.num_heads)
-    return Transformer(sizes, dtype, FastPaths("cudnn" if fused else None, config.remat))
+    rounded = device.on_cpu() and device.resolve_precision(config.precision) == "bf16"
+    return Transformer(sizes, dtype, FastPaths("cudnn" if fused else None, config.remat, rounded))
 
 
 class Stepper:
@@ -133,7 +134,7 @@ class Stepper:
         layout, widths = self.placement.by_rows, (source, target, target, source, target)
         batch = Batch(*(jax.ShapeDtypeStruct((rows, n), np.int32, sharding=layout) for n in widths))
         arguments = self.config, self.state, batch, np.float32(0), self.placement
-        options = device.step_options(self.model.config.embed_dim)
+        options = device.step_options(self.model.config.embed_dim, self.model.fast.bf16_products)
         try:
             program = train_step.lower(self.model, *arguments).compile(options)
         except (RuntimeError, ValueError) as error:

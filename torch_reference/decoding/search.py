@@ -110,7 +110,7 @@ def next_log_probs(
     config = model.config
     tgt = torch.cat([written.new_full((len(written), 1), config.start_id), written], 1)
     x = model.decode(memory, real_src, tgt, torch.ones_like(tgt, dtype=torch.bool))
-    log_probs = model.logits(x[:, -1]).log_softmax(-1)
+    log_probs = model.logits(x[:, -1])[:, : config.num_outputs].log_softmax(-1)
     log_probs[:, banned_ids(config)] = -math.inf
     if (n := config.no_repeat_ngram) and written.shape[1] >= n:
         for row, ngrams in enumerate(written.unfold(1, n, 1)):

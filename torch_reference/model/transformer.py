@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..config import ModelConfig
+from ..config import BANNED_LOGIT, ModelConfig
 from .embeddings import make_table
 from .masks import causal_mask, padding_mask, sentence_positions
 from .norm import at_least_float32
@@ -65,7 +65,9 @@ class Transformer(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:  # [..., embed] → [..., vocab]
         logits = at_least_float32(x @ self.output_embedding.weight.T)
-        return logits if self.output_bias is None else logits + self.output_bias
+        logits = logits if self.output_bias is None else logits + self.output_bias
+        ids = torch.arange(self.config.tgt_vocab_size, device=x.device)
+        return logits.where(ids < self.config.num_outputs, BANNED_LOGIT)
 
     def real_tokens(self, ids: Tensor) -> Tensor:  # [batch, length]
         """False at padding."""

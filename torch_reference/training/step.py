@@ -22,7 +22,8 @@ class StepMetrics(NamedTuple):
 def mean_loss(model: Transformer, batch: Batch, smoothing: float) -> Tensor:
     """The mean over the batch's real target tokens."""
     real = batch.labels != model.config.pad_id
-    loss = summed_loss(model(batch.src, batch.tgt), batch.labels, real, smoothing)
+    logits = model(batch.src, batch.tgt)[..., : model.config.num_outputs]
+    loss = summed_loss(logits, batch.labels, real, smoothing)
     return loss / real.sum().clamp(min=1)
 
 

@@ -21,6 +21,8 @@ _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 class MarianTokenizer:
     """Gives the ids that transformers' class of the same name gives."""
 
+    output_vocab_size: int | None = None
+
     def __init__(self, folder: Path) -> None:
         require("sentencepiece", "a Marian tokenizer")
         folder = Path(folder)

@@ -18,6 +18,7 @@ from flax_transformer.config import DataConfig
 from flax_transformer.data.cache import cache_key, cached
 from flax_transformer.data.json_objects import write_json
 from flax_transformer.data.tokenizing.checks import check_texts, checked_ids
+from flax_transformer.data.tokenizing.output_vocabulary import respelt, targets_first
 from flax_transformer.errors import InputError, require
 
 # In the order of RoBERTa's ids.
@@ -30,6 +31,9 @@ SPECIALS = {
 }
 # RoBERTa's pre-split, except that marks count as letters: its own cuts हिन्दी at every vowel sign.
 WORD = r"'s|'t|'re|'ve|'m|'ll|'d| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
+
+OUTPUT_SIZE = "output_vocab_size"  # in tokenizer_config.json
+MOST_RESPELLING = 1.02  # by which leaving out the sources' tokens may lengthen new targets
 
 REMEMBERED_WORDS = 300_000
 SAMPLE_PAIRS = 200_000  # the most that callers need pass to `build_tokenizer`
@@ -45,6 +49,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 class Tokenizer(Protocol):
     vocab_size: int
+    output_vocab_size: int | None  # if set, a target is spelt with the ids below it
     pad_id: int
     start_id: int
     eos_id: int
@@ -70,7 +75,12 @@ def written(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
 class FastTokenizer:
     """A `tokenizers.Tokenizer`, and which of its tokens play the roles named in `SPECIALS`."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, specials: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        specials: Mapping[str, str],
+        output_vocab_size: int | None = None,
+    ) -> None:
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True  # a literal </s> stays text; this is never saved
@@ -80,6 +90,7 @@ class FastTokenizer:
         self._byte_level = isinstance(backend.decoder, decoders.ByteLevel)
         vocabulary = backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
+        self.output_vocab_size = output_vocab_size
         self.pad_id: int = vocabulary[specials["pad_token"]]
         self.start_id: int = vocabulary[specials["bos_token"]]
         self.eos_id: int = vocabulary[specials["eos_token"]]
@@ -98,9 +109,26 @@ class FastTokenizer:
 
     def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
         check_texts(texts)
-        if self._words is not None:
-            return self._encode_by_word(texts, self._words)
-        return self._encode_whole(texts, with_specials=True)
+        if self._words is None:
+            encoded = self._encode_whole(texts, with_specials=True)
+        else:
+            encoded = self._encode_by_word(texts, self._words)
+        if target and (size := self.output_vocab_size):
+            return [respelt(ids, self._backend, size) for ids in encoded]
+        return encoded
+
+    def with_targets_first(self, targets: Sequence[str]) -> "FastTokenizer":
+        """The same tokens, renumbered so that those which only sources hold come last."""
+        used = {*chain.from_iterable(self.encode(targets))} | self._silent
+        pieces = self.token_bytes(range(self.vocab_size))
+        backend, size = targets_first(self._backend, pieces, used)
+        return FastTokenizer(backend, self._specials, size)
+
+    def suited_to(self, targets: Sequence[str]) -> "FastTokenizer":
+        """With every token writable, if these targets need those that only sources held."""
+        spelt, whole = (sum(map(len, self.encode(targets, side))) for side in (True, False))
+        suits = spelt <= MOST_RESPELLING * whole
+        return self if suits else FastTokenizer(self._backend, self._specials)
 
     def _encode_by_word(self, texts: Sequence[str], known: dict[str, list[int]]) -> list[list[int]]:
         """The same ids, faster: no token of ours crosses a lone space, and most words recur."""
@@ -155,6 +183,7 @@ class FastTokenizer:
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             **self._specials,
+            **({OUTPUT_SIZE: self.output_vocab_size} if self.output_vocab_size else {}),
         }
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
@@ -182,27 +211,33 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     for role in ("bos_token", "pad_token", "eos_token"):
         if role not in specials:
             raise InputError(f"the tokenizer in {folder} has no {role}; restore {settings_file}")
-    return FastTokenizer(backend, specials)
+    return FastTokenizer(backend, specials, settings.get(OUTPUT_SIZE))
 
 
-def build_tokenizer(texts: Sequence[str], config: DataConfig) -> Tokenizer:
-    """The tokenizer that `config` asks for, learnt from a bounded sample of `texts` if need be."""
+def build_tokenizer(
+    texts: Sequence[str], config: DataConfig, targets: Sequence[str] = ()
+) -> Tokenizer:
+    """The tokenizer that `config` asks for, learnt from a bounded sample of `texts` if need be.
+
+    Given those of them that are `targets`, our own BPE puts the tokens of those first.
+    """
     if config.tokenizer:
         return _adapted(_pretrained(config.tokenizer, "--tokenizer"))
-    sample = _bounded(texts)
+    sample, targets = _bounded(texts), _bounded(targets)
     name = config.retrain_tokenizer
     base = _pretrained(name, "--retrain-tokenizer") if name else None
 
     def learn(folder: Path) -> None:
         if base is None:
-            _train_bpe(sample, config.vocab_size).save(folder)
+            learnt = _train_bpe(sample, config.vocab_size)
+            (learnt.with_targets_first(targets) if targets else learnt).save(folder)
         else:
             retrained = base.train_new_from_iterator(
                 [sample], config.vocab_size, show_progress=False
             )
             _adapted(retrained).save(folder)
 
-    text_digest = hashlib.sha256(json.dumps(sample).encode()).hexdigest()
+    text_digest = hashlib.sha256(json.dumps([sample, targets]).encode()).hexdigest()
     recipe = None if base is None else base.backend_tokenizer.to_str()
     key = cache_key(text_digest, config.vocab_size, recipe, tokenizers.__version__)
     return load_tokenizer(cached("tokenizers", key, learn))

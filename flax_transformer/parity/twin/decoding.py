@@ -76,7 +76,7 @@ def same_but_for_a_tie(
     if at < min(len(ours), len(theirs)):
         tgt = source.new_tensor([[twin.config.start_id, *theirs[:at]]])
         with torch.no_grad():
-            logits = twin(source[None], tgt)[0, -1]
+            logits = twin(source[None], tgt)[0, -1, : twin.config.num_outputs]
         gap = ((logits[theirs[at]] - logits[ours[at]]).abs() / logits.abs().max()).item()
     return Check(place, gap, tolerance, what, detail=_both_wrote(ours, theirs))
 

@@ -82,7 +82,7 @@ def check_packed(subject: Subject, precision: str) -> list[Check]:
 
 def _usual_step(model: Transformer, recipe: TrainConfig, *arrays: Any) -> Any:
     lowered = flax_step.train_step.lower(model, recipe, *arrays)
-    return lowered.compile(step_options(model.config.embed_dim))(*arrays)
+    return lowered.compile(step_options(model.config.embed_dim, model.fast.bf16_products))(*arrays)
 
 
 def _replay(mask: np.ndarray, x: torch.Tensor) -> torch.Tensor:

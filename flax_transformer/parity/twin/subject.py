@@ -29,6 +29,7 @@ PAIRS = 96  # enough to fill a packed batch
 SAMPLE = 5  # pairs whose every intermediate value is compared
 LONGEST_SOURCE, LONGEST_LABELS = 9, 11
 SMALL = 200_000  # parameters
+SMALL_OUTPUT = 29
 
 # No two axes have the same size, so that a mix-up of them cannot go unseen.
 SMALL_MODEL: dict[str, Any] = {
@@ -114,7 +115,7 @@ def random_pairs(config: ModelConfig, count: int, seed: int) -> list[Pair]:
     """Synthetic pairs of mixed lengths, in which the labels repeat the source."""
     rng = np.random.default_rng([seed, 1])
     special = [config.pad_id, config.start_id, config.eos_id]
-    words = np.setdiff1d(np.arange(min(config.src_vocab_size, config.tgt_vocab_size)), special)
+    words = np.setdiff1d(np.arange(min(config.src_vocab_size, config.num_outputs)), special)
     longest = np.minimum([LONGEST_SOURCE, LONGEST_LABELS], config.max_length)
     lengths = rng.integers(2, longest + 1, (count, 2))
     lengths[0] = longest  # so every seed has the same shapes, and shares the compiled programs
@@ -136,5 +137,6 @@ def miniature(subject: Subject) -> Subject:
     order = sorted(set(special.values()))
     sizes: dict[str, Any] = dict(SMALL_MODEL, num_layers=1, num_decoder_layers=None, ff_dim=None)
     sizes["src_vocab_size"] += config.src_vocab_size != config.tgt_vocab_size
+    sizes["output_vocab_size"] = config.output_vocab_size and SMALL_OUTPUT
     sizes |= {name: order.index(value) for name, value in special.items()}
     return fresh_subject(replace(config, **sizes), subject.seed)
