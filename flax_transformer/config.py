@@ -36,6 +36,8 @@ def option(metavar: str, help: str) -> Any:
 
 POSITIVE = math.ulp(0)
 
+Precision = Literal["auto", "float32", "bf16"]
+
 BEAM = 4  # of `translate` and `evaluate`
 LENGTH_PENALTY = 1.0
 BANNED_LOGIT = -1e4  # of a token that is never written; float16 holds it, and 0 times it is 0
@@ -171,7 +173,7 @@ class TrainConfig:
     weight_decay: float = setting(0.01, "AdamW's decay, on every weight.", least=0)
     clip_norm: float = setting(1.0, "Largest gradient norm; 0 for no clipping.", least=0)
     label_smoothing: float = fraction(0.1, "Probability spread over the whole vocabulary.")
-    precision: Literal["auto", "float32", "bf16"] = setting(
+    precision: Precision = setting(  # noqa: RUF009
         "auto", "Precision of products; auto is bf16 on a processor that has it."
     )
     fused_attention: bool = setting(True, "Use cuDNN's attention where its limits allow.")

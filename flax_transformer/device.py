@@ -63,6 +63,11 @@ def compute_dtype(precision: str) -> DTypeLike:
     return jnp.bfloat16 if resolve_precision(precision) == "bf16" and not on_cpu() else jnp.float32
 
 
+def rounds_products(precision: str) -> bool:
+    """Whether this precision calls for `FastPaths.bf16_products`."""
+    return on_cpu() and resolve_precision(precision) == "bf16"
+
+
 def cpu_has_bf16() -> bool:
     """Only Linux lists the flags. The variable lets a test stand in for another processor."""
     listing = Path(os.environ.get("FLAX_TRANSFORMER_CPUINFO", "/proc/cpuinfo"))

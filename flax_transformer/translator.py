@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_transformer import device, runs
-from flax_transformer.config import BEAM, LENGTH_PENALTY
+from flax_transformer.config import BEAM, LENGTH_PENALTY, Precision
 from flax_transformer.data.pairs import sides_of
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.decoding.bleu import Evaluation, evaluate
@@ -43,7 +43,7 @@ class AttentionMaps(NamedTuple):
 
 
 class Translator:
-    """The best model of a run. It computes in float32 on every device."""
+    """The best model of a run. Unless asked otherwise, it computes in float32."""
 
     model: Transformer
     params: Params
@@ -105,6 +105,7 @@ class Translator:
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int | None = None,
+        precision: Precision = "float32",
         _first_line: int = 1,
         _seen: Counter[int] | None = None,
     ) -> list[list[Translation]]:
@@ -112,6 +113,7 @@ class Translator:
 
         The beam is by default 4, or `n_best` if that is wider. A text is `split` into sentences
         unless the model is an imported BART or Pegasus. `sample` draws a translation instead.
+        A `precision` of "bf16" or "auto" is faster, but lets the batch decide a near tie.
         """
         device.check_not_forked()
         sampling = Sampling(temperature, top_k, top_p)
@@ -119,9 +121,8 @@ class Translator:
             raise InputError("--temperature, --top-k, --top-p and --seed need --sample")
         if beam is None:
             beam = 1 if sample else max(BEAM, n_best) if isinstance(n_best, int) else BEAM
-        search = SearchConfig(
-            beam, n_best, length_penalty, batch_size, sampling=sampling if sample else None
-        )
+        how: dict[str, Any] = {"sampling": sampling if sample else None, "precision": precision}
+        search = SearchConfig(beam, n_best, length_penalty, batch_size, **how)
         if isinstance(texts, str):
             raise InputError("translate takes a list of texts; put a single one in brackets")
         lines = list(texts)

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import flax_transformer as ft
-from flax_transformer.cli.options import AsJson, Beam, LengthPenalty, Run, Split, with_settings
+from flax_transformer.cli.options import (
+    AsJson,
+    Beam,
+    LengthPenalty,
+    Precision,
+    Run,
+    Split,
+    with_settings,
+)
 from flax_transformer.config import BEAM, LENGTH_PENALTY, DataConfig, gather_settings
 from flax_transformer.errors import InputError, note, warn
 
@@ -29,6 +37,7 @@ def command(
     beam: Beam = BEAM,
     length_penalty: LengthPenalty = LENGTH_PENALTY,
     split: Split = None,
+    precision: Precision = "float32",
     against: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Test whether this run's BLEU differs.")
     ] = None,
@@ -54,7 +63,7 @@ def command(
     for place, (text, _) in zip(places, corpus, strict=True):
         lines[place] = text
     options: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "split": split}
-    written = [each.translate(lines, **options) for each in translators]
+    written = [each.translate(lines, precision=precision, **options) for each in translators]
     ours, *other = ([each[place] for place in places] for each in written)
     found = evaluate(ours, [reference for _, reference in corpus], *other)
 

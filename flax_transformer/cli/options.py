@@ -28,6 +28,10 @@ Split = Annotated[
         help="Translate a line sentence by sentence. [default: on, but for imported BART, Pegasus]",
     ),
 ]
+Precision = Annotated[
+    config.Precision,
+    typer.Option(help="Precision of products; auto is bf16 on a processor that has it."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

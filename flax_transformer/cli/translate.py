@@ -16,7 +16,7 @@ from typing import Annotated, Any, cast
 import typer
 
 import flax_transformer as ft
-from flax_transformer.cli.options import LengthPenalty, Run, Split
+from flax_transformer.cli.options import LengthPenalty, Precision, Run, Split
 from flax_transformer.config import BEAM, LENGTH_PENALTY
 from flax_transformer.errors import InputError
 
@@ -52,6 +52,7 @@ def command(
         float, typer.Option(help="Sample among the likeliest tokens that add up to this.")
     ] = 1.0,
     seed: Annotated[int | None, typer.Option(help="Fixes the samples.")] = None,
+    precision: Precision = "float32",
 ) -> None:
     """Translate each TEXT, or each line of --input or of stdin, to one line."""
     if texts and file:
@@ -76,7 +77,7 @@ def command(
         "split": split,
         "_seen": Counter(),
     }
-    options |= {"sample": sample, "seed": seed}
+    options |= {"sample": sample, "seed": seed, "precision": precision}
     options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     translator.search([], **options)  # refuses a bad option before any line is read
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack the script

@@ -3,20 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, get_args
 
 import jax
 
 from flax_transformer import device
-from flax_transformer.config import BEAM, LENGTH_PENALTY, ModelConfig, flag
+from flax_transformer.config import BEAM, LENGTH_PENALTY, ModelConfig, Precision, flag
 from flax_transformer.decoding.continuous import Hypothesis, SearchShape, search_continuously
 from flax_transformer.decoding.search import Sampling
 from flax_transformer.errors import InputError
 from flax_transformer.model import Transformer
+from flax_transformer.model.weights import Params, transposed_weights
 
 NARROWEST = 16
 FEW = 16  # sentences; so few are not worth a compile of their own, and join a wider bucket
@@ -39,6 +40,7 @@ class SearchConfig:
     cut_short: bool = False  # hold greedy search to beam search's tighter limit, to save time
     limit: int | None = None  # one limit for every sentence, in benchmarks and trial runs
     sampling: Sampling | None = None
+    precision: Precision = "float32"  # in bf16, near ties depend on the batch
 
     def __post_init__(self) -> None:
         values = vars(self) | (self.sampling or Sampling())._asdict()
@@ -49,6 +51,9 @@ class SearchConfig:
             if not isinstance(value, Integral) or not 1 <= int(value) < 2**31:
                 wanted = f"a whole number from 1 to {2**31 - 1:,}"
                 raise InputError(f"{name} ({flag(name)}) must be {wanted}, not {value!r}")
+        if self.precision not in get_args(Precision):
+            wanted = "one of " + ", ".join(get_args(Precision))
+            raise InputError(f"precision (--precision) must be {wanted}, not {self.precision!r}")
         if self.sampling and max(self.beam, self.n_best) > 1:
             raise InputError("--sample draws one translation; leave out --beam and --n-best")
         if self.n_best > self.beam:
@@ -62,7 +67,7 @@ class SearchConfig:
 @device.without_tf32()
 def search_all(
     model: Transformer,
-    params: dict[str, Any],
+    params: Params,
     sources: Sequence[Sequence[int]],
     search: SearchConfig,
     width: int | None = None,
@@ -72,7 +77,9 @@ def search_all(
 
     Sampling takes one of `seeds` for each source.
     """
-    config, params = model.config, jax.device_put(params)
+    if not sources:
+        return []
+    config, (model, params) = model.config, fastest_form(model, params, search, len(sources))
 
     def limit(source_length: int) -> int:
         fixed = search.beam == 1 and not search.cut_short
@@ -91,16 +98,15 @@ def search_all(
         by_width[width or bucket_width(len(ids), config)].append(i)
 
     limits = [search.limit or limit(len(ids)) for ids in sources]
-    penalty, memory = float(search.length_penalty), int(MEMORY_SHARE * device.memory_bytes())
+    penalty, memory = float(search.length_penalty), _search_memory()
     results: dict[int, list[Hypothesis]] = {}
     waiting: list[int] = []
-    if by_width:
-        widest = max(by_width)
-        device.check_fits(row_bytes(config, widest, room_for(widest), search.beam), "lower --beam")
+    widest = max(by_width)
+    device.check_fits(row_bytes(config, widest, room_for(widest), search.beam), "lower --beam")
     for columns in sorted(by_width):
         waiting += by_width[columns]
         rows, room = batch_rows(len(waiting), columns, search), room_for(columns)
-        if columns < max(by_width):
+        if columns < widest:
             if len(waiting) <= max(rows / 2, FEW):
                 continue
             # Attention pays for all of the room. What needs more starts again in the next bucket.
@@ -113,6 +119,21 @@ def search_all(
             results |= {i: each for i, each in zip(part, found, strict=True) if each is not None}
         waiting = [i for i in waiting if i not in results]
     return [results[i] for i in range(len(sources))]
+
+
+def fastest_form(
+    model: Transformer, params: Params, search: SearchConfig, sentences: int
+) -> tuple[Transformer, Params]:
+    """The model in the search's precision. On a CPU a long search repays a copy of the kernels."""
+    params, rounded = jax.device_put(params), device.rounds_products(search.precision)
+    if device.resolve_precision(search.precision) == "bf16":
+        fast = replace(model.fast, bf16_products=rounded)
+        model = model.clone(dtype=device.compute_dtype("bf16"), fast=fast)
+    fits = sum(each.nbytes for each in jax.tree.leaves(params)) < _search_memory()
+    if not (rounded or (device.on_cpu() and sentences > FEW and fits)):
+        return model, params
+    transposed = model.clone(fast=replace(model.fast, transposed=True))
+    return transposed, transposed_weights(model, params)
 
 
 def bucket_width(length: int, config: ModelConfig) -> int:
@@ -139,6 +160,10 @@ def row_bytes(config: ModelConfig, width: int, room: int, beam: int) -> int:
     cache = 2 * config.decoder_layers * config.embed_dim * (width + slots)
     scores = config.num_heads * (beam * slots + width**2)
     return 4 * (cache + 3 * scores + 3 * beam * config.num_outputs)
+
+
+def _search_memory() -> int:
+    return int(MEMORY_SHARE * device.memory_bytes())
 
 
 def _threads() -> int:

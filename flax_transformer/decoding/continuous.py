@@ -138,15 +138,14 @@ def search_continuously(
 def _empty(model: Transformer, shape: SearchShape) -> tuple[Rows, Cache]:
     """Every row done. On a CPU NumPy fills the arrays, as JAX would compile a program for each."""
     zeros: Any = np.zeros if jax.default_backend() == "cpu" else jnp.zeros
-
-    def shapes() -> tuple[Rows, Cache]:
-        rows = start_rows(
-            model, jnp.zeros(shape.rows, jnp.int32), shape.beam, shape.n_best, shape.room
-        )
-        return rows, model.empty_cache(shape.rows, shape.width, shape.room * shape.beam)
-
-    rows, cache = jax.tree.map(lambda x: zeros(x.shape, x.dtype), jax.eval_shape(shapes))
+    rows, cache = jax.tree.map(lambda x: zeros(x.shape, x.dtype), _start.eval_shape(model, shape))
     return jax.device_put((rows._replace(done=np.ones(shape.rows, bool)), cache))
+
+
+@partial(jax.jit, static_argnames=("model", "shape"))
+def _start(model: Transformer, shape: SearchShape) -> tuple[Rows, Cache]:
+    rows = start_rows(model, jnp.zeros(shape.rows, jnp.int32), shape.beam, shape.n_best, shape.room)
+    return rows, model.empty_cache(shape.rows, shape.width, shape.room * shape.beam)
 
 
 def _arrivals(

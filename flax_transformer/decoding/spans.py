@@ -68,11 +68,10 @@ def invented(source: str, translation: str) -> list[str]:
 
 def with_numbers_mended(source: str, translation: str) -> str:
     """If it holds one strange number for each that it lost, those were garbled copies."""
-    missing, known = (
-        [*filter(is_number, it)] for it in (lost(source, translation), SPAN.findall(source))
-    )
+    missing = [*filter(is_number, lost(source, translation))] if has_number(source) else []
     if not missing or MYRIADS.search(f"{source}\n{translation}"):
         return translation
+    known = [*filter(is_number, SPAN.findall(source))]
     numbers = (span for span in SPAN.finditer(translation) if is_number(span[0]))
     strange = [it for it in numbers if not any(_rewritten(own, it[0], False) for own in known)]
     if len(strange) == len(missing):

@@ -58,6 +58,9 @@ def split_sentences(text: str, language: str | None = None) -> list[str]:
 
 def peeled(sentence: str) -> tuple[str, str, str]:
     """The tags, emoji and bullet before a sentence, the rest, and those after it."""
+    if not SPAN.search(sentence):
+        start = len(sentence) - len(BULLET.sub("", sentence, count=1))
+        return sentence[:start], sentence[start:], ""
     bare = _without_markup(sentence)
     start, end = len(bare) - len(BULLET.sub("", bare, count=1)), len(bare.rstrip())
     words = SPAN.sub(lambda span: span[0] * is_number(span[0]), sentence)

@@ -47,12 +47,12 @@ class MultiHeadAttention(nn.Module):
     fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
-        self.query = Linear(self.embed_dim, self.fast.bf16_products)
-        self.key = Linear(self.embed_dim, self.fast.bf16_products)
-        self.value = Linear(self.embed_dim, self.fast.bf16_products)
+        self.query = Linear(self.embed_dim, self.fast)
+        self.key = Linear(self.embed_dim, self.fast)
+        self.value = Linear(self.embed_dim, self.fast)
         self.softmax = MaskedSoftmax()
         self.dropout = Dropout(self.dropout_rate)
-        self.output = Linear(self.embed_dim, self.fast.bf16_products)
+        self.output = Linear(self.embed_dim, self.fast)
 
     def __call__(
         self,

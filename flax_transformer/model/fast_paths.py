@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-KEYS_PER_QUERY = 32
+KEYS_PER_QUERY = 16
 
 Kernel = Literal["cudnn", "xla"]
 
@@ -18,6 +18,7 @@ class FastPaths:
     kernel: Kernel | None = None  # for attention, wherever no dropout acts on its weights
     remat: bool = False  # keep only each layer's input, and redo the layer in the backward pass
     bf16_products: bool = False  # round the factors of each product with weights, as a CPU needs
+    transposed: bool = False  # the weights are as `transposed_weights` gives them
 
 
 def fused_attention(
@@ -70,13 +71,13 @@ def bernoulli(key: PRNGKeyArray, chance: float, shape: tuple[int, ...]) -> Bool[
 
 @jax.custom_jvp
 def unrounded_logits(
-    x: Float[Array, "... embed"], table: Float[Array, "vocab embed"]
+    x: Float[Array, "... embed"], kernel: Float[Array, "embed vocab"]
 ) -> Float[Array, "... vocab"]:
-    """x·tableᵀ from bf16 factors, in float32. Its gradient's products stay in bf16, for speed."""
-    return jnp.einsum("...e,ve->...v", x, table, preferred_element_type=jnp.float32)
+    """x·kernel from bf16 factors, in float32. Its gradient's products stay in bf16, for speed."""
+    return jnp.matmul(x, kernel, preferred_element_type=jnp.float32)
 
 
 @unrounded_logits.defjvp
 def _narrow_tangent(factors: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
-    _, tangent = jax.jvp(lambda x, table: x @ table.T, factors, tangents)
+    _, tangent = jax.jvp(jnp.matmul, factors, tangents)
     return unrounded_logits(*factors), tangent.astype(jnp.float32)

@@ -27,9 +27,9 @@ class FeedForward(nn.Module):
     fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
-        self.expand = Linear(self.hidden_dim, self.fast.bf16_products)
+        self.expand = Linear(self.hidden_dim, self.fast)
         self.dropout = Dropout(self.dropout_rate)
-        self.contract = Linear(self.embed_dim, self.fast.bf16_products)
+        self.contract = Linear(self.embed_dim, self.fast)
 
     def __call__(self, x: Float[Array, "... embed"], train: bool) -> Float[Array, "... embed"]:
         hidden = ACTIVATIONS[self.activation](self.expand(x))

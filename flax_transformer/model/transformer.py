@@ -12,11 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 from flax_transformer.config import BANNED_LOGIT, ModelConfig
 from flax_transformer.errors import InputError
 from flax_transformer.model.attention import KeyValues
-from flax_transformer.model.bf16 import bf16_product
 from flax_transformer.model.embeddings import make_table
 from flax_transformer.model.fast_paths import FastPaths, unrounded_logits
 from flax_transformer.model.layers import Past
 from flax_transformer.model.masks import causal_mask, segment_mask, sentence_positions
+from flax_transformer.model.products import product
 from flax_transformer.model.stacks import Decoder, Encoder
 
 Source = Int[Array, "batch source"]
@@ -118,24 +118,27 @@ class Transformer(nn.Module):
 
     def output_weights(
         self,
-    ) -> tuple[Float[Array, "outputs embed"], Float[Array, "outputs"] | None]:
-        """The rows of the tokens that the model writes. The loss and the search score no others."""
+    ) -> tuple[Float[Array, "embed outputs"], Float[Array, "outputs"] | None]:
+        """The kernel and bias of the tokens that the model writes. Nothing scores the others."""
         table = self.tgt_embedding if self.config.tie_embeddings else self.output_embedding
         rows = self.config.num_outputs
-        return table.embedding[:rows], self.bias[:rows] if self.config.output_bias else None
+        bias = self.bias[:rows] if self.config.output_bias else None
+        if self.fast.transposed:
+            return self.get_variable("params", "output_kernel"), bias
+        return table.embedding[:rows].T, bias
 
     @nn.nowrap
     def project_to_outputs(
         self,
         x: Float[Array, "... embed"],
-        table: Float[Array, "outputs embed"],
+        kernel: Float[Array, "embed outputs"],
         bias: Float[Array, "outputs"] | None,
     ) -> Float[Array, "... outputs"]:
-        if self.fast.bf16_products:
-            logits = bf16_product(x, table, transposed=True)
+        if x.dtype.itemsize < 4:
+            logits = unrounded_logits(x, kernel.astype(x.dtype))
         else:
-            table = table.astype(x.dtype)
-            logits = x @ table.T if x.dtype.itemsize >= 4 else unrounded_logits(x, table)
+            tokens = x.reshape(-1, x.shape[-1])
+            logits = product(tokens, kernel, self.fast).reshape(*x.shape[:-1], -1)
         return logits if bias is None else logits + bias
 
     # The next three methods serve decoding with a cache, which the twin does without.

@@ -14,7 +14,7 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
-from flax_transformer.model.bf16 import rounded_matmul
+from flax_transformer.model.products import bf16_matmul
 
 ITERATIONS = 3  # the usual five cost a small model on a CPU too large a share of its step
 QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -29,10 +29,10 @@ def orthogonalize(
     if x.shape[-2] > x.shape[-1]:
         return orthogonalize(x.mT, bf16_products).mT
     a, b, c = QUINTIC
-    product = rounded_matmul if bf16_products else jnp.matmul
+    product = bf16_matmul if bf16_products else jnp.matmul
     x = x / (jnp.linalg.matrix_norm(x, keepdims=True) + 1e-12)
     for iteration in range(ITERATIONS):
-        gram = rounded_matmul(x, x, transposed=True) if bf16_products else x @ x.mT
+        gram = bf16_matmul(x, x, transposed=True) if bf16_products else x @ x.mT
         if iteration == 0:  # a tighter bound on the largest s, which saves an iteration
             bound = jnp.linalg.matrix_norm(gram, keepdims=True) + 1e-12
             x, gram = x / jnp.sqrt(bound), gram / bound

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
 from flax_transformer.model.bf16 import bf16_product
+
 from flax_transformer.model.fast_paths import bernoulli, swapped_scores, unrounded_logits
 
 draw = np.random.default_rng(0).standard_normal

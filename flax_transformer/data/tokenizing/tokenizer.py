@@ -96,6 +96,7 @@ class FastTokenizer:
         self.eos_id: int = vocabulary[specials["eos_token"]]
         self._silent = {id for id, token in self._added.items() if token.special}
         self._silent |= {self.pad_id, self.start_id, self.eos_id}
+        self._bytes: dict[int, bytes] = {}
         self._words: dict[str, list[int]] | None = {} if self._is_ours() else None
 
     def _is_ours(self) -> bool:
@@ -163,7 +164,8 @@ class FastTokenizer:
         return self._backend.decode(spoken).replace("\ufffd", "")
 
     def token_bytes(self, ids: Sequence[int], target: bool = False) -> list[bytes]:
-        return [self._bytes_of(int(id)) for id in ids]
+        known = self._bytes
+        return [known.get(id) or known.setdefault(id, self._bytes_of(id)) for id in map(int, ids)]
 
     def _bytes_of(self, id: int) -> bytes:
         token = self._backend.id_to_token(id) or ""  # a model's table may have spare rows

@@ -1,0 +1,67 @@
+"""x·kernel in the forms that a CPU computes fastest.
+
+XLA uses the processor's bf16 units only if the result is float32 and no transpose is folded into
+the product. Otherwise it widens the factors without a word, as it would in autodiff's products.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from flax_transformer.model.fast_paths import FastPaths
+
+Tokens = Float[Array, "tokens inputs"]
+Outputs = Float[Array, "tokens outputs"]
+
+
+def product(x: Tokens, kernel: Float[Array, "_ _"], fast: FastPaths) -> Outputs:
+    if fast.transposed:
+        # XLA repacks the right factor for each product, and in search the tokens are the smaller.
+        return _matmul(kernel, _laid_out(x.astype(kernel.dtype).T)).T
+    return bf16_product(x, kernel) if fast.bf16_products else x @ kernel.astype(x.dtype)
+
+
+def bf16_matmul(
+    left: Float[Array, "... rows inner"], right: Float[Array, "... _ _"], transposed: bool = False
+) -> Float[Array, "... rows columns"]:
+    """left·right, or left·rightᵀ, with the factors rounded to bf16 and the sums in float32."""
+    return _matmul(_rounded(left), _rounded(right), transposed)
+
+
+@jax.custom_vjp
+def bf16_product(x: Tokens, kernel: Float[Array, "inputs outputs"]) -> Outputs:
+    """`bf16_matmul`, and likewise the two products of its gradient."""
+    return bf16_matmul(x, kernel)
+
+
+def _forward(x: Array, kernel: Array) -> tuple[Array, tuple]:
+    factors = _rounded(x), _rounded(kernel)
+    return _matmul(*factors), factors
+
+
+def _backward(factors: tuple, d_y: Array) -> tuple[Array, Array]:
+    (x, kernel), d_y = factors, _rounded(d_y)
+    d_x = _matmul(d_y, kernel, transposed=True)
+    # The left factor must be transposed in memory, so that should be the narrower one.
+    if x.size <= d_y.size:
+        return d_x, _matmul(_laid_out(x.T), d_y)
+    return d_x, _matmul(_laid_out(d_y.T), x).T
+
+
+bf16_product.defvjp(_forward, _backward)
+
+
+def _matmul(left: Array, right: Array, transposed: bool = False) -> Array:
+    stack, last = tuple(range(left.ndim - 2)), left.ndim - 1
+    axes = ((last,), (last if transposed else last - 1,)), (stack, stack)
+    sums = jnp.promote_types(left.dtype, jnp.float32)
+    return _laid_out(jax.lax.dot_general(left, right, axes, preferred_element_type=sums))
+
+
+def _rounded(x: Array) -> Array:
+    return _laid_out(x.astype(jnp.bfloat16))
+
+
+def _laid_out(x: Array) -> Array:
+    """`x` row by row in memory, so that XLA folds no transpose into the product beside it."""
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
