@@ -9,7 +9,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: train test test-install test-newest test-all lint tutorial bench gpu-check
+.PHONY: train test test-install test-newest test-all lint tutorial bench bench-short gpu-check
 
 train: $(VENV)/.installed  ## options go in ARGS: make train ARGS="--data pairs.tsv --minutes 5"
 	$(BIN)/python train.py $(ARGS)
@@ -50,6 +50,10 @@ tutorial: $(VENV)/.installed-dev  ## runs the notebook and writes docs/tutorial.
 
 bench: $(VENV)/.installed-dev $(PEERS)/.installed  ## hours on two cores; see ARGS=--help
 	$(BIN)/python -m benchmarks.side_by_side --peers $(PEERS)/bin/python $(ARGS)
+
+bench-short: $(VENV)/.installed-dev $(PEERS)/.installed  ## speed alone, in under ten minutes
+	$(BIN)/python -m benchmarks.side_by_side --peers $(PEERS)/bin/python --parts training decoding \
+		--sizes 256 --against release tuned ctranslate2 int8 --seconds 3 --steps 600 $(ARGS)
 
 gpu-check:  ## installs nothing: uses the environment if there is one, or else $(PYTHON)
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)

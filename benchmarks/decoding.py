@@ -1,83 +1,81 @@
 """Decoding beside transformers' `generate` and CTranslate2, and the wait for one sentence."""
 
-import math
+import io
 import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, redirect_stderr
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import jax
-import numpy as np
-
-from benchmarks.harness import ROOT, Spread, peer, ratio, table, take_turns
+import flax_transformer as ft
+from benchmarks.harness import ROOT, Spread, peer, ratio, table_of, take_turns
 from flax_transformer import device, runs
+from flax_transformer.data.tokenizing.tokenizer import written
+from flax_transformer.decoding.bleu import bleu
 from flax_transformer.decoding.buckets import SearchConfig, search_all
 from flax_transformer.interop import ctranslate2_format, to_transformers
-from flax_transformer.model import Transformer
 
 BEAMS = (1, 4)
-PEERS = ("generate", "ctranslate2")
+PEERS = ("generate", "ctranslate2", "int8")  # the last is CTranslate2 too
 # Greedy outputs part only at ties within rounding. Each library ends a beam search by its own rule.
 LEAST_AGREEMENT = {1: 0.98, 4: 0.5}
 
 
 def compare(
-    run: Path,
-    pairs: Sequence[tuple[str, str]],
-    python: str,
-    rounds: int,
-    peers: Sequence[str] = PEERS,
+    run: Path, pairs: Sequence[tuple[str, str]], python: str, rounds: int, peers: Sequence[str]
 ) -> dict[str, Any]:
-    """All get the same float32 weights, token ids and limit: the references' 99th percentile."""
-    saved = runs.load_model(run)
-    saved = saved._replace(config=replace(saved.config, no_repeat_ngram=None))  # a plain search
-    config, tokenizer = saved.config, saved.tokenizer
-    sources = [
-        ids for ids in tokenizer.encode([s for s, _ in pairs]) if len(ids) <= config.max_length
-    ]
-    lengths = list(map(len, tokenizer.encode([target for _, target in pairs], target=True)))
-    limit = min(math.ceil(np.quantile(lengths, 0.99)), config.max_length)
-    model, params = Transformer(config), jax.device_put(saved.params)
+    """`Translator.translate` from text to text, beside peers that go from ids to ids.
 
-    def ours(beam: int) -> tuple[float, list[list[int]]]:
-        began = time.perf_counter()
-        found = search_all(model, params, sources, SearchConfig(beam, limit=limit))
-        outputs = [[token for token in best.ids if token != config.eos_id] for (best,) in found]
-        return time.perf_counter() - began, outputs
+    Our float32 meets the peers' float32, and our fastest precision meets int8.
+    """
+    translator, saved = ft.load(run), runs.load_model(run)
+    config, tokenizer = saved.config, saved.tokenizer
+    pairs = [pair for pair in pairs if len(tokenizer.encode(pair[:1])[0]) <= config.max_length]
+    texts, references = zip(*pairs, strict=True)
+    sources, limit = tokenizer.encode(texts), config.greedy_limit
+    fastest = device.resolve_precision("auto") if "int8" in peers else "float32"
+
+    def ours(beam: int, precision: str) -> tuple[float, list[str]]:
+        with redirect_stderr(io.StringIO()):  # a briefly trained model earns many warnings
+            began = time.perf_counter()
+            found = translator.translate(texts, beam, precision=precision)
+            return time.perf_counter() - began, found
 
     results = {}
     with TemporaryDirectory() as folder, ExitStack() as stack:
         calls = {
-            name: stack.enter_context(
-                _start(name, saved, Path(folder, name), python, sources, limit)
-            )
+            name: stack.enter_context(_start(name, saved, Path(folder, name), python, sources))
             for name in peers
         }
         for beam in BEAMS:
             settings = {name: call("tune", beam) for name, call in calls.items()}
-            first, outputs = ours(beam)
-            turns = {name: partial(call, "turn", beam) for name, call in calls.items()}
-            taken = take_turns({"ours": partial(ours, beam), **turns}, rounds)
+            turns: dict[str, Any] = {it: partial(ours, beam, it) for it in ("float32", fastest)}
+            first = {precision: turn()[0] for precision, turn in turns.items()}
+            turns |= {name: partial(call, "turn", beam) for name, call in calls.items()}
+            taken = take_turns(turns, rounds)
             seconds = {name: [took for took, _ in each] for name, each in taken.items()}
-            agreement = {name: _agreement(outputs, taken[name][-1][1], limit) for name in calls}
+            outputs = {name: each[-1][1] for name, each in taken.items()}
+            found = search_all(translator.model, translator.params, sources, SearchConfig(beam))
+            ids = [[token for token in best.ids if token != config.eos_id] for (best,) in found]
+            agreement = {it: _agreement(ids, outputs[it], limit) for it in peers if it != "int8"}
+            outputs |= {name: [written(tokenizer, it) for it in outputs[name]] for name in peers}
+            rival = {name: seconds[fastest if name == "int8" else "float32"] for name in peers}
             results[f"beam {beam}"] = {
-                "ok": min(agreement.values()) >= LEAST_AGREEMENT[beam],
+                "ok": all(share >= LEAST_AGREEMENT[beam] for share in agreement.values()),
                 "sentences": len(sources),
-                "limit": limit,
-                "mean_output_tokens": statistics.fmean(map(len, outputs)),
+                "mean_output_tokens": statistics.fmean(map(len, ids)),
                 "seconds": seconds,
-                "compile_seconds": max(first - statistics.median(seconds["ours"]), 0),
+                "compile_seconds": max(first["float32"] - statistics.median(seconds["float32"]), 0),
                 "settings": settings,
                 "agreement": agreement,
-                "against": {name: ratio(seconds[name], seconds["ours"]) for name in calls},
+                "bleu": {name: bleu(each, references)[0] for name, each in outputs.items()},
+                "against": {name: ratio(seconds[name], rival[name]) for name in peers},
             }
     return results
 
@@ -101,36 +99,35 @@ def one_sentence(run: Path, text: str, rounds: int) -> dict[str, Any]:
 
 
 def report(results: dict[str, dict[str, Any]]) -> str:
-    rows = [
-        [
-            f"{name}, {beam}",
-            f"{each['sentences']:,}",
-            f"{statistics.median(each['seconds']['ours']):.1f} s",
-            *(Spread(*spread).show() for spread in each["against"].values()),
-            ", ".join(f"{share:.1%}" for share in each["agreement"].values()),
-            f"{each['compile_seconds']:.0f} s",
-        ]
-        for name, beams in results.items()
-        for beam, each in beams.items()
-    ]
-    return table(["decoding", "sentences", "ours", *PEERS, "same output", "our compile"], rows)
+    def row(name: str, result: dict[str, Any]) -> dict[str, str]:
+        seconds = {it: f"{statistics.median(each):.1f} s" for it, each in result["seconds"].items()}
+        return {
+            "decoding": name,
+            "sentences": f"{result['sentences']:,}",
+            **{f"ours, {it}": seconds[it] for it in seconds if it not in PEERS},
+            **{it: Spread(*spread).show() for it, spread in result["against"].items()},
+            "same output": ", ".join(f"{share:.1%}" for share in result["agreement"].values()),
+            "BLEU": ", ".join(f"{it} {score:.1f}" for it, score in result["bleu"].items()),
+            "our compile": f"{result['compile_seconds']:.0f} s",
+        }
+
+    return table_of(
+        [row(f"{name}, {b}", it) for name in results for b, it in results[name].items()]
+    )
 
 
 def _start(
-    name: str,
-    saved: runs.SavedModel,
-    folder: Path,
-    python: str,
-    sources: list[list[int]],
-    limit: int,
+    name: str, saved: runs.SavedModel, folder: Path, python: str, sources: list[list[int]]
 ) -> Any:
     folder.mkdir()
-    start = partial(peer, python, "decoders", folder=str(folder), sources=sources, limit=limit)
+    rules = {"limit": saved.config.greedy_limit, "ban": saved.config.no_repeat_ngram or 0}
+    start = partial(peer, python, "decoders", folder=str(folder), sources=sources, **rules)
     if name == "generate":
         to_transformers.write(saved, folder)
         return start("Generate")
     ctranslate2_format.write(saved, folder)
-    return start("CTranslate2", cores=device.cpu_cores())
+    precision = "int8" if name == "int8" else "float32"
+    return start("CTranslate2", precision=precision, cores=device.cpu_cores())
 
 
 def _agreement(ours: list[list[int]], theirs: list[list[int]], limit: int) -> float:

@@ -15,7 +15,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -34,6 +33,7 @@ from flax_transformer.planning.hardware import GPUS
 from flax_transformer.runs import read_metrics
 from flax_transformer.training.loss import batch_loss
 
+PYTORCH = ("tutorial", "tuned", "compiled")
 CHECKS = ("learning", "attention", "parity", "training", "decoding")
 KERNEL_TOLERANCE = 5e-2  # of the gradient's norm; bf16 keeps 8 bits
 
@@ -102,7 +102,7 @@ def check_parity() -> dict[str, Any]:
 
 def measure_training(size: str) -> dict[str, Any]:
     pairs, seconds = (500, 0.2) if size == "tiny" else (60_000, 5)
-    result = training.compare(synthetic_pairs(pairs), size, sys.executable, 3, seconds)
+    result = training.compare(synthetic_pairs(pairs), size, sys.executable, 3, seconds, PYTORCH)
     kind = jax.local_devices()[0].device_kind.lower()
     if names := [name for name in GPUS if all(part in kind for part in name.split("-"))]:
         rate = result["model_flops_per_token"] * np.median(result["tokens_per_second"]["ours"])
@@ -112,7 +112,7 @@ def measure_training(size: str) -> dict[str, Any]:
 
 def measure_decoding(run: Path) -> dict[str, Any]:
     pairs = builtin_pairs("en-zh", held_out=True)[:1000]
-    beams = decoding.compare(run, pairs, sys.executable, 3, peers=["generate"])
+    beams = decoding.compare(run, pairs, sys.executable, 3, ["generate"])
     return {"ok": all(each["ok"] for each in beams.values()), **beams}
 
 
@@ -129,7 +129,7 @@ def main(arguments: list[str] | None = None) -> int:
     result: dict[str, Any] = {
         "ok": True,
         "device": device.describe_device(),
-        "precision": jnp.dtype(device.compute_dtype("auto")).name,
+        "precision": device.resolve_precision("auto"),
         "jax": jax.__version__,
         "sizes": SIZES[size],
     }

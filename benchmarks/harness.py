@@ -25,6 +25,8 @@ from torch_reference import config as twin_config
 ROOT = Path(__file__).resolve().parent.parent
 SIZES: dict[str, dict[str, int]] = {
     "tiny": {"embed_dim": 32, "num_layers": 1, "num_heads": 2, "ff_dim": 128, "vocab_size": 500},
+    # What `train --minutes 5` picks for a corpus like Tatoeba on two cores.
+    "128": {"embed_dim": 128, "num_layers": 2, "num_heads": 4, "ff_dim": 256, "vocab_size": 3800},
     "256": {
         "embed_dim": 256,
         "num_layers": 3,
@@ -153,3 +155,9 @@ def for_peers(prepared: Prepared) -> dict[str, Any]:
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def table_of(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Each row names its own columns."""
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    return table(header, [[row.get(name, "") for name in header] for row in rows])

@@ -18,15 +18,22 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, get_args
 
 import jax
 
 from benchmarks.harness import SIZES, Splits, table
-from benchmarks.training import RECIPE, SLOTS
+from benchmarks.training import settings_for
 from flax_transformer import device, runs, tune_process
+from flax_transformer.config import Precision
 from flax_transformer.data.batches import Position
-from flax_transformer.decoding.buckets import NARROWEST, USUAL_ROOM, SearchConfig, batch_rows
+from flax_transformer.decoding.buckets import (
+    NARROWEST,
+    USUAL_ROOM,
+    SearchConfig,
+    batch_rows,
+    fastest_form,
+)
 from flax_transformer.decoding.continuous import SearchShape, admit_and_search, search_continuously
 from flax_transformer.errors import InputError
 from flax_transformer.jobs.prepare import prepare
@@ -72,9 +79,13 @@ def shares(work: Callable[[], Any], program: str) -> dict[str, float]:
     return {kind: each / took.total() for kind, each in took.most_common()}
 
 
-def of_training(splits: Splits, size: str | None, nominal_flops: float) -> dict[str, float]:
-    chosen = SIZES[size] | RECIPE | {"batch_tokens": SLOTS["cpu"]} if size else {"minutes": 5}
-    prepared = prepare(Request([splits.train], [splits.valid], chosen), nominal_flops)
+def of_training(
+    splits: Splits, size: str | None, precision: Precision, nominal_flops: float
+) -> dict[str, float]:
+    chosen: dict[str, Any] = settings_for(size) if size else {"minutes": 5}
+    prepared = prepare(
+        Request([splits.train], [splits.valid], chosen | {"precision": precision}), nominal_flops
+    )
     model, config = training_model(prepared.model, prepared.train), prepared.train
     stepper = Stepper(model, config, init_state(init_params(model, 0), config))
     with closing(stepper.feed(prepared.pairs, prepared.batches, Position())) as feed:
@@ -84,7 +95,7 @@ def of_training(splits: Splits, size: str | None, nominal_flops: float) -> dict[
     return shares(lambda: stepper.step(ready, 0.5), stepper.compiled[ready.shape].as_text() or "")
 
 
-def of_search(splits: Splits, run: str) -> dict[str, float]:
+def of_search(splits: Splits, run: str, precision: Precision) -> dict[str, float]:
     """Beam 4 in the bucket that most sentences go to, on the first that fit it."""
     config, params, tokenizer = runs.load_model(run)
     compiled: list[Any] = []
@@ -100,11 +111,11 @@ def of_search(splits: Splits, run: str) -> dict[str, float]:
         return compiled[0](*arguments[2:])
 
     def search(some: list[list[int]]) -> None:
-        search_continuously(
-            Transformer(config), params, some, [shape.room] * len(some), shape, 1.0, program
-        )
+        search_continuously(model, params, some, [shape.room] * len(some), shape, 1.0, program)
 
-    params = jax.device_put(params)
+    model, params = fastest_form(
+        Transformer(config), params, SearchConfig(precision=precision), len(sources)
+    )
     search(sources[:1])
     return shares(lambda: search(sources), compiled[0].as_text() or "")
 
@@ -116,6 +127,7 @@ def main() -> None:
     parser.add_argument("work", choices=("train", "search"))
     parser.add_argument("corpus")
     parser.add_argument("model", nargs="?", metavar="SIZE or RUN")
+    parser.add_argument("--precision", choices=get_args(Precision), default="auto")
     options = parser.parse_args()
     if options.model not in (None, *SIZES) if options.work == "train" else not options.model:
         parser.error(f"train takes no size, or one of {', '.join(SIZES)}; search takes a run")
@@ -125,9 +137,9 @@ def main() -> None:
     try:
         splits = Splits.of(options.corpus)
         if options.work == "train":
-            found = of_training(splits, options.model, nominal_flops)
+            found = of_training(splits, options.model, options.precision, nominal_flops)
         else:
-            found = of_search(splits, options.model)
+            found = of_search(splits, options.model, options.precision)
     except InputError as error:
         parser.error(str(error))
     print(table(["work", "share"], [[kind, f"{share:.0%}"] for kind, share in found.items()]))

@@ -52,8 +52,9 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
     curves = {}
     with TemporaryDirectory() as scratch:
         paths = [f"{scratch}/{share}.safetensors" for share in SNAPSHOTS]
-        start = prepared.train.branch_init
-        with peer(python, "trainers", "Tuned", slots=slots, branch_init=start, **shared) as call:
+        tuning = {"slots": slots, "branch_init": prepared.train.branch_init}
+        bf16 = device.resolve_precision("auto") == "bf16"
+        with peer(python, "trainers", "Tuned", bf16=bf16, **tuning, **shared) as call:
             call("train", list(zip(times, paths, strict=True)))
         curves["tuned PyTorch"] = curve([translate(path) for path in paths])
         curves[OURS] = [our_run(splits, minutes * share, folder) for share in OUR_SHARES]

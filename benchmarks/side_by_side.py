@@ -40,7 +40,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         help="folders of train.*, valid.* and test.*; quality takes the first",
     )
     add("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure")
-    add("--sizes", nargs="+", choices=SIZES, default=["256", "tutorial"], help="model sizes")
+    add("--sizes", nargs="+", choices=SIZES, default=["128", "256", "tutorial"], help="model sizes")
+    everyone = (*training.PEERS, *decoding.PEERS)
+    add("--against", nargs="+", choices=everyone, default=everyone, help="the peers in speed")
     add("--rounds", type=int, default=3, help="turns that each contender takes")
     add("--seconds", type=float, default=5, help="length of a turn at training")
     add("--sentences", type=int, default=1000, help="test sentences to decode")
@@ -87,6 +89,8 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         return part in options.parts
 
     python, rounds, first = options.peers, options.rounds, corpora[0]
+    trainers = [name for name in training.PEERS if name in options.against]
+    decoders = [name for name in decoding.PEERS if name in options.against]
     for size, splits in product(options.sizes, corpora):
         name = f"{splits.name}, {size}"
         if wanted("training", name):
@@ -94,7 +98,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
                 keep(
                     "training",
                     name,
-                    training.compare(splits.train, size, python, rounds, options.seconds),
+                    training.compare(splits.train, size, python, rounds, options.seconds, trainers),
                 )
         if wanted("decoding", name):
             run, pairs = trained(splits, size, options.steps, options.out), splits.test_pairs()
@@ -102,7 +106,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
                 keep(
                     "decoding",
                     name,
-                    decoding.compare(run, pairs[: options.sentences], python, rounds),
+                    decoding.compare(run, pairs[: options.sentences], python, rounds, decoders),
                 )
             keep("one_sentence", name, decoding.one_sentence(run, pairs[0][0], rounds))
     if wanted("quality", first.name):

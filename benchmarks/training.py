@@ -1,79 +1,99 @@
-"""Real tokens a second in training, beside a tutorial's PyTorch and tuned PyTorch."""
+"""Real tokens a second in training, beside release 0.1, a tutorial's PyTorch and tuned PyTorch."""
 
 import statistics
-import time
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
 import numpy as np
 
-from benchmarks.harness import SIZES, Spread, for_peers, peer, ratio, table, take_turns
+from benchmarks import stepping
+from benchmarks.harness import SIZES, Spread, for_peers, peer, ratio, table_of, take_turns
 from benchmarks.timing import per_second
 from flax_transformer import device
 from flax_transformer.data.batches import Position
-from flax_transformer.data.packing import Shape
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
 from flax_transformer.model import init_params
 from flax_transformer.model.counts import training_flops
 from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.training.step import init_state
-from flax_transformer.training.stepper import Ready, Stepper, training_model
+from flax_transformer.training.stepper import Stepper, training_model
 
+PEERS = ("release", "tutorial", "tuned", "compiled")
 # AdamW on every side, so that all do the same arithmetic.
 RECIPE = {"optimizer": "adamw", "lr": 3e-4, "dropout": 0.1, "max_length": 128, "epochs": 10}
 SLOTS = {"cpu": 4096, "gpu": 32_768}  # in a batch
+FIVE_MINUTES = {"optimizer": "muon", "batch_tokens": 1536}  # PyTorch keeps to the cheaper AdamW
 
 
-def compare(data: Any, size: str, python: str, rounds: int, seconds: float) -> dict[str, Any]:
-    """`data` is a corpus as `train` takes it. Each turn takes whole steps for `seconds`."""
-    slots = SLOTS[jax.default_backend()]
-    chosen = SIZES[size] | RECIPE | {"batch_tokens": slots}
+def settings_for(size: str) -> dict[str, Any]:
+    usual = SIZES[size] | RECIPE | {"batch_tokens": SLOTS[jax.default_backend()]}
+    return usual | FIVE_MINUTES if size == "128" else usual
+
+
+def compare(
+    data: Any, size: str, python: str, rounds: int, seconds: float, peers: Sequence[str]
+) -> dict[str, Any]:
+    """`data` is a corpus as `train` takes it. Each turn takes whole steps for `seconds`.
+
+    We and tuned PyTorch take bf16 if the device has it. On such a CPU both also run in float32.
+    """
+    chosen, bf16 = settings_for(size), device.resolve_precision("auto") == "bf16"
     prepared = prepare(Request([data], [], chosen), device.nominal_flops())
-    config, lengths, shared = prepared.train, prepared.pairs.lengths, for_peers(prepared)
+    config, lengths = prepared.train, prepared.pairs.lengths
     model = training_model(prepared.model, config)
-    state = init_state(init_params(model, 0), config)
-    stepper = Stepper(model, config, state, devices=jax.devices()[:1])  # the peers have one too
-    with ExitStack() as stack:
-        feed = stack.enter_context(
-            closing(stepper.feed(prepared.pairs, prepared.batches, Position()))
-        )
-        start = partial(peer, python, "trainers", **shared)
-        peers = {
-            "tutorial": stack.enter_context(start("Tutorial")),
-            "tuned": stack.enter_context(start("Tuned", slots=slots)),
-            "compiled": stack.enter_context(start("Tuned", slots=slots, compiled=True)),
+    models = {"ours": model}
+    if model.fast.kernel:
+        models["ours without cuDNN"] = model.clone(fast=FastPaths())
+    if model.fast.bf16_products:
+        models["ours, float32"] = training_model(model.config, replace(config, precision="float32"))
+
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        pytorch = partial(peer, python, "trainers", **for_peers(prepared))
+        tuned = partial(pytorch, "Tuned", slots=config.batch_tokens)
+        release = partial(peer, sys.executable, "release", "Release", folder=folder)
+        starts = {
+            "release": partial(release, data=data, settings=chosen),
+            "tutorial": partial(pytorch, "Tutorial"),
+            "tuned": partial(tuned, bf16=bf16),
+            "compiled": partial(tuned, bf16=bf16, compiled=True),
         }
-        compiling = {name: call("warm_up") for name, call in peers.items()}
-        compiling["ours"] = _warm_up(stepper, feed, prepared.batches.shapes)
-        turns = {name: partial(call, "turn", seconds) for name, call in peers.items()}
-        turns |= {
-            "ours": partial(_speed, stepper, feed, seconds),
-            "matmul": _matmul_timer(model.dtype),
+        starts = {name: starts[name] for name in peers}
+        if model.fast.bf16_products and "tuned" in peers:
+            starts["tuned, float32"] = tuned
+        calls = {name: stack.enter_context(start()) for name, start in starts.items()}
+        compiling = {name: call("warm_up") for name, call in calls.items()}
+        turns = {name: partial(call, "turn", seconds) for name, call in calls.items()}
+        for name, each in models.items():
+            state = init_state(init_params(model, 0), config)
+            stepper = Stepper(each, config, state, devices=jax.devices()[:1])  # as the peers have
+            feed = stepper.feed(prepared.pairs, prepared.batches, Position())
+            stack.enter_context(closing(feed))
+            compiling[name] = stepping.warm_up(stepper, feed, prepared.batches.shapes)
+            turns[name] = partial(stepping.speed, stepper, feed, seconds)
+        speeds = take_turns(turns | {"matmul": _matmul_timer(model.dtype)}, rounds)
+
+    against = {name: ratio(speeds["ours"], speeds[name]) for name in calls}
+    if "ours, float32" in speeds:
+        alike = [name for name in calls if name in ("release", "tuned, float32")]
+        against |= {
+            f"our float32 to {name}": ratio(speeds["ours, float32"], speeds[name]) for name in alike
         }
-        if stepper.model.fast.kernel:
-            plain = Stepper(model.clone(fast=FastPaths()), config, state, devices=jax.devices()[:1])
-            _warm_up(plain, feed, prepared.batches.shapes)
-            turns["ours without cuDNN"] = partial(_speed, plain, feed, seconds)
-        del state
-        speeds = take_turns(turns, rounds)
-    matmul = speeds.pop("matmul")
-    flops_per_token = training_flops(prepared.model, lengths) / int(lengths.sum())
-    our_flops = [flops_per_token * each for each in speeds["ours"]]
-    best = max(("tuned", "compiled"), key=lambda name: statistics.median(speeds[name]))
     return {
+        "matmul_flops_per_second": speeds.pop("matmul"),
         "tokens_per_second": speeds,
-        "attention": stepper.model.fast.kernel or "own",
+        "precision": device.resolve_precision("auto"),
+        "attention": model.fast.kernel or "own",
         "compile_seconds": compiling,
-        "matmul_flops_per_second": matmul,
-        "model_flops_per_token": flops_per_token,
+        "model_flops_per_token": training_flops(prepared.model, lengths) / int(lengths.sum()),
         "mean_sentence_tokens": float(lengths.mean()),
-        "against": {name: ratio(speeds["ours"], speeds[name]) for name in peers},
-        "best_tuned": best,
-        "share_of_matmul_throughput": ratio(our_flops, matmul),
+        "against": against,
     }
 
 
@@ -91,43 +111,23 @@ def _matmul_timer(dtype: Any) -> partial[float]:
 
 
 def report(results: dict[str, dict[str, Any]]) -> str:
-    def row(name: str, result: dict[str, Any]) -> list[str]:
+    def row(name: str, result: dict[str, Any]) -> dict[str, str]:
+        speed = statistics.median(result["tokens_per_second"]["ours"])
+        rates = (
+            speed * result["model_flops_per_token"],
+            np.median(result["matmul_flops_per_second"]),
+        )
         compiling = result["compile_seconds"]
-        return [
-            name,
-            f"{statistics.median(result['tokens_per_second']['ours']):,.0f}",
-            *(Spread(*each).show() for each in result["against"].values()),
-            Spread(*result["share_of_matmul_throughput"]).show("{:.0%}"),
-            f"{compiling['ours']:.0f} s, {compiling['compiled']:.0f} s",
-        ]
+        return {
+            "training": f"{name}, {result['precision']}",
+            "our tokens/s": f"{speed:,.0f}",
+            **{it: Spread(*spread).show() for it, spread in result["against"].items()},
+            "GFLOP/s: ours, a large product's": ", ".join(f"{it / 1e9:,.0f}" for it in rates),
+            **{
+                f"{it}: compiling": f"{compiling[it]:.0f} s"
+                for it in ("ours", "compiled")
+                if it in compiling
+            },
+        }
 
-    header = ["training", "our tokens/s", "a tutorial's PyTorch", "tuned PyTorch"]
-    header += ["tuned and compiled", "share of matmul throughput", "compiling: ours, PyTorch's"]
-    return table(header, [row(*item) for item in results.items()])
-
-
-def _warm_up(stepper: Stepper, feed: Iterator[Ready], shapes: Sequence[Shape]) -> float:
-    """Seconds spent compiling. A shape's first step faults its memory in, so each takes one."""
-    began = time.perf_counter()
-    for shape in shapes:
-        stepper.compile(stepper.padded(shape))
-    seconds = time.perf_counter() - began
-    for shape in stepper.compiled:
-        jax.block_until_ready(stepper.step(next(r for r in feed if r.shape == shape), 0.5))
-    return seconds
-
-
-def _speed(stepper: Stepper, feed: Iterator[Ready], seconds: float) -> float:
-    """With packing and the transfer to the device, as in `train`."""
-    queued = []
-
-    def step() -> int:
-        ready = next(feed)
-        queued.append(stepper.step(ready, 0.5))
-        jax.block_until_ready(queued[-2:-1])  # the host stays one step ahead
-        return ready.tokens
-
-    speed = per_second(step, seconds, lambda: jax.block_until_ready(queued[-1]))
-    if not np.isfinite(queued[-1].loss):
-        raise FloatingPointError("the loss is not finite")
-    return speed
+    return table_of([row(*item) for item in results.items()])

@@ -68,3 +68,11 @@ def random_params():
         return jax.tree.map_with_path(draw, shapes)
 
     return make
+
+
+@pytest.fixture
+def bf16_processor(tmp_path_factory, monkeypatch):
+    """The processor says that it has bf16 units. Products in bf16 run without them too."""
+    listing = tmp_path_factory.mktemp("processor") / "cpuinfo"
+    listing.write_text("flags\t\t: fpu avx2 avx512_bf16\n")
+    monkeypatch.setenv("FLAX_TRANSFORMER_CPUINFO", str(listing))

@@ -28,8 +28,8 @@ class Decoder:
         return "cuda" if self.on_gpu else "cpu"
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        return (256, 1024) if self.on_gpu else (32, 128)
+    def sizes(self) -> tuple[int, ...]:
+        return (256, 1024) if self.on_gpu else (32, 64, 128)
 
     def tune(self, beam: int) -> str:
         # Neighbours in length, as the batches of a whole run would be.
@@ -50,12 +50,12 @@ class Decoder:
 
 
 class Generate(Decoder):
-    def __init__(self, folder: str, sources: list[Ids], limit: int) -> None:
+    def __init__(self, folder: str, sources: list[Ids], limit: int, ban: int) -> None:
         import torch
         from transformers import AutoModelForSeq2SeqLM
 
         super().__init__(sources)
-        self.on_gpu, self.limit = torch.cuda.is_available(), limit
+        self.on_gpu, self.limit, self.ban = torch.cuda.is_available(), limit, ban
         self.model = AutoModelForSeq2SeqLM.from_pretrained(folder).to(self.device)
         self.settings = {f"batches of {size}": partial(self._search, size) for size in self.sizes}
 
@@ -76,6 +76,7 @@ class Generate(Decoder):
                     attention_mask=src != config.pad_token_id,
                     num_beams=beam,
                     max_length=self.limit + 1,  # it counts the start token
+                    no_repeat_ngram_size=self.ban,
                     **options,
                 )
             found |= dict(zip(chosen, rows[:, 1:].tolist(), strict=True))
@@ -84,17 +85,19 @@ class Generate(Decoder):
 
 
 class CTranslate2(Decoder):
-    def __init__(self, folder: str, sources: list[Ids], limit: int, cores: int) -> None:
+    def __init__(
+        self, folder: str, sources: list[Ids], limit: int, ban: int, precision: str, cores: int
+    ) -> None:
         import ctranslate2
 
         super().__init__(sources)
         self.on_gpu = ctranslate2.get_cuda_device_count() > 0
-        self.limit, self.settings = limit, {}
+        self.limit, self.ban, self.settings = limit, ban, {}
         self.tokens = json.loads(Path(folder, "shared_vocabulary.json").read_bytes())
         self.ids = {token: index for index, token in enumerate(self.tokens)}
         for workers in {1, cores}:
             threads = {"inter_threads": workers, "intra_threads": cores // workers}
-            engine = ctranslate2.Translator(folder, self.device, compute_type="float32", **threads)
+            engine = ctranslate2.Translator(folder, self.device, compute_type=precision, **threads)
             for size in self.sizes:
                 name = f"{workers} × {cores // workers} threads, batches of {size}"
                 self.settings[name] = partial(self._search, engine, size)
@@ -106,6 +109,7 @@ class CTranslate2(Decoder):
             beam_size=beam,
             min_decoding_length=0,
             max_decoding_length=self.limit,
+            no_repeat_ngram_size=self.ban,
         )
         return [[self.ids[token] for token in result.hypotheses[0]] for result in results]
 

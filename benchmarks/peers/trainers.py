@@ -28,7 +28,7 @@ class Tutorial:
 
     def __init__(self, pairs: list[Pair], model: dict[str, Any], recipe: dict[str, Any]) -> None:
         self.pairs, self.recipe = pairs, TrainConfig(**recipe)
-        self.config = replace(ModelConfig(**model), inner_dropout=None)
+        self.config = replace(ModelConfig(**model), inner_dropout=None, output_vocab_size=None)
         self.model = Transformer(self.config).to(DEVICE)
         self.optimizer = _adamw(self.model, self.recipe, fused=False)
         self.rng = np.random.default_rng(0)
@@ -57,7 +57,7 @@ class Tutorial:
 
 
 class Tuned:
-    """Like-length batches, fused AdamW, bf16 on a GPU, and on request `torch.compile`."""
+    """Like-length batches, fused AdamW, and on request bf16 autocast and `torch.compile`."""
 
     def __init__(
         self,
@@ -65,12 +65,13 @@ class Tuned:
         model: dict[str, Any],
         recipe: dict[str, Any],
         slots: int,
+        bf16: bool = False,
         compiled: bool = False,
         branch_init: float = 1.0,
     ) -> None:
         torch.manual_seed(0)
         self.config, self.recipe = ModelConfig(**model), TrainConfig(**recipe)
-        self.model, self.compiled = TunedModel(self.config).to(DEVICE), compiled
+        self.model, self.bf16, self.compiled = TunedModel(self.config).to(DEVICE), bf16, compiled
         for name, weight in self.model.named_parameters():
             if name.endswith(("out_proj.weight", "linear2.weight")):
                 weight.data *= branch_init
@@ -103,8 +104,7 @@ class Tuned:
             save_file(self.model.flax_tensors(), path)
 
     def _step(self, pairs: list[Pair]) -> None:
-        bf16 = DEVICE == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=self.bf16):
             loss = self.model(_padded(pairs, self.config), self.recipe.label_smoothing)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip_norm, foreach=True)

@@ -69,7 +69,8 @@ class TunedModel(nn.Module):
         x, labels = self.features(batch.src, batch.tgt).flatten(0, 1), batch.labels.flatten()
         if x.device.type == "cpu":  # no logits for padding; a GPU would have to wait for the count
             x, labels = (each[labels != self.config.pad_id] for each in (x, labels))
-        return self.loss(x, self.embedding.weight, labels, self.config.pad_id, smoothing)
+        table = self.embedding.weight[: self.config.num_outputs]
+        return self.loss(x, table, labels, self.config.pad_id, smoothing)
 
     def _embed(self, ids: Tensor) -> Tensor:
         x = self.embedding(ids) * math.sqrt(self.config.embed_dim)

@@ -26,7 +26,9 @@ PAIRS = [([3, 4, 5, 2], [6, 2]), ([7, 2], [8, 9, 10, 2])]
 
 
 def test_tuned_pytorch_computes_our_loss_and_drops_where_we_do():
-    model = ft.create_model(20, 20, embed_dim=12, num_layers=2, num_heads=3, inner_dropout=0.0)
+    model = ft.create_model(
+        20, 20, embed_dim=12, num_layers=2, num_heads=3, inner_dropout=0.0, output_vocab_size=12
+    )
     config = ModelConfig(**asdict(model.config))
     torch.manual_seed(0)
     theirs = TunedModel(config).eval()

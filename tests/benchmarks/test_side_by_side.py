@@ -51,3 +51,4 @@ def test_decoding_trains_a_model_and_keeps_the_results_of_other_parts(tmp_path):
     assert results["earlier"] == 1
     greedy = results["decoding"]["corpus, tiny"]["beam 1"]
     assert greedy["agreement"] == {"generate": 1, "ctranslate2": 1}
+    assert set(greedy["against"]) == {"generate", "ctranslate2", "int8"}

@@ -36,7 +36,8 @@ def test_it_translates_as_it_did(run, search, beam):
     assert ft.load(run).translate(EXPECTED["texts"], beam) == EXPECTED[run][search]
 
 
-def test_a_stopped_run_resumes_on_its_own_split_to_the_same_losses():
+def test_a_stopped_run_resumes_on_its_own_split_to_the_same_losses(bf16_processor):
+    """Its precision is `auto`, which was float32 on every CPU."""
     ft.train(out="stopped", resume=True)
     np.testing.assert_allclose(losses("stopped"), EXPECTED["losses"], rtol=1e-4)
     last = read_metrics("stopped")[-1]

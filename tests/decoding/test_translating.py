@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 import sacrebleu
 
@@ -27,6 +28,18 @@ def test_a_sentence_gives_the_same_text_alone_and_among_longer_ones(translator, 
     among = translator.translate([f"{SOURCES[0]} {SOURCES[1]}", *short], beam, split=False)
     assert among[1:] == alone
     assert len(set(among)) > 1
+
+
+def test_a_long_input_and_bf16_give_the_scores_of_a_short_one_in_float32(translator):
+    """A long input, and any in bf16, is searched with a transposed copy of the kernels."""
+
+    def scores(texts, **options):
+        return [best.score for (best,) in translator.search(texts, beam=1, **options)]
+
+    short = scores(SOURCES)
+    assert scores(2 * SOURCES) == pytest.approx(2 * short, rel=1e-5)
+    rounded = scores(SOURCES, precision="bf16")
+    assert 1e-5 < np.median(np.abs(np.divide(rounded, short) - 1)) < 1e-2
 
 
 def test_blank_lines_keep_their_places(translator):
@@ -80,6 +93,7 @@ def test_a_bare_string_is_not_taken_for_a_list_of_letters(translator):
         {"beam": 2, "n_best": 3},
         {"batch_size": 0},
         {"beam": None},
+        {"precision": "int8"},
         *({"length_penalty": each} for each in (-1, 1000, "1")),
     ],
 )

@@ -59,11 +59,11 @@ def pairs():
 @pytest.fixture(scope="session")
 def make_run(tmp_path_factory, pairs):
     """A run whose every weight is random, biases and norm scales too."""
-    tokenizer = build_tokenizer(
-        [text for pair in pairs for text in pair], DataConfig(vocab_size=400)
-    )
+    texts = [text for pair in pairs for text in pair]
 
-    def make(deviation=0.3, **settings):
+    def make(deviation=0.3, targets=(), **settings):
+        tokenizer = build_tokenizer(texts, DataConfig(vocab_size=400), targets)
+        settings["output_vocab_size"] = tokenizer.output_vocab_size
         sizes = {"src_vocab_size": tokenizer.vocab_size, "tgt_vocab_size": tokenizer.vocab_size}
         sizes |= {"embed_dim": 12, "num_layers": 1, "num_heads": 3, "ff_dim": 20, "max_length": 40}
         config, random = ModelConfig(**sizes | settings), np.random.default_rng(0)

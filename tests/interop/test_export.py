@@ -309,3 +309,11 @@ def test_a_cut_ctranslate2_file_is_named(cli, plain_run, tmp_path):
     result = cli("import", tmp_path / "export", "--out", tmp_path / "run")
     assert result.status == 2
     assert "model.bin is damaged" in result.err
+
+
+@pytest.mark.parametrize("to", ["torch", "transformers", "ctranslate2"])
+def test_an_export_keeps_to_the_output_vocabulary(cli, make_run, to, tmp_path):
+    """The table is random, so the tokens left out would be as likely as any."""
+    run = make_run(targets=["一"])
+    assert runs.read_config(run).num_outputs == 320
+    assert_round_trip(cli, run, to, tmp_path)

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax_transformer.model.bf16 import bf16_product
 
 from flax_transformer.model.fast_paths import bernoulli, swapped_scores, unrounded_logits
+from flax_transformer.model.products import bf16_product
 
 draw = np.random.default_rng(0).standard_normal
 
@@ -30,27 +30,26 @@ def test_hashed_draws_have_their_chance_and_no_pattern():
 
 
 def test_logits_from_bf16_factors_are_not_rounded_to_bf16():
-    x, table = (jnp.asarray(draw(shape), jnp.bfloat16) for shape in ((5, 16), (7, 16)))
-    wide_x, wide_table = np.asarray(x, "f8"), np.asarray(table, "f8")
-    logits, backward = jax.vjp(unrounded_logits, x, table)
-    np.testing.assert_allclose(logits, wide_x @ wide_table.T, atol=1e-5)
+    x, kernel = (jnp.asarray(draw(shape), jnp.bfloat16) for shape in ((5, 16), (16, 7)))
+    wide_x, wide_kernel = np.asarray(x, "f8"), np.asarray(kernel, "f8")
+    logits, backward = jax.vjp(unrounded_logits, x, kernel)
+    np.testing.assert_allclose(logits, wide_x @ wide_kernel, atol=1e-5)
     above = draw((5, 7), np.float32)
-    wanted = above @ wide_table, above.T @ wide_x
+    wanted = above @ wide_kernel.T, wide_x.T @ above
     for found, expected in zip(backward(above), wanted, strict=True):
         np.testing.assert_allclose(np.asarray(found, "f8"), expected, atol=0.05)
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_bf16_product_and_its_gradients_round_their_factors_and_nothing_else(transposed):
-    x, weights, above = (draw(shape, np.float32) for shape in ((5, 16), (16, 7), (5, 7)))
-    turn = np.transpose if transposed else np.asarray
+@pytest.mark.parametrize("outputs", [7, 19])
+def test_a_bf16_product_and_its_gradients_round_their_factors_and_nothing_else(outputs):
+    x, kernel, above = (draw(shape, np.float32) for shape in ((5, 16), (16, outputs), (5, outputs)))
 
     @jax.jit
-    def products(x, weights):
-        y, backward = jax.vjp(lambda *factors: bf16_product(*factors, transposed), x, weights)
+    def products(x, kernel):
+        y, backward = jax.vjp(bf16_product, x, kernel)
         return y, *backward(above)
 
-    found = products(x, turn(weights))
-    x, weights, d_y = (each.astype(jnp.bfloat16).astype("f8") for each in (x, weights, above))
-    for each, expected in zip(found, (x @ weights, d_y @ weights.T, turn(x.T @ d_y)), strict=True):
+    found = products(x, kernel)
+    x, kernel, d_y = (each.astype(jnp.bfloat16).astype("f8") for each in (x, kernel, above))
+    for each, expected in zip(found, (x @ kernel, d_y @ kernel.T, x.T @ d_y), strict=True):
         np.testing.assert_allclose(each, expected, atol=1e-5)

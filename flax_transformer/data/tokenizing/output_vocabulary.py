@@ -41,7 +41,8 @@ def respelt(ids: list[int], backend: tokenizers.Tokenizer, size: int) -> list[in
     for id in ids:
         rest = backend.id_to_token(id)
         while rest:
-            starts = (backend.token_to_id(rest[:end]) for end in range(len(rest), 0, -1))
-            spelt.append(next(start for start in starts if start is not None and start < size))
-            rest = rest.removeprefix(backend.id_to_token(spelt[-1]))
+            starts = ((backend.token_to_id(rest[:end]), end) for end in range(len(rest), 0, -1))
+            start, end = next((it, end) for it, end in starts if it is not None and it < size)
+            spelt.append(start)
+            rest = rest[end:]
     return spelt

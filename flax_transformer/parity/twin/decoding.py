@@ -9,7 +9,8 @@ import torch
 
 from flax_transformer.decoding.buckets import SearchConfig, search_all
 from flax_transformer.decoding.continuous import SearchShape, admit_and_search, search_continuously
-from flax_transformer.model.fast_paths import KEYS_PER_QUERY
+from flax_transformer.model.fast_paths import KEYS_PER_QUERY, FastPaths
+from flax_transformer.model.weights import transposed_weights
 from flax_transformer.parity.report import Check
 from flax_transformer.parity.twin.precision import computing_in, quick_jit, torch_device
 from flax_transformer.parity.twin.subject import SAMPLE, Subject
@@ -33,6 +34,9 @@ def check_decoding(subject: Subject) -> list[Check]:
         # Each sentence goes in twice, so that rows are handed over while others search on.
         shape = SearchShape(SAMPLE, max(map(len, sources)), room, beam, n_best)
         model, params = subject.flax("float64")
+        if beam > 1:  # so that both forms of the products are held to float64
+            params = quick_jit(transposed_weights, 0)(model, params)
+            model = model.clone(fast=FastPaths(transposed=True))
         search = quick_jit(admit_and_search, 0, 1)
         return search_continuously(model, params, 2 * sources, 2 * limits, shape, penalty, search)
 

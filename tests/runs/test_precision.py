@@ -1,0 +1,68 @@
+"""Which precision a run takes, and that it keeps it."""
+
+import re
+
+import numpy as np
+import pytest
+
+import flax_transformer as ft
+from flax_transformer import device, runs
+from flax_transformer.config import TrainConfig
+from flax_transformer.data.packing import Shape
+from flax_transformer.training.step import blank_state
+from flax_transformer.training.stepper import Stepper, training_model
+
+
+@pytest.mark.parametrize(
+    ("listing", "precision"),
+    [
+        ("flags\t\t: fpu avx2 avx512f avx512_vnni", "float32"),
+        ("flags\t\t: fpu avx512_bf16 clzero", "bf16"),
+        ("flags\t\t: amx_bf16 amx_tile", "bf16"),
+        ("Features\t: fp asimd i8mm bf16 dgh", "bf16"),
+        (None, "float32"),
+    ],
+)
+def test_auto_follows_the_processors_flags(listing, precision, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLAX_TRANSFORMER_CPUINFO", str(tmp_path / "cpuinfo"))
+    if listing:
+        (tmp_path / "cpuinfo").write_text(listing)
+    assert device.resolve_precision("auto") == precision
+    assert device.resolve_precision("float32") == "float32"
+
+
+def test_a_run_begun_in_float32_stays_so_on_a_processor_with_bf16(
+    stopped, bf16_processor, assert_like_unbroken
+):
+    assert_like_unbroken(ft.train(out=stopped, resume=True, precision="auto"))
+    with pytest.raises(ft.InputError, match=r"--precision bf16 \(was float32\)"):
+        ft.train(out=stopped, resume=True, precision="bf16")
+
+
+def test_a_run_in_bf16_records_that_and_has_nearly_the_losses_of_float32(
+    recipe, unbroken, bf16_processor, tmp_path
+):
+    run = ft.train(out=tmp_path / "run", **recipe)
+    assert runs.read_settings(run)["precision"] == "bf16"
+    rounded, exact = ([row["loss"] for row in runs.read_metrics(it)] for it in (run, unbroken))
+    assert rounded != exact
+    np.testing.assert_allclose(rounded, exact, rtol=5e-3)
+    assert ft.load(run).params["tgt_embedding"]["embedding"].dtype == np.float32
+
+
+def test_xla_widens_no_product_with_weights(monkeypatch):
+    monkeypatch.delenv("FLAX_TRANSFORMER_CPUINFO")
+    if not device.cpu_has_bf16():
+        pytest.skip("this processor has no bf16 units")
+    sizes = ft.create_model(512, 512, embed_dim=128, num_layers=1, output_vocab_size=384).config
+    config, shape = TrainConfig(optimizer="muon"), Shape(8, 32, 32)
+    model = training_model(sizes, config)
+    stepper = Stepper(model, config, blank_state(model, config))
+    stepper.compile(shape)
+
+    program = stepper.compiled[shape].as_text()
+    types = dict(re.findall(r"%(\S+) = (\w+)\[", program))
+    # Attention's products have four axes, and no weights.
+    products = re.findall(r"= \w+\[\d+(?:,\d+){1,2}\]\S* dot\(%(\S+), %([^\s)]+)", program)
+    # Three for each of 16 kernels and the output layer, and Muon's nine for each of three shapes.
+    assert [(types[left], types[right]) for left, right in products] == [("bf16", "bf16")] * 78
