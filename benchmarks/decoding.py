@@ -1,6 +1,7 @@
 """Decoding beside transformers' `generate` and CTranslate2, and the wait for one sentence."""
 
 import io
+import math
 import os
 import statistics
 import subprocess
@@ -12,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+import numpy as np
 
 import flax_transformer as ft
 from benchmarks.harness import ROOT, Spread, peer, ratio, table_of, take_turns
@@ -25,6 +28,7 @@ BEAMS = (1, 4)
 PEERS = ("generate", "ctranslate2", "int8")  # the last is CTranslate2 too
 # Greedy outputs part only at ties within rounding. Each library ends a beam search by its own rule.
 LEAST_AGREEMENT = {1: 0.98, 4: 0.5}
+MOST_BLEU_LOST = 0.3  # to our lower precision
 
 
 def compare(
@@ -32,13 +36,15 @@ def compare(
 ) -> dict[str, Any]:
     """`Translator.translate` from text to text, beside peers that go from ids to ids.
 
-    Our float32 meets the peers' float32, and our fastest precision meets int8.
+    Our float32 meets the peers' float32, and our fastest precision meets int8. We keep our own
+    limits on length, and the peers stop sooner: at the 99th percentile of the references.
     """
     translator, saved = ft.load(run), runs.load_model(run)
     config, tokenizer = saved.config, saved.tokenizer
     pairs = [pair for pair in pairs if len(tokenizer.encode(pair[:1])[0]) <= config.max_length]
     texts, references = zip(*pairs, strict=True)
-    sources, limit = tokenizer.encode(texts), config.greedy_limit
+    sources, lengths = tokenizer.encode(texts), map(len, tokenizer.encode(references, target=True))
+    limit = min(math.ceil(np.quantile(list(lengths), 0.99)), config.greedy_limit)
     fastest = device.resolve_precision("auto") if "int8" in peers else "float32"
 
     def ours(beam: int, precision: str) -> tuple[float, list[str]]:
@@ -50,7 +56,9 @@ def compare(
     results = {}
     with TemporaryDirectory() as folder, ExitStack() as stack:
         calls = {
-            name: stack.enter_context(_start(name, saved, Path(folder, name), python, sources))
+            name: stack.enter_context(
+                _start(name, saved, Path(folder, name), python, sources, limit)
+            )
             for name in peers
         }
         for beam in BEAMS:
@@ -66,15 +74,18 @@ def compare(
             agreement = {it: _agreement(ids, outputs[it], limit) for it in peers if it != "int8"}
             outputs |= {name: [written(tokenizer, it) for it in outputs[name]] for name in peers}
             rival = {name: seconds[fastest if name == "int8" else "float32"] for name in peers}
+            scores = {name: bleu(each, references)[0] for name, each in outputs.items()}
+            agrees = all(share >= LEAST_AGREEMENT[beam] for share in agreement.values())
             results[f"beam {beam}"] = {
-                "ok": all(share >= LEAST_AGREEMENT[beam] for share in agreement.values()),
+                "ok": agrees and scores[fastest] >= scores["float32"] - MOST_BLEU_LOST,
+                "limit": limit,
                 "sentences": len(sources),
                 "mean_output_tokens": statistics.fmean(map(len, ids)),
                 "seconds": seconds,
                 "compile_seconds": max(first["float32"] - statistics.median(seconds["float32"]), 0),
                 "settings": settings,
                 "agreement": agreement,
-                "bleu": {name: bleu(each, references)[0] for name, each in outputs.items()},
+                "bleu": scores,
                 "against": {name: ratio(seconds[name], rival[name]) for name in peers},
             }
     return results
@@ -117,10 +128,15 @@ def report(results: dict[str, dict[str, Any]]) -> str:
 
 
 def _start(
-    name: str, saved: runs.SavedModel, folder: Path, python: str, sources: list[list[int]]
+    name: str,
+    saved: runs.SavedModel,
+    folder: Path,
+    python: str,
+    sources: list[list[int]],
+    limit: int,
 ) -> Any:
     folder.mkdir()
-    rules = {"limit": saved.config.greedy_limit, "ban": saved.config.no_repeat_ngram or 0}
+    rules = {"limit": limit, "ban": saved.config.no_repeat_ngram or 0}
     start = partial(peer, python, "decoders", folder=str(folder), sources=sources, **rules)
     if name == "generate":
         to_transformers.write(saved, folder)

@@ -53,7 +53,9 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
     with TemporaryDirectory() as scratch:
         paths = [f"{scratch}/{share}.safetensors" for share in SNAPSHOTS]
         tuning = {"slots": slots, "branch_init": prepared.train.branch_init}
-        bf16 = device.resolve_precision("auto") == "bf16"
+        bf16 = device.resolve_precision("auto") == "bf16" and _autocast_helps(
+            python, tuning | shared
+        )
         with peer(python, "trainers", "Tuned", bf16=bf16, **tuning, **shared) as call:
             call("train", list(zip(times, paths, strict=True)))
         curves["tuned PyTorch"] = curve([translate(path) for path in paths])
@@ -73,6 +75,17 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
 
     shares = {name: time_share(name) for name in curves if name != OURS}
     return {"curves": curves, "time_share": shares, "peers": shared["model"] | shared["recipe"]}
+
+
+def _autocast_helps(python: str, arguments: dict[str, Any]) -> bool:
+    """On a CPU, casting may cost a small model more than its faster products save."""
+
+    def speed(bf16: bool) -> float:
+        with peer(python, "trainers", "Tuned", bf16=bf16, **arguments) as call:
+            call("warm_up")
+            return call("turn", 5)
+
+    return speed(True) > speed(False)
 
 
 def our_run(splits: Splits, minutes: float, folder: Path) -> dict[str, Any]:

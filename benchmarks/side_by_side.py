@@ -175,7 +175,7 @@ def main(arguments: list[str] | None = None) -> int:
     note(f"wrote {options.out}")
     decoded = [each for beams in results.get("decoding", {}).values() for each in beams.values()]
     if not all(each["ok"] for each in decoded):
-        note("error: a peer's translations differ from ours, so its time is not comparable")
+        note("error: a peer's translations or our own in bf16 differ, so times are not comparable")
         return 1
     return 0
 

@@ -19,14 +19,15 @@ from flax_transformer import device
 from flax_transformer.data.batches import Position
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
-from flax_transformer.model import init_params
+from flax_transformer.model import Transformer, init_params
 from flax_transformer.model.counts import training_flops
 from flax_transformer.model.fast_paths import FastPaths
+from flax_transformer.model.products import bf16_matmul
 from flax_transformer.training.step import init_state
 from flax_transformer.training.stepper import Stepper, training_model
 
 PEERS = ("release", "tutorial", "tuned", "compiled")
-# AdamW on every side, so that all do the same arithmetic.
+# AdamW on every side, so that all do the same arithmetic. Size 128 is the exception.
 RECIPE = {"optimizer": "adamw", "lr": 3e-4, "dropout": 0.1, "max_length": 128, "epochs": 10}
 SLOTS = {"cpu": 4096, "gpu": 32_768}  # in a batch
 FIVE_MINUTES = {"optimizer": "muon", "batch_tokens": 1536}  # PyTorch keeps to the cheaper AdamW
@@ -77,7 +78,7 @@ def compare(
             stack.enter_context(closing(feed))
             compiling[name] = stepping.warm_up(stepper, feed, prepared.batches.shapes)
             turns[name] = partial(stepping.speed, stepper, feed, seconds)
-        speeds = take_turns(turns | {"matmul": _matmul_timer(model.dtype)}, rounds)
+        speeds = take_turns(turns | {"matmul": _matmul_timer(model)}, rounds)
 
     against = {name: ratio(speeds["ours"], speeds[name]) for name in calls}
     if "ours, float32" in speeds:
@@ -97,11 +98,16 @@ def compare(
     }
 
 
-def _matmul_timer(dtype: Any) -> partial[float]:
-    """A function that measures the FLOP/s of large matrix products."""
+def _matmul_timer(model: Transformer) -> partial[float]:
+    """A function that measures the FLOP/s of large matrix products in the model's precision."""
     side = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix = jax.device_put(np.random.default_rng(0).random((side, side), np.float32)).astype(dtype)
-    product = jax.jit(jax.numpy.matmul).lower(matrix, matrix).compile()
+    matrix = jax.device_put(np.random.default_rng(0).random((side, side), np.float32))
+    matrix = matrix.astype(model.dtype)
+    product = (
+        jax.jit(bf16_matmul if model.fast.bf16_products else jax.numpy.matmul)
+        .lower(matrix, matrix)
+        .compile()
+    )
 
     def multiply() -> int:
         product(matrix, matrix).block_until_ready()

@@ -60,11 +60,15 @@ class Translator:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
             raise InputError("some weights are not finite; train again with a lower rate")
         fits = min(config.src_vocab_size, config.tgt_vocab_size) >= tokenizer.vocab_size
-        fits &= config.num_outputs >= (tokenizer.output_vocab_size or tokenizer.vocab_size)
         if not fits or (config.pad_id, config.eos_id) != (tokenizer.pad_id, tokenizer.eos_id):
             raise InputError(
                 f"the tokenizer does not fit the model; create the model with vocabularies of "
                 f"{tokenizer.vocab_size}, pad_id={tokenizer.pad_id} and eos_id={tokenizer.eos_id}"
+            )
+        if config.output_vocab_size not in (None, tokenizer.output_vocab_size):
+            raise InputError(
+                f"the model's output_vocab_size is {config.output_vocab_size} and the tokenizer's "
+                f"is {tokenizer.output_vocab_size}; create the model without one"
             )
         # A copy, since a training step may donate the arrays that it is given.
         copies = jax.tree.map(partial(np.array, dtype=np.float32), params)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flax_transformer.config import BEAM, ModelConfig
+from flax_transformer.config import BANNED_LOGIT, BEAM, ModelConfig
 from flax_transformer.data.json_objects import read_json
 from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.tokenizing.marian import MarianTokenizer
@@ -301,6 +301,8 @@ def _as_exported(checkpoint: Checkpoint, config: ModelConfig, bias: np.ndarray) 
     exported = own_config(checkpoint.settings[OWN_SETTINGS], checkpoint.folder)
     if stock_settings(exported) != stock_settings(config):
         return config
+    if (bias[exported.num_outputs :] > BANNED_LOGIT / 2).any():  # the ban was lifted
+        exported = replace(exported, output_vocab_size=None)
     return replace(
         exported,
         positions=config.positions,

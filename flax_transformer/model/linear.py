@@ -15,9 +15,10 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
-        shape = (x.shape[-1], self.features)[:: -1 if self.fast.transposed else 1]
+        inputs = x.shape[-1]
+        shape = (self.features, inputs) if self.fast.transposed else (inputs, self.features)
         kernel = self.param("kernel", nn.initializers.xavier_uniform(), shape)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         # One matrix of tokens: XLA then needs no transposed copy for the kernel's gradient.
-        y = product(x.reshape(-1, x.shape[-1]), kernel, self.fast)
+        y = product(x.reshape(-1, inputs), kernel, self.fast)
         return (y + bias.astype(x.dtype)).reshape(*x.shape[:-1], self.features)

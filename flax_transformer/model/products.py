@@ -15,6 +15,7 @@ Outputs = Float[Array, "tokens outputs"]
 
 
 def product(x: Tokens, kernel: Float[Array, "_ _"], fast: FastPaths) -> Outputs:
+    """x·kernel for a kernel of [inputs, outputs], or of [outputs, inputs] if `fast.transposed`."""
     if fast.transposed:
         # XLA repacks the right factor for each product, and in search the tokens are the smaller.
         return _matmul(kernel, _laid_out(x.astype(kernel.dtype).T)).T

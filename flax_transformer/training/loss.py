@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from flax_transformer.config import TrainConfig
+from flax_transformer.config import BANNED_LOGIT, TrainConfig
 from flax_transformer.data.batches import Batch
 from flax_transformer.distributed.mesh import Placement
+from flax_transformer.errors import warn
 from flax_transformer.model.transformer import Transformer
 from flax_transformer.model.weights import Params
 from flax_transformer.training.chunking import sum_in_chunks
@@ -57,9 +58,14 @@ def mean_loss(
     dropout_key: PRNGKeyArray | None = None,
 ) -> Float[Array, ""]:
     """The mean over the batch's real target tokens. Dropout is on if a key is given."""
-    model.check_ids("labels", batch.labels, model.config.num_outputs)
+    model.check_ids("labels", batch.labels, model.config.tgt_vocab_size)
     params = params.get("params", params)  # as `model.init` gives them, or bare
-    return batch_loss(model, params, batch, smoothing, dropout_key) / count_targets(batch)
+    banned = jnp.sum(batch.labels >= model.config.num_outputs, where=batch.tgt_segments > 0)
+    if not isinstance(banned, jax.core.Tracer) and banned:
+        warn("some labels are tokens that the model never writes; encode them with target=True")
+    # No column of the output layer matches such a label, so `batch_loss` takes its logit for 0.
+    total = batch_loss(model, params, batch, smoothing, dropout_key)
+    return (total - (1 - smoothing) * BANNED_LOGIT * banned) / count_targets(batch)
 
 
 def count_targets(batch: Batch) -> Int[Array, ""]:

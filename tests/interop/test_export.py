@@ -317,3 +317,15 @@ def test_an_export_keeps_to_the_output_vocabulary(cli, make_run, to, tmp_path):
     run = make_run(targets=["一"])
     assert runs.read_config(run).num_outputs == 320
     assert_round_trip(cli, run, to, tmp_path)
+
+
+def test_an_export_whose_ban_was_lifted_imports_with_every_token(cli, make_run, tmp_path):
+    model, tokenizer = load_stock(
+        ft.export(make_run(targets=["一"]), "transformers", tmp_path / "a")
+    )
+    model.final_logits_bias.zero_()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "b")
+    assert cli("import", tmp_path / "b", "--out", tmp_path / "back").status == 0
+    config, _, tokenizer = runs.load_model(tmp_path / "back")
+    assert (config.output_vocab_size, tokenizer.output_vocab_size) == (None, None)

@@ -1,5 +1,6 @@
 """The output layer scores only the tokens that targets hold."""
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,8 +8,10 @@ from hypothesis import strategies as st
 
 import flax_transformer as ft
 from flax_transformer.config import DataConfig
+from flax_transformer.data import Batch
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.data.tokenizing.tokenizer import build_tokenizer
+from flax_transformer.training import mean_loss
 
 PAIRS = builtin_pairs("en-zh", held_out=True)[:400]
 SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
@@ -45,6 +48,35 @@ def test_a_trained_model_gives_sources_tokens_no_chance_but_can_score_their_text
     assert logits.shape[-1] == config.tgt_vocab_size > config.num_outputs
     assert not np.exp(logits[..., config.num_outputs :]).any()
     assert -1000 < translator.score([(SOURCES[0], SOURCES[0])])[0] < 0
+
+
+def test_a_label_that_is_never_written_costs_what_the_logits_say(
+    random_params, capsys, monkeypatch
+):
+    model = ft.create_model(9, 9, embed_dim=4, num_layers=1, num_heads=1, output_vocab_size=6)
+    params, ids, ones = random_params(model), np.array([[0, 4]]), np.ones((1, 2), int)
+    batch = Batch(ids, ids, np.array([[4, 7]]), ones, ones)
+    log_probs = jax.nn.log_softmax(jax.jit(model.apply)({"params": params}, ids, ids))[0]
+    loss = jax.jit(lambda params: mean_loss(model, params, batch, 0))(params)
+    np.testing.assert_allclose(loss, -(log_probs[0, 4] + log_probs[1, 7]) / 2, atol=1e-3)
+    monkeypatch.setattr(
+        "flax_transformer.training.loss.batch_loss", lambda *_: 0
+    )  # slow outside jit
+    mean_loss(model, params, batch, 0)
+    assert "target=True" in capsys.readouterr().err
+
+
+def test_a_model_of_ones_own_decides_what_its_tokenizer_may_write(
+    tokenizer, random_params, tmp_path
+):
+    def translator(**more):
+        size = tokenizer.vocab_size
+        model = ft.create_model(size, size, embed_dim=4, num_layers=1, num_heads=1, **more)
+        return ft.Translator.from_weights(model, random_params(model), tokenizer)
+
+    assert ft.load(translator().save(tmp_path)).tokenizer.output_vocab_size is None
+    with pytest.raises(ft.InputError, match="output_vocab_size is 300 and the tokenizer's"):
+        translator(output_vocab_size=300)
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -9,6 +9,9 @@ import flax_transformer as ft
 from flax_transformer import device, runs
 from flax_transformer.config import TrainConfig
 from flax_transformer.data.packing import Shape
+from flax_transformer.decoding.buckets import SearchConfig, fastest_form
+from flax_transformer.decoding.continuous import SearchShape, admit_and_search, search_continuously
+from flax_transformer.model import Transformer
 from flax_transformer.training.step import blank_state
 from flax_transformer.training.stepper import Stepper, training_model
 
@@ -50,19 +53,39 @@ def test_a_run_in_bf16_records_that_and_has_nearly_the_losses_of_float32(
     assert ft.load(run).params["tgt_embedding"]["embedding"].dtype == np.float32
 
 
-def test_xla_widens_no_product_with_weights(monkeypatch):
+@pytest.fixture
+def sizes(monkeypatch):
     monkeypatch.delenv("FLAX_TRANSFORMER_CPUINFO")
     if not device.cpu_has_bf16():
         pytest.skip("this processor has no bf16 units")
-    sizes = ft.create_model(512, 512, embed_dim=128, num_layers=1, output_vocab_size=384).config
+    return ft.create_model(512, 512, embed_dim=128, num_layers=1, output_vocab_size=384).config
+
+
+def factors_of_products(compiled):
+    """Attention's products are left out: they have four axes, and no weights."""
+    program = compiled.as_text()
+    types = dict(re.findall(r"%(\S+) = (\w+)\[", program))
+    products = re.findall(r"= \w+\[\d+(?:,\d+){1,2}\]\S* dot\(%(\S+), %([^\s)]+)", program)
+    return [(types[left], types[right]) for left, right in products]
+
+
+def test_xla_widens_no_product_of_a_training_step(sizes):
     config, shape = TrainConfig(optimizer="muon"), Shape(8, 32, 32)
     model = training_model(sizes, config)
     stepper = Stepper(model, config, blank_state(model, config))
     stepper.compile(shape)
-
-    program = stepper.compiled[shape].as_text()
-    types = dict(re.findall(r"%(\S+) = (\w+)\[", program))
-    # Attention's products have four axes, and no weights.
-    products = re.findall(r"= \w+\[\d+(?:,\d+){1,2}\]\S* dot\(%(\S+), %([^\s)]+)", program)
     # Three for each of 16 kernels and the output layer, and Muon's nine for each of three shapes.
-    assert [(types[left], types[right]) for left, right in products] == [("bf16", "bf16")] * 78
+    assert factors_of_products(stepper.compiled[shape]) == [("bf16", "bf16")] * 78
+
+
+def test_xla_widens_no_product_of_a_search(sizes, random_params):
+    model = Transformer(sizes)
+    model, params = fastest_form(model, random_params(model), SearchConfig(precision="auto"), 1)
+
+    def count(*arguments):
+        compiled = admit_and_search.lower(*arguments).compile()
+        assert factors_of_products(compiled) == [("bf16", "bf16")] * 17
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        search_continuously(model, params, [[5, 2]], [9], SearchShape(64, 16, 9, 4), program=count)

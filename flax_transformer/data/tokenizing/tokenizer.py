@@ -128,8 +128,10 @@ class FastTokenizer:
     def suited_to(self, targets: Sequence[str]) -> "FastTokenizer":
         """With every token writable, if these targets need those that only sources held."""
         spelt, whole = (sum(map(len, self.encode(targets, side))) for side in (True, False))
-        suits = spelt <= MOST_RESPELLING * whole
-        return self if suits else FastTokenizer(self._backend, self._specials)
+        return self if spelt <= MOST_RESPELLING * whole else self.all_writable()
+
+    def all_writable(self) -> "FastTokenizer":
+        return FastTokenizer(self._backend, self._specials)
 
     def _encode_by_word(self, texts: Sequence[str], known: dict[str, list[int]]) -> list[list[int]]:
         """The same ids, faster: no token of ours crosses a lone space, and most words recur."""
