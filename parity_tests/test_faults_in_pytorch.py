@@ -228,10 +228,11 @@ def loss_averaged_over_padding_too(patch):
 
 @fault("tgt_embedding.weight", "gradient, float64")
 def tied_table_misses_the_outputs_gradient(patch):
-    def logits(self, x):
-        return x @ self.output_embedding.weight.detach().T
+    def logits(real, self, x):
+        kernel = self.output_embedding.weight.detach().T
+        return real(self, x).detach() + (x - x.detach()) @ kernel
 
-    patch.setattr(transformer.Transformer, "logits", logits)
+    wrap(patch, transformer.Transformer, "logits", logits)
 
 
 @fault("encoder.norm.weight", "gradient, float64")
