@@ -1,7 +1,6 @@
 """Decoding beside transformers' `generate` and CTranslate2, and the wait for one sentence."""
 
 import io
-import math
 import os
 import statistics
 import subprocess
@@ -13,8 +12,6 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-
-import numpy as np
 
 import flax_transformer as ft
 from benchmarks.harness import ROOT, Spread, peer, ratio, table_of, take_turns
@@ -36,15 +33,15 @@ def compare(
 ) -> dict[str, Any]:
     """`Translator.translate` from text to text, beside peers that go from ids to ids.
 
-    Our float32 meets the peers' float32, and our fastest precision meets int8. We keep our own
-    limits on length, and the peers stop sooner: at the 99th percentile of the references.
+    Our float32 meets the peers' float32, and our fastest precision meets int8. A peer takes one
+    limit on length for all sentences: in beam search, ours for a source of median length.
     """
     translator, saved = ft.load(run), runs.load_model(run)
     config, tokenizer = saved.config, saved.tokenizer
     pairs = [pair for pair in pairs if len(tokenizer.encode(pair[:1])[0]) <= config.max_length]
     texts, references = zip(*pairs, strict=True)
-    sources, lengths = tokenizer.encode(texts), map(len, tokenizer.encode(references, target=True))
-    limit = min(math.ceil(np.quantile(list(lengths), 0.99)), config.greedy_limit)
+    sources = tokenizer.encode(texts)
+    usual = config.output_limit(statistics.median_low(map(len, sources)))
     fastest = device.resolve_precision("auto") if "int8" in peers else "float32"
 
     def ours(beam: int, precision: str) -> tuple[float, list[str]]:
@@ -56,13 +53,12 @@ def compare(
     results = {}
     with TemporaryDirectory() as folder, ExitStack() as stack:
         calls = {
-            name: stack.enter_context(
-                _start(name, saved, Path(folder, name), python, sources, limit)
-            )
+            name: stack.enter_context(_start(name, saved, Path(folder, name), python, sources))
             for name in peers
         }
         for beam in BEAMS:
-            settings = {name: call("tune", beam) for name, call in calls.items()}
+            limit = config.greedy_limit if beam == 1 else usual
+            settings = {name: call("tune", beam, limit) for name, call in calls.items()}
             turns: dict[str, Any] = {it: partial(ours, beam, it) for it in ("float32", fastest)}
             first = {precision: turn()[0] for precision, turn in turns.items()}
             turns |= {name: partial(call, "turn", beam) for name, call in calls.items()}
@@ -133,11 +129,10 @@ def _start(
     folder: Path,
     python: str,
     sources: list[list[int]],
-    limit: int,
 ) -> Any:
     folder.mkdir()
-    rules = {"limit": limit, "ban": saved.config.no_repeat_ngram or 0}
-    start = partial(peer, python, "decoders", folder=str(folder), sources=sources, **rules)
+    ban = saved.config.no_repeat_ngram or 0
+    start = partial(peer, python, "decoders", folder=str(folder), sources=sources, ban=ban)
     if name == "generate":
         to_transformers.write(saved, folder)
         return start("Generate")

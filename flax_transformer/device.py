@@ -21,7 +21,7 @@ BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
 # Leave only reductions to YNNPACK. Products then go to Eigen, which shares small ones out better.
 EIGEN_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 EIGEN_UP_TO = 128  # the model's width
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # for the work between products, with AVX-512
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # for the casts between bf16 products
 
 NVIDIA_DEVICES = ("/dev/nvidia0", "/proc/driver/nvidia/gpus", "/usr/lib/wsl/lib/libcuda.so")
 _USED_BY: dict[str, int] = {}
@@ -89,8 +89,9 @@ def has_cudnn(dtype: DTypeLike, head_dim: int) -> bool:
 
 def step_options(width: int, bf16_products: bool = False) -> dict[str, Any]:
     """XLA's options for the training step of a model this wide. Eigen would widen bf16."""
-    eigen = width <= EIGEN_UP_TO and not bf16_products
-    return cpu_options(WIDE_VECTORS | (EIGEN_PRODUCTS if eigen else {}))
+    if bf16_products:
+        return cpu_options(WIDE_VECTORS)
+    return cpu_options(EIGEN_PRODUCTS) if width <= EIGEN_UP_TO else {}
 
 
 def cpu_options(wanted: Mapping[str, Any]) -> dict[str, Any]:

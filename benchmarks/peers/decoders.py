@@ -31,7 +31,8 @@ class Decoder:
     def sizes(self) -> tuple[int, ...]:
         return (256, 1024) if self.on_gpu else (32, 64, 128)
 
-    def tune(self, beam: int) -> str:
+    def tune(self, beam: int, limit: int) -> str:
+        self.limit = limit
         # Neighbours in length, as the batches of a whole run would be.
         count = min(TUNING_SENTENCES, max(len(self.sources) // 4, 1))
         if self.on_gpu:  # a sample would not fill the larger batches
@@ -50,12 +51,12 @@ class Decoder:
 
 
 class Generate(Decoder):
-    def __init__(self, folder: str, sources: list[Ids], limit: int, ban: int) -> None:
+    def __init__(self, folder: str, sources: list[Ids], ban: int) -> None:
         import torch
         from transformers import AutoModelForSeq2SeqLM
 
         super().__init__(sources)
-        self.on_gpu, self.limit, self.ban = torch.cuda.is_available(), limit, ban
+        self.on_gpu, self.ban = torch.cuda.is_available(), ban
         self.model = AutoModelForSeq2SeqLM.from_pretrained(folder).to(self.device)
         self.settings = {f"batches of {size}": partial(self._search, size) for size in self.sizes}
 
@@ -86,13 +87,13 @@ class Generate(Decoder):
 
 class CTranslate2(Decoder):
     def __init__(
-        self, folder: str, sources: list[Ids], limit: int, ban: int, precision: str, cores: int
+        self, folder: str, sources: list[Ids], ban: int, precision: str, cores: int
     ) -> None:
         import ctranslate2
 
         super().__init__(sources)
         self.on_gpu = ctranslate2.get_cuda_device_count() > 0
-        self.limit, self.ban, self.settings = limit, ban, {}
+        self.ban, self.settings = ban, {}
         self.tokens = json.loads(Path(folder, "shared_vocabulary.json").read_bytes())
         self.ids = {token: index for index, token in enumerate(self.tokens)}
         for workers in {1, cores}:

@@ -41,7 +41,7 @@ def transposed_weights(model: Transformer, params: Params) -> Params:
         return weight.T.astype(dtype) if path[-1].key.endswith("kernel") else weight
 
     kernel, _ = model.bind({"params": params}).output_weights()
-    return jax.tree.map_with_path(convert, params | {"output_kernel": kernel})
+    return jax.tree.map_with_path(convert, {**params, "output_kernel": kernel})
 
 
 @lru_cache
