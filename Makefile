@@ -53,7 +53,8 @@ bench: $(VENV)/.installed-dev $(PEERS)/.installed  ## hours on two cores; see AR
 
 bench-short: $(VENV)/.installed-dev $(PEERS)/.installed  ## speed alone, in under ten minutes
 	$(BIN)/python -m benchmarks.side_by_side --peers $(PEERS)/bin/python --parts training decoding \
-		--sizes 256 --against release tuned ctranslate2 int8 --seconds 3 --steps 600 $(ARGS)
+		--sizes 256 --against release tuned ctranslate2 int8 \
+		--seconds 2 --steps 600 --sentences 300 $(ARGS)
 
 gpu-check:  ## installs nothing: uses the environment if there is one, or else $(PYTHON)
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)

@@ -103,6 +103,7 @@ def test_a_run_resumes_sharded_on_more_devices(start, stopped, assert_same_losse
     assert_same_losses(stopped)
 
 
+@pytest.mark.slow
 def test_two_processes_resume_after_one_is_killed(start_two, recipe, tmp_path, assert_same_losses):
     run = tmp_path / "run"
     first, second = start_two(
