@@ -60,8 +60,16 @@ class ModelConfig:
     pre_norm: bool = setting(True, "Normalise before each sublayer, not after its residual.")
     final_norm: bool | None = setting(None, "End each stack with a norm; by default if pre-norm.")
     embed_norm: bool = setting(False, "Normalise the embeddings, as BART does.")
-    positions: Literal["sinusoidal", "learned"] = setting("sinusoidal", "Kind of position vectors.")
-    activation: Literal["relu", "gelu", "silu"] = setting("relu", "The feed-forward's activation.")
+    norm: Literal["layer", "rms"] = setting("layer", "LayerNorm or RMSNorm.")
+    positions: Literal["sinusoidal", "learned", "rotary", "relative", "fairseq"] = setting(
+        "sinusoidal", "How the model is told each token's place."
+    )
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = setting(
+        "relu", "The feed-forward's activation."
+    )
+    gated: bool = setting(False, "Gate the feed-forward, as in SwiGLU and GEGLU.")
+    qk_norm: bool = setting(False, "Normalise each head's queries and keys.")
+    bias: bool = setting(True, "Add a bias in each projection.")
     tie_embeddings: bool = setting(True, "Share one table among source, target and output.")
     scale_embeddings: bool = setting(True, "Multiply embeddings by sqrt(width).")
     output_bias: bool = setting(False, "Add a bias to the logits.")
@@ -69,6 +77,11 @@ class ModelConfig:
         "normal", "How embeddings start: deviation 1/sqrt(width), or Xavier-uniform."
     )
     max_length: int = setting(256, "Most tokens in a sentence.", least=2, below=2**31)
+    head_dim: int | None = None  # see `head_width`
+    norm_eps: float = 1e-5
+    relative_buckets: int = 32  # for the distances between tokens, with relative positions
+    relative_distance: int = 128  # from which on all share the last bucket
+    share_inputs: bool = False  # one table for source and target, even if the output has its own
     output_vocab_size: int | None = None  # see `num_outputs`
     pad_id: int = 1
     start_id: int = 0  # the decoder's first input
@@ -77,14 +90,20 @@ class ModelConfig:
     output_ratio: float = 2.0  # see `output_limit`
     longest_output: int | None = None  # see `greedy_limit`
     no_repeat_ngram: int | None = None  # no run of this many tokens is written twice
+    renormalize: bool = False  # search shares out the probability of the tokens that it bans
     language_pair: str | None = None  # such as en:zh, if the corpus named its languages
     translates: bool = True  # or it may do another job, and gets its text whole and as typed
 
     def __post_init__(self) -> None:
         _check_fields(self)
-        if self.embed_dim % self.num_heads:
+        if not self.head_dim and self.embed_dim % self.num_heads:
             raise InputError(
                 f"num_heads {self.num_heads} does not divide embed_dim {self.embed_dim}; "
+                "change --num-heads or --embed-dim"
+            )
+        if self.positions == "rotary" and self.head_width % 2:
+            raise InputError(
+                f"rotary positions turn pairs of features, but a head has {self.head_width}; "
                 "change --num-heads or --embed-dim"
             )
         if self.num_outputs > self.tgt_vocab_size:
@@ -96,6 +115,10 @@ class ModelConfig:
     @property
     def decoder_layers(self) -> int:
         return self.num_decoder_layers or self.num_layers
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.embed_dim // self.num_heads
 
     @property
     def hidden_dim(self) -> int:
@@ -111,7 +134,8 @@ class ModelConfig:
 
     @property
     def shares_source_embedding(self) -> bool:
-        return self.tie_embeddings and self.src_vocab_size == self.tgt_vocab_size
+        wanted = self.tie_embeddings or self.share_inputs
+        return wanted and self.src_vocab_size == self.tgt_vocab_size
 
     @property
     def num_outputs(self) -> int:
@@ -142,6 +166,8 @@ class DataConfig:
     vocab_size: int = setting(10_000, "Most entries in the vocabulary.", least=261)
     tokenizer: str | None = setting(None, "Use this Hugging Face tokenizer: a name or a folder.")
     retrain_tokenizer: str | None = setting(None, "Retrain this Hugging Face tokenizer.")
+    prefix: str | None = setting(None, "Text that goes before every source, such as T5's task.")
+    extend_vocab: bool = setting(True, "With --init-from, add the tokens that the corpus needs.")
 
     def __post_init__(self) -> None:
         _check_fields(self)
@@ -164,6 +190,7 @@ class TrainConfig:
     optimizer: Literal["adamw", "muon"] = setting(
         "adamw", "muon steps the layers' matrices by Muon, and all else by AdamW."
     )
+    lora: int | None = size(None, "With --init-from, train only updates of this rank.")
     lr: float = setting(1e-3, "Peak learning rate.", least=POSITIVE)
     warmup: float = fraction(0.05, "Share of the run over which the rate rises.")
     num_cycles: float = setting(0.5, "Cosine waves after warm-up; 0.5 falls to 0 once.", least=0)
@@ -184,10 +211,11 @@ class TrainConfig:
     patience: int | None = setting(None, "Stop after this many validations with no gain.")
     checkpoint_every: int | None = setting(None, "Save a checkpoint every this many steps.")
     tensorboard: bool = setting(False, "Also write the metrics for TensorBoard.")
+    new_tokens: int = 0  # how many of each table's last rows fine-tuning added
 
     def __post_init__(self) -> None:
         _check_fields(self)
-        _check_at_most_one(self, *BUDGETS)
+        _check_at_most_one(self, "epochs", "steps")  # --minutes caps either
 
 
 READING = ("columns", "encoding", "separator", "quoted", "as_text")  # how a file becomes pairs

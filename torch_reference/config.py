@@ -21,13 +21,22 @@ class ModelConfig:
     pre_norm: bool = True
     final_norm: bool | None = None
     embed_norm: bool = False
-    positions: Literal["sinusoidal", "learned"] = "sinusoidal"
-    activation: Literal["relu", "gelu", "silu"] = "relu"
+    norm: Literal["layer", "rms"] = "layer"
+    positions: Literal["sinusoidal", "learned", "rotary", "relative", "fairseq"] = "sinusoidal"
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
+    gated: bool = False
+    qk_norm: bool = False
+    bias: bool = True
     tie_embeddings: bool = True
     scale_embeddings: bool = True
     output_bias: bool = False
     embed_init: Literal["normal", "xavier"] = "normal"
     max_length: int = 256
+    head_dim: int | None = None  # see `head_width`
+    norm_eps: float = 1e-5
+    relative_buckets: int = 32  # for the distances between tokens, with relative positions
+    relative_distance: int = 128  # from which on all share the last bucket
+    share_inputs: bool = False  # one table for source and target, even if the output has its own
     output_vocab_size: int | None = None  # see `num_outputs`
     pad_id: int = 1
     start_id: int = 0  # the decoder's first input
@@ -36,14 +45,17 @@ class ModelConfig:
     output_ratio: float = 2.0  # see `output_limit`
     longest_output: int | None = None  # see `greedy_limit`
     no_repeat_ngram: int | None = None  # no run of this many tokens is written twice
+    renormalize: bool = False  # search shares out the probability of the tokens that it bans
     language_pair: str | None = None  # such as en:zh, if the corpus named its languages
     translates: bool = True  # or it may do another job, and gets its text whole and as typed
 
     def __post_init__(self) -> None:
-        if self.num_heads < 1 or self.embed_dim % self.num_heads:
+        if self.num_heads < 1 or (not self.head_dim and self.embed_dim % self.num_heads):
             raise ValueError(
                 f"num_heads {self.num_heads} does not divide embed_dim {self.embed_dim}"
             )
+        if self.positions == "rotary" and self.head_width % 2:
+            raise ValueError(f"rotary positions need heads of even width, not {self.head_width}")
         for each in fields(self):
             value, choices = getattr(self, each.name), get_args(each.type)
             if get_origin(each.type) is Literal and value not in choices:
@@ -55,6 +67,10 @@ class ModelConfig:
     @property
     def decoder_layers(self) -> int:
         return self.num_decoder_layers or self.num_layers
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.embed_dim // self.num_heads
 
     @property
     def hidden_dim(self) -> int:

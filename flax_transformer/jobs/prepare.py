@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +24,10 @@ from flax_transformer.data.variation import vary
 from flax_transformer.errors import InputError
 from flax_transformer.jobs import defaults
 from flax_transformer.jobs.request import Request
+
+if TYPE_CHECKING:
+    from flax_transformer.model import Transformer
+    from flax_transformer.training.validation import Validator
 
 TUNABLE = ("dropout", "inner_dropout")  # the model's settings that fine-tuning may change
 NARROW_FROM = 192  # the width from which narrower rows repay a second compile
@@ -58,6 +62,11 @@ class Prepared(PreparedText):
             steps = self.train.epochs * self.batches.steps_per_epoch
             return replace(self.train, epochs=None, steps=steps)
         return self.train
+
+    def validator(self, model: "Transformer") -> "Validator":
+        from flax_transformer.training.validation import Validator  # `data` does without JAX
+
+        return Validator(model, self.tokenizer, self.split.valid, self.train)
 
 
 def prepare(

@@ -12,7 +12,6 @@ from flax_transformer.training.budget import Budget, LoopState
 from flax_transformer.training.loop import Loop
 from flax_transformer.training.step import TrainState, init_state
 from flax_transformer.training.stepper import LESS_MEMORY, Stepper, training_model
-from flax_transformer.training.validation import Validator
 
 
 def new_state(prepared: Prepared, params: Params | None = None) -> TrainState:
@@ -36,5 +35,4 @@ def make_loop(
 ) -> Loop:
     """`started` is when the command began, by `time.monotonic`."""
     budget = Budget(stepper.config, len(prepared.pairs), started - state.seconds)
-    validator = Validator(stepper.model, prepared.tokenizer, prepared.split.valid, stepper.config)
-    return Loop(run, stepper, state, budget, validator)
+    return Loop(run, stepper, state, budget, prepared.validator(stepper.model))

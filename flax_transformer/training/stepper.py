@@ -45,7 +45,7 @@ class Ready(NamedTuple):
 def training_model(sizes: ModelConfig, config: TrainConfig) -> Transformer:
     """The model with the precision and the fast paths that suit this device."""
     dtype = device.compute_dtype(config.precision)
-    fused = config.fused_attention and device.has_cudnn(dtype, sizes.embed_dim // sizes.num_heads)
+    fused = config.fused_attention and device.has_cudnn(dtype, sizes.head_width)
     rounded = device.rounds_products(config.precision)
     return Transformer(sizes, dtype, FastPaths("cudnn" if fused else None, config.remat, rounded))
 
