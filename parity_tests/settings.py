@@ -10,6 +10,7 @@ SETTINGS = {
     "default": {"num_decoder_layers": 1, "output_vocab_size": 29},
     "post-norm": {
         "src_vocab_size": 41,
+        "share_inputs": True,  # which unequal vocabularies cannot
         "num_layers": 1,
         "num_decoder_layers": 2,
         "ff_dim": 44,
@@ -40,8 +41,24 @@ SETTINGS = {
         "eos_id": 0,
         "output_ratio": 1.0,
         "longest_output": 8,
+        "renormalize": True,
         "language_pair": "en:zh",
     },
+    "t5": {
+        "num_layers": 1,
+        "head_dim": 6,
+        "norm": "rms",
+        "norm_eps": 1e-6,
+        "positions": "relative",
+        "relative_buckets": 8,  # few enough for short sentences to reach the shared ones
+        "relative_distance": 7,
+        "activation": "gelu_tanh",
+        "gated": True,
+        "bias": False,
+        "tie_embeddings": False,
+        "share_inputs": True,
+    },
+    "rotary": {"num_layers": 1, "positions": "rotary", "qk_norm": True, "gated": True},
 }
 
 

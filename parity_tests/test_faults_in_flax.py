@@ -27,9 +27,9 @@ FIRST_NORM = "encoder.layers.0.self_residual.norm"
 UNUSED_LENGTHS = itertools.count(100)
 
 
-def uncompiled(**changes):
+def uncompiled(setting="default", **changes):
     """Settings that no other test has, so that no compiled program is shared with a sound model."""
-    return subject_for("default", num_layers=1, max_length=next(UNUSED_LENGTHS), **changes)
+    return subject_for(setting, num_layers=1, max_length=next(UNUSED_LENGTHS), **changes)
 
 
 def first(checks):
@@ -84,6 +84,12 @@ def test_cache_that_never_advances(monkeypatch):
         layers.Past, "extend", lambda past, new: real(past, new)._replace(next_slot=past.next_slot)
     )
     assert first(decoding.check_decoding(uncompiled()))[0] == "greedy search, sentence 1"
+
+
+def test_relative_positions_that_take_each_beam_for_a_step(monkeypatch):
+    real = layers.Past.offsets
+    monkeypatch.setattr(layers.Past, "offsets", lambda past, beams: real(past, 1))
+    assert first(decoding.check_decoding(uncompiled("t5")))[0].startswith("beam search")
 
 
 def test_a_mistake_in_both_models_is_left_to_the_third_party(monkeypatch):

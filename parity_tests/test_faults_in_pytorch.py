@@ -20,6 +20,7 @@ from torch_reference.model import (
     feed_forward,
     layers,
     norm,
+    positions,
     stacks,
     transformer,
 )
@@ -77,18 +78,19 @@ def embeddings_not_scaled(patch):
     patch.setattr(embeddings, "math", SimpleNamespace(sqrt=lambda width: 1))
 
 
+def change_sinusoids(patch, change):
+    real = embeddings.sinusoids
+    patch.setitem(embeddings.FIXED_POSITIONS, "sinusoidal", lambda *args: change(real(*args)))
+
+
 @fault("encoder.positions.sum")
 def sines_and_cosines_in_halves(patch):
-    def halves(real, length, width):
-        table = real(length, width)
-        return torch.cat([table[:, 0::2], table[:, 1::2]], 1)
-
-    wrap(patch, embeddings, "sinusoids", halves)
+    change_sinusoids(patch, lambda table: torch.cat([table[:, 0::2], table[:, 1::2]], 1))
 
 
 @fault("encoder.positions.sum")
 def sinusoids_rounded_to_float32(patch):
-    wrap(patch, embeddings, "sinusoids", lambda real, *args: real(*args).float())
+    change_sinusoids(patch, torch.Tensor.float)
 
 
 @fault("encoder.positions.table", setting="post-norm")
@@ -103,7 +105,7 @@ def dropout_left_on(patch):
 
 @fault(f"{FIRST_LAYER}.self_residual.norm")
 def flax_epsilon(patch):
-    patch.setattr(norm.LayerNorm.__init__, "__defaults__", (1e-6,))
+    wrap(patch, norm.LayerNorm, "__init__", lambda real, self, width, _: real(self, width, 1e-6))
 
 
 @fault(f"{FIRST_LAYER}.self_residual.norm")
@@ -144,8 +146,8 @@ def mask_applied_after_softmax(patch):
 
 @fault(f"{FIRST_LAYER}.self_attention.heads")
 def keys_used_as_values(patch):
-    def project(real, self, x):
-        context = real(self, x)
+    def project(real, *args):
+        context = real(*args)
         return context._replace(values=context.keys)
 
     wrap(patch, attention.MultiHeadAttention, "project", project)
@@ -180,7 +182,7 @@ def start_token_masked_as_padding(patch):
         return self.decoder(
             self.tgt_embedding(tgt),
             positions,
-            self.decoder.project(memory),
+            self.decoder.project(memory, transformer.sentence_positions(real_src)),
             transformer.padding_mask(real_tgt, real_tgt) & causal,
             transformer.padding_mask(real_tgt, real_src),
         )
@@ -206,6 +208,58 @@ def output_bias_forgotten(patch):
     patch.setattr(
         transformer.Transformer, "logits", lambda self, x: x @ self.tgt_embedding.weight.T
     )
+
+
+@fault(f"{FIRST_LAYER}.self_residual.norm", setting="t5")
+def rms_norm_takes_the_mean_away(patch):
+    wrap(patch, norm.RMSNorm, "forward", lambda real, m, x: real(m, x - x.mean(-1, keepdim=True)))
+
+
+@fault("encoder.relative.table", setting="t5")
+def offsets_point_the_other_way(patch):
+    wrap(patch, stacks, "offsets", lambda real, *args: -real(*args))
+
+
+@fault("encoder.relative.table", setting="t5")
+def buckets_never_widen(patch):
+    patch.setattr(
+        positions, "distance_buckets", lambda n, far: torch.arange(far + 1).clip(0, n - 1)
+    )
+
+
+@fault("decoder.layers.0.cross_attention.key.bias", "weight, round trip", "t5")
+def attention_keeps_its_biases(patch):
+    wrap(patch, layers, "make_attention", lambda real, config: real(replace(config, bias=True)))
+
+
+@fault(f"{FIRST_LAYER}.feed_forward.activation", setting="rotary")
+def the_wrong_half_of_the_gate_is_activated(patch):
+    def forward(self, x):
+        return self.contract(self.dropout(self.expand(x).relu() * self.gate(x)))
+
+    patch.setattr(feed_forward.FeedForward, "forward", forward)
+
+
+@fault(f"{FIRST_LAYER}.self_attention.scores", setting="rotary")
+def rotary_turns_neighbouring_features(patch):
+    def rotate(real, x, waves):
+        return real(torch.cat([x[..., 0::2], x[..., 1::2]], -1), waves)
+
+    wrap(patch, attention, "rotate", rotate)
+
+
+@fault("decoder.layers.0.cross_attention.scores", setting="rotary")
+def the_sources_keys_are_not_turned(patch):
+    wrap(patch, stacks.Decoder, "project", lambda real, self, x, at: real(self, x, 0 * at))
+
+
+@fault(f"{FIRST_LAYER}.self_attention.key_norm", setting="rotary")
+def keys_are_normalised_after_they_are_turned(patch):
+    def project(self, x, places):
+        keys = self.key_norm(positions.rotate(self.split_heads(self.key(x)), places.waves))
+        return attention.KeyValues(keys, self.split_heads(self.value(x)))
+
+    patch.setattr(attention.MultiHeadAttention, "project", project)
 
 
 @fault("loss")

@@ -16,13 +16,20 @@ from flax_transformer.parity.twin.stages import stages
 from flax_transformer.parity.twin.tolerances import TOLERANCES
 from parity_tests.settings import ALL_SETTINGS, SETTINGS, config_for, subject_for
 
+# M2M100's table is held to transformers' in tests/interop, and to the twin's by a quick test here.
+SLOW = {"positions=fairseq": [pytest.mark.slow]}
+
 
 def each_of(settings):
-    grouped = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in settings]
+    grouped = [
+        pytest.param(name, marks=[pytest.mark.xdist_group(name), *SLOW.get(name, [])])
+        for name in settings
+    ]
     return pytest.mark.parametrize("setting", grouped)
 
 
 each_setting = each_of(SETTINGS)
+CLASSIC_SETTINGS = ("default", "post-norm", "untied")
 
 
 @cache
@@ -117,9 +124,14 @@ def test_cached_decoding_agrees_with_uncached(setting):
 
 @each_setting
 def test_third_parties_agree(setting):
-    places = agreeing(setting, "torch.nn")
-    assert places["value, torch.nn.Transformer"] >= {"encoder.layers.0", "encoder", "decoder"}
+    places = agreeing(setting, "torch.nn").get("value, torch.nn.Transformer", set())
+    compared = places >= {"encoder.layers.0", "encoder", "decoder"}
+    assert compared == (setting in CLASSIC_SETTINGS)  # test_transformers.py has the others
     assert len(agreeing(setting, "schedule")["rate, transformers"]) == 3
+
+
+def test_fairseqs_positions_agree():
+    Report(values.check_values(subject_for("positions=fairseq"), "float64")).assert_ok()
 
 
 def test_post_norm_with_a_final_norm_and_one_head_agrees():
@@ -130,7 +142,7 @@ def test_post_norm_with_a_final_norm_and_one_head_agrees():
 
 @pytest.mark.parametrize("name", sorted(CLASSIC))
 def test_the_third_party_sees_every_option_that_it_is_said_to_have(name):
-    used = {getattr(config_for(setting), name) for setting in SETTINGS}
+    used = {getattr(config_for(setting), name) for setting in CLASSIC_SETTINGS}
     if name in CHOICES:
         assert used == set(CHOICES[name])
     elif name.endswith("vocab_size"):

@@ -157,7 +157,7 @@ def batch_rows(sentences: int, width: int, search: SearchConfig) -> int:
 def row_bytes(config: ModelConfig, width: int, room: int, beam: int) -> int:
     """About what one sentence's search holds: its cache, and one step's scores and logits."""
     slots = room * beam
-    cache = 2 * config.decoder_layers * config.embed_dim * (width + slots)
+    cache = 2 * config.decoder_layers * config.num_heads * config.head_width * (width + slots)
     scores = config.num_heads * (beam * slots + width**2)
     return 4 * (cache + 3 * scores + 3 * beam * config.num_outputs)
 

@@ -159,7 +159,7 @@ def _next_log_probs(
     if config.no_repeat_ngram:
         ban = jax.vmap(partial(_without_repeats, config.no_repeat_ngram), (0, 0, None))
         log_probs = jax.vmap(ban)(log_probs, rows.alive.tokens, rows.length)
-    return log_probs, visible, cache
+    return jax.nn.log_softmax(log_probs) if config.renormalize else log_probs, visible, cache
 
 
 def _without_repeats(

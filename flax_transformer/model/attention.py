@@ -16,7 +16,8 @@ from flax_transformer.model.fast_paths import (
     swapped_scores,
 )
 from flax_transformer.model.linear import Linear
-from flax_transformer.model.norm import at_least_float32
+from flax_transformer.model.norm import RMSNorm, at_least_float32
+from flax_transformer.model.positions import NOWHERE, Places, rotate
 
 
 class KeyValues(NamedTuple):
@@ -39,20 +40,29 @@ class MaskedSoftmax(nn.Module):
 
 
 class MultiHeadAttention(nn.Module):
-    """Each `if` swaps in a faster form of the same numbers; the compiler drops the unused one."""
+    """The `if`s that name fast paths swap in a faster form of the same numbers.
+
+    The compiler drops the unused one.
+    """
 
     embed_dim: int
     num_heads: int
     dropout_rate: float
+    head_dim: int | None = None  # by default, embed_dim / num_heads
+    use_bias: bool = True
+    qk_norm: bool = False
     fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
-        self.query = Linear(self.embed_dim, self.fast)
-        self.key = Linear(self.embed_dim, self.fast)
-        self.value = Linear(self.embed_dim, self.fast)
+        width = self.num_heads * self.head_dim if self.head_dim else self.embed_dim
+        self.query = Linear(width, self.fast, self.use_bias)
+        self.key = Linear(width, self.fast, self.use_bias)
+        self.value = Linear(width, self.fast, self.use_bias)
+        if self.qk_norm:
+            self.query_norm, self.key_norm = RMSNorm(), RMSNorm()
         self.softmax = MaskedSoftmax()
         self.dropout = Dropout(self.dropout_rate)
-        self.output = Linear(self.embed_dim, self.fast)
+        self.output = Linear(self.embed_dim, self.fast, self.use_bias)
 
     def __call__(
         self,
@@ -60,21 +70,28 @@ class MultiHeadAttention(nn.Module):
         context: KeyValues,
         mask: Bool[Array, "batch queries keys"],
         train: bool,
+        places: Places = NOWHERE,
     ) -> Float[Array, "batch queries embed"]:
         queries = self.split_heads(self.query(x))
+        queries = rotate(self.query_norm(queries) if self.qk_norm else queries, places.waves)
         scores = queries @ context.keys.mT
         if has_few_queries(scores):  # as in a step of beam search
             scores = swapped_scores(queries, context.keys)
-        weights = self.softmax(scores / math.sqrt(queries.shape[-1]), mask[:, None])
+        scores = scores / math.sqrt(queries.shape[-1])
+        if places.bias is not None:
+            scores = scores + places.bias.astype(scores.dtype)
+        weights = self.softmax(scores, mask[:, None])
         self.sow("intermediates", "weights", weights)
         heads = self.dropout(weights, train) @ context.values
-        if self.fast.kernel and not (train and self.dropout_rate):
+        if self.fast.kernel and places.bias is None and not (train and self.dropout_rate):
             heads = fused_attention(queries, *context, mask, self.fast.kernel)
-        return self.output(heads.swapaxes(1, 2).reshape(x.shape))
+        return self.output(heads.swapaxes(1, 2).reshape(*x.shape[:2], -1))
 
-    def project(self, x: Float[Array, "batch keys embed"]) -> KeyValues:
+    def project(self, x: Float[Array, "batch keys embed"], places: Places = NOWHERE) -> KeyValues:
         """The keys and values of the tokens to attend to."""
-        return KeyValues(self.split_heads(self.key(x)), self.split_heads(self.value(x)))
+        keys = self.split_heads(self.key(x))
+        keys = rotate(self.key_norm(keys) if self.qk_norm else keys, places.waves)
+        return KeyValues(keys, self.split_heads(self.value(x)))
 
     @nn.nowrap
     def split_heads(

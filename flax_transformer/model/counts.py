@@ -35,17 +35,17 @@ def training_flops(config: ModelConfig, lengths: Int[np.ndarray, "pairs 2"]) -> 
         if name.endswith(".kernel"):
             on_source = name.startswith("encoder") or name.endswith(SOURCE_PROJECTIONS)
             multiply_adds += size * (source if on_source else target)
-    # Q·Kᵀ and weights·V each cost the width for every pair of a query and a key.
+    # Q·Kᵀ and weights·V each cost the heads' width for every pair of a query and a key.
     encoder, decoder = products[0, 0], products[1, 1] + products[0, 1]
     attended = config.num_layers * encoder + config.decoder_layers * decoder
-    return float(6 * (multiply_adds + 2 * config.embed_dim * attended))
+    return float(6 * (multiply_adds + 2 * config.num_heads * config.head_width * attended))
 
 
 def activation_bytes(config: ModelConfig, shape: tuple[int, int, int], value_bytes: int) -> int:
     """Roughly what the backward pass keeps for a batch of (rows, source slots, target slots)."""
     rows, source, target = shape
     width, heads = config.embed_dim, config.num_heads
-    feed_forward = 3 * width + 2 * config.hidden_dim
+    feed_forward = 3 * width + (4 if config.gated else 2) * config.hidden_dim
 
     def attention(queries: int, keys: int) -> int:
         return (5 * queries + 2 * keys) * width + 3 * heads * queries * keys

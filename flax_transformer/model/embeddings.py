@@ -19,6 +19,15 @@ def sinusoids(length: int, embed_dim: int) -> Float[np.ndarray, "length embed"]:
     return np.where(column % 2 == 0, np.sin(angles), np.cos(angles))
 
 
+def fairseq_sinusoids(length: int, embed_dim: int) -> Float[np.ndarray, "length embed"]:
+    """All sines, then all cosines, at rates from 1 to 1/10000. Positions count from 2."""
+    angles = np.arange(2, length + 2)[:, None] / 10_000 ** np.linspace(0, 1, embed_dim // 2)
+    return np.hstack([np.sin(angles), np.cos(angles), np.zeros((length, embed_dim % 2))])
+
+
+FIXED_POSITIONS = {"sinusoidal": sinusoids, "fairseq": fairseq_sinusoids}
+
+
 def make_table(rows: int, config: ModelConfig) -> nn.Embed:
     """A learned vector for each token, or for each position."""
     if config.embed_init == "xavier":
@@ -28,7 +37,7 @@ def make_table(rows: int, config: ModelConfig) -> nn.Embed:
 
 
 class PositionalEncoding(nn.Module):
-    """Scale the token vectors and add a vector for each position."""
+    """Scale the token vectors and add a vector for each position, unless attention gets those."""
 
     config: ModelConfig
 
@@ -51,8 +60,8 @@ class PositionalEncoding(nn.Module):
         if config.positions == "learned":
             # Padding at the end of a packed row can count past the table.
             x = x + self.table(jnp.minimum(positions, config.max_length - 1)).astype(x.dtype)
-        else:
-            table = sinusoids(max(config.max_length, x.shape[1]), config.embed_dim)
+        elif make_waves := FIXED_POSITIONS.get(config.positions):
+            table = make_waves(max(config.max_length, x.shape[1]), config.embed_dim)
             x = x + jnp.asarray(table, x.dtype)[positions]
         if config.embed_norm:
             x = self.norm(x)

@@ -15,7 +15,7 @@ Kernel = Literal["cudnn", "xla"]
 
 @dataclass(frozen=True)
 class FastPaths:
-    kernel: Kernel | None = None  # for attention, wherever no dropout acts on its weights
+    kernel: Kernel | None = None  # for attention, wherever it has no dropout and no relative bias
     remat: bool = False  # keep only each layer's input, and redo the layer in the backward pass
     bf16_products: bool = False  # round the factors of each product with weights, as a CPU needs
     transposed: bool = False  # the weights are as `transposed_weights` gives them

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from flax_transformer.config import ModelConfig
@@ -12,6 +13,7 @@ from flax_transformer.model.dropout import Dropout
 from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.feed_forward import FeedForward
 from flax_transformer.model.norm import make_norm
+from flax_transformer.model.positions import Places
 
 Vectors = Float[Array, "batch length embed"]
 
@@ -45,10 +47,10 @@ class EncoderLayer(nn.Module):
         self.feed_residual = Residual(self.config)
 
     def __call__(
-        self, x: Vectors, mask: Bool[Array, "batch length length"], train: bool
+        self, x: Vectors, mask: Bool[Array, "batch length length"], train: bool, places: Places
     ) -> Vectors:
         y = self.self_residual.branch(x)
-        y = self.self_attention(y, self.self_attention.project(y), mask, train)
+        y = self.self_attention(y, self.self_attention.project(y, places), mask, train, places)
         x = self.self_residual(x, y, train)
 
         y = self.feed_forward(self.feed_residual.branch(x), train)
@@ -67,6 +69,11 @@ class Past(NamedTuple):
 
         next_slot = (self.next_slot + new.keys.shape[2]) % self.context.keys.shape[2]
         return Past(jax.tree.map(write, self.context, new), next_slot)
+
+    def offsets(self, beams: int) -> Int[Array, "1 slots"]:
+        """Each slot's position less the next token's. Every step fills a slot for each beam."""
+        slots = self.context.keys.shape[2]
+        return -((self.next_slot // beams - jnp.arange(slots) // beams) % (slots // beams))[None]
 
 
 class DecoderLayer(nn.Module):
@@ -88,16 +95,18 @@ class DecoderLayer(nn.Module):
         self_mask: Bool[Array, "batch length keys"],
         cross_mask: Bool[Array, "batch length source"],
         train: bool,
+        places: Places,
         past: Past | None = None,
     ) -> tuple[Vectors, Past | None]:
         y = self.self_residual.branch(x)
-        context = self.self_attention.project(y)
+        context = self.self_attention.project(y, places)
         if past is not None:
             past = past.extend(context)
             context = past.context
-        x = self.self_residual(x, self.self_attention(y, context, self_mask, train), train)
+        x = self.self_residual(x, self.self_attention(y, context, self_mask, train, places), train)
 
-        y = self.cross_attention(self.cross_residual.branch(x), source, cross_mask, train)
+        y = self.cross_residual.branch(x)
+        y = self.cross_attention(y, source, cross_mask, train, places._replace(bias=None))
         x = self.cross_residual(x, y, train)
 
         y = self.feed_forward(self.feed_residual.branch(x), train)
@@ -105,9 +114,12 @@ class DecoderLayer(nn.Module):
 
 
 def make_attention(config: ModelConfig, fast: FastPaths) -> MultiHeadAttention:
-    return MultiHeadAttention(config.embed_dim, config.num_heads, config.inner_rate, fast)
+    options = config.head_dim, config.bias, config.qk_norm
+    return MultiHeadAttention(config.embed_dim, config.num_heads, config.inner_rate, *options, fast)
 
 
 def make_feed_forward(config: ModelConfig, fast: FastPaths) -> FeedForward:
     sizes = config.embed_dim, config.hidden_dim
-    return FeedForward(*sizes, config.activation, config.inner_rate, fast)
+    return FeedForward(
+        *sizes, config.activation, config.inner_rate, config.gated, config.bias, fast
+    )

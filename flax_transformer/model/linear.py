@@ -12,13 +12,15 @@ class Linear(nn.Module):
 
     features: int
     fast: FastPaths = FastPaths()
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
         inputs = x.shape[-1]
         shape = (self.features, inputs) if self.fast.transposed else (inputs, self.features)
         kernel = self.param("kernel", nn.initializers.xavier_uniform(), shape)
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
         # One matrix of tokens: XLA then needs no transposed copy for the kernel's gradient.
         y = product(x.reshape(-1, inputs), kernel, self.fast)
-        return (y + bias.astype(x.dtype)).reshape(*x.shape[:-1], self.features)
+        if self.use_bias:
+            y = y + self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
+        return y.reshape(*x.shape[:-1], self.features)

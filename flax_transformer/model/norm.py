@@ -1,4 +1,4 @@
-"""Layer normalisation."""
+"""Layer normalisation, and its cheaper form."""
 
 import flax.linen as nn
 import jax
@@ -26,9 +26,22 @@ class LayerNorm(nn.Module):
         return (centred * jax.lax.rsqrt(variance + self.eps) * scale + bias).astype(x.dtype)
 
 
+class RMSNorm(nn.Module):
+    """x / √(mean(x²) + eps) · scale: a layer norm with no mean and no bias."""
+
+    eps: float = 1e-5
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... embed"]) -> Float[Array, "... embed"]:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        wide = at_least_float32(x)
+        mean_square = jnp.square(wide).mean(-1, keepdims=True)
+        return (wide * jax.lax.rsqrt(mean_square + self.eps) * scale).astype(x.dtype)
+
+
 def make_norm(config: ModelConfig) -> nn.Module:
-    """Every norm in the model is made here."""
-    return LayerNorm()
+    """Every norm of the tokens' vectors is made here."""
+    return (RMSNorm if config.norm == "rms" else LayerNorm)(config.norm_eps)
 
 
 def at_least_float32(x: Array) -> Array:

@@ -102,7 +102,7 @@ class Transformer(nn.Module):
         x, _ = self.decoder(
             self.tgt_embedding(tgt).astype(self.dtype),
             sentence_positions(tgt_segments),
-            self.decoder.project(memory),
+            self.decoder.project(memory, sentence_positions(src_segments)),
             segment_mask(tgt_segments, tgt_segments) & causal_mask(tgt.shape[1]),
             segment_mask(tgt_segments, src_segments),
             train,
@@ -145,7 +145,8 @@ class Transformer(nn.Module):
 
     def read_source(self, src: Source, segments: Source) -> list[KeyValues]:
         """Each decoder layer's keys and values for the source, which decoding computes once."""
-        return self.decoder.project(self.encode(src, segments, train=False))
+        memory = self.encode(src, segments, train=False)
+        return self.decoder.project(memory, sentence_positions(segments))
 
     @nn.nowrap
     def empty_cache(self, batch: int, source: int, slots: int) -> Cache:
@@ -153,7 +154,7 @@ class Transformer(nn.Module):
         heads, layers = self.config.num_heads, self.config.decoder_layers
 
         def empty(length: int) -> KeyValues:
-            zeros = jnp.zeros((batch, heads, length, self.config.embed_dim // heads), self.dtype)
+            zeros = jnp.zeros((batch, heads, length, self.config.head_width), self.dtype)
             return KeyValues(zeros, zeros)
 
         pasts = [Past(empty(slots), jnp.int32(0))] * layers

@@ -47,7 +47,7 @@ def transposed_weights(model: Transformer, params: Params) -> Params:
 @lru_cache
 def parameter_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Each tensor's shape, under its name in `model.safetensors`."""
-    if config.positions == "sinusoidal":  # even a trace would compute the whole table
+    if config.positions != "learned":  # even a trace would compute the whole table
         config = replace(config, max_length=2)
     model = Transformer(config)
     traced = jax.eval_shape(lambda ids: model.init(jax.random.key(0), ids, ids), _ONE_TOKEN)

@@ -119,7 +119,7 @@ def next_log_probs(
     if config.forced_first_id is not None and written.shape[1] == 0:
         ids = torch.arange(log_probs.shape[1], device=written.device)
         log_probs[:, ids != config.forced_first_id] = -math.inf
-    return log_probs
+    return log_probs.log_softmax(-1) if config.renormalize else log_probs
 
 
 def banned_ids(config: ModelConfig) -> list[int]:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from .dropout import Dropout
 from .linear import Linear
-from .norm import at_least_float32
+from .norm import RMSNorm, at_least_float32
+from .positions import NOWHERE, Places, rotate
 
 
 class KeyValues(NamedTuple):
@@ -29,31 +30,48 @@ class MaskedSoftmax(nn.Module):
 
 
 class MultiHeadAttention(nn.Module):
-    def __init__(self, embed_dim: int, num_heads: int, dropout_rate: float) -> None:
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout_rate: float,
+        head_dim: int | None = None,  # by default, embed_dim / num_heads
+        use_bias: bool = True,
+        qk_norm: bool = False,
+    ) -> None:
         super().__init__()
-        self.num_heads = num_heads
-        self.query = Linear(embed_dim, embed_dim)
-        self.key = Linear(embed_dim, embed_dim)
-        self.value = Linear(embed_dim, embed_dim)
+        self.num_heads, self.qk_norm = num_heads, qk_norm
+        width = num_heads * head_dim if head_dim else embed_dim
+        self.query = Linear(embed_dim, width, use_bias)
+        self.key = Linear(embed_dim, width, use_bias)
+        self.value = Linear(embed_dim, width, use_bias)
+        if qk_norm:
+            self.query_norm, self.key_norm = (RMSNorm(width // num_heads) for _ in range(2))
         self.softmax = MaskedSoftmax()
         self.dropout = Dropout(dropout_rate)
-        self.output = Linear(embed_dim, embed_dim)
+        self.output = Linear(width, embed_dim, use_bias)
 
     def forward(
         self,
         x: Tensor,  # [batch, queries, embed]
         context: KeyValues,
         mask: Tensor,  # [batch, queries, keys]
+        places: Places = NOWHERE,
     ) -> Tensor:  # [batch, queries, embed]
         queries = self.split_heads(self.query(x))
+        queries = rotate(self.query_norm(queries) if self.qk_norm else queries, places.waves)
         scores = queries @ context.keys.transpose(-2, -1) / math.sqrt(queries.shape[-1])
+        if places.bias is not None:
+            scores = scores + places.bias.to(scores.dtype)
         weights = self.softmax(scores, mask[:, None])
         heads = self.dropout(weights) @ context.values
-        return self.output(heads.transpose(1, 2).reshape(x.shape))
+        return self.output(heads.transpose(1, 2).reshape(*x.shape[:2], -1))
 
-    def project(self, x: Tensor) -> KeyValues:
+    def project(self, x: Tensor, places: Places = NOWHERE) -> KeyValues:
         """The keys and values of the tokens to attend to."""
-        return KeyValues(self.split_heads(self.key(x)), self.split_heads(self.value(x)))
+        keys = self.split_heads(self.key(x))
+        keys = rotate(self.key_norm(keys) if self.qk_norm else keys, places.waves)
+        return KeyValues(keys, self.split_heads(self.value(x)))
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[batch, length, embed] → [batch, heads, length, head_dim]"""

@@ -17,6 +17,16 @@ def sinusoids(length: int, embed_dim: int) -> Tensor:  # [length, embed]
     return torch.where(column % 2 == 0, angles.sin(), angles.cos())
 
 
+def fairseq_sinusoids(length: int, embed_dim: int) -> Tensor:  # [length, embed]
+    """All sines, then all cosines, at rates from 1 to 1/10000. Positions count from 2."""
+    rates = 10_000 ** -torch.linspace(0, 1, embed_dim // 2, dtype=torch.float64)
+    angles = torch.arange(2, length + 2)[:, None] * rates
+    return torch.hstack([angles.sin(), angles.cos(), angles.new_zeros(length, embed_dim % 2)])
+
+
+FIXED_POSITIONS = {"sinusoidal": sinusoids, "fairseq": fairseq_sinusoids}
+
+
 def make_table(rows: int, config: ModelConfig) -> nn.Embedding:
     """A learned vector for each token, or for each position."""
     table = nn.Embedding(rows, config.embed_dim)
@@ -28,7 +38,7 @@ def make_table(rows: int, config: ModelConfig) -> nn.Embedding:
 
 
 class PositionalEncoding(nn.Module):
-    """Scale the token vectors and add a vector for each position."""
+    """Scale the token vectors and add a vector for each position, unless attention gets those."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -49,8 +59,8 @@ class PositionalEncoding(nn.Module):
             x = x * math.sqrt(config.embed_dim)
         if config.positions == "learned":
             x = x + self.table(positions)
-        else:
-            x = x + sinusoids(x.shape[1], config.embed_dim).to(x)[positions]
+        elif make_waves := FIXED_POSITIONS.get(config.positions):
+            x = x + make_waves(x.shape[1], config.embed_dim).to(x)[positions]
         if config.embed_norm:
             x = self.norm(x)
         return self.dropout(x)

@@ -7,6 +7,7 @@ from .attention import KeyValues, MultiHeadAttention
 from .dropout import Dropout
 from .feed_forward import FeedForward
 from .norm import make_norm
+from .positions import Places
 
 Vectors = Tensor  # [batch, length, embed]
 
@@ -41,9 +42,10 @@ class EncoderLayer(nn.Module):
         self,
         x: Vectors,
         mask: Tensor,  # [batch, length, length]
+        places: Places,
     ) -> Vectors:
         y = self.self_residual.branch(x)
-        y = self.self_attention(y, self.self_attention.project(y), mask)
+        y = self.self_attention(y, self.self_attention.project(y, places), mask, places)
         x = self.self_residual(x, y)
 
         y = self.feed_forward(self.feed_residual.branch(x))
@@ -66,12 +68,14 @@ class DecoderLayer(nn.Module):
         source: KeyValues,
         self_mask: Tensor,  # [batch, length, length]
         cross_mask: Tensor,  # [batch, length, source]
+        places: Places,
     ) -> Vectors:
         y = self.self_residual.branch(x)
-        y = self.self_attention(y, self.self_attention.project(y), self_mask)
+        y = self.self_attention(y, self.self_attention.project(y, places), self_mask, places)
         x = self.self_residual(x, y)
 
-        y = self.cross_attention(self.cross_residual.branch(x), source, cross_mask)
+        y = self.cross_residual.branch(x)
+        y = self.cross_attention(y, source, cross_mask, places._replace(bias=None))
         x = self.cross_residual(x, y)
 
         y = self.feed_forward(self.feed_residual.branch(x))
@@ -79,8 +83,10 @@ class DecoderLayer(nn.Module):
 
 
 def make_attention(config: ModelConfig) -> MultiHeadAttention:
-    return MultiHeadAttention(config.embed_dim, config.num_heads, config.inner_rate)
+    options = config.head_dim, config.bias, config.qk_norm
+    return MultiHeadAttention(config.embed_dim, config.num_heads, config.inner_rate, *options)
 
 
 def make_feed_forward(config: ModelConfig) -> FeedForward:
-    return FeedForward(config.embed_dim, config.hidden_dim, config.activation, config.inner_rate)
+    sizes = config.embed_dim, config.hidden_dim
+    return FeedForward(*sizes, config.activation, config.inner_rate, config.gated, config.bias)

@@ -10,6 +10,7 @@ from .attention import KeyValues
 from .embeddings import PositionalEncoding
 from .layers import DecoderLayer, EncoderLayer, Vectors
 from .norm import make_norm
+from .positions import Places, RelativeBias, offsets, rotary_waves
 
 
 class Encoder(nn.Module):
@@ -17,6 +18,8 @@ class Encoder(nn.Module):
         super().__init__()
         self.config = config
         self.positions = PositionalEncoding(config)
+        if config.positions == "relative":
+            self.relative = RelativeBias(config, causal=False)
         self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(config.num_layers))
         if config.has_final_norm:
             self.norm = make_norm(config)
@@ -28,8 +31,11 @@ class Encoder(nn.Module):
         mask: Tensor,  # [batch, length, length]
     ) -> Vectors:
         x = self.positions(x, positions)
+        apart = offsets(x.shape[1], x.device)
+        bias = self.relative(apart) if self.config.positions == "relative" else None
+        places = Places(rotary_waves(self.config, positions), bias)
         for layer in self.layers:
-            x = layer(x, mask)
+            x = layer(x, mask, places)
         return self.norm(x) if self.config.has_final_norm else x
 
 
@@ -38,13 +44,16 @@ class Decoder(nn.Module):
         super().__init__()
         self.config = config
         self.positions = PositionalEncoding(config)
+        if config.positions == "relative":
+            self.relative = RelativeBias(config, causal=True)
         self.layers: Any = nn.ModuleList(DecoderLayer(config) for _ in range(config.decoder_layers))
         if config.has_final_norm:
             self.norm = make_norm(config)
 
-    def project(self, memory: Vectors) -> list[KeyValues]:
+    def project(self, memory: Vectors, positions: Tensor) -> list[KeyValues]:
         """Each layer's keys and values for the encoder's output."""
-        return [layer.cross_attention.project(memory) for layer in self.layers]
+        places = Places(rotary_waves(self.config, positions))
+        return [layer.cross_attention.project(memory, places) for layer in self.layers]
 
     def forward(
         self,
@@ -55,6 +64,9 @@ class Decoder(nn.Module):
         cross_mask: Tensor,  # [batch, length, source]
     ) -> Vectors:
         x = self.positions(x, positions)
+        apart = offsets(x.shape[1], x.device)
+        bias = self.relative(apart) if self.config.positions == "relative" else None
+        places = Places(rotary_waves(self.config, positions), bias)
         for layer, source in zip(self.layers, sources, strict=True):
-            x = layer(x, source, self_mask, cross_mask)
+            x = layer(x, source, self_mask, cross_mask, places)
         return self.norm(x) if self.config.has_final_norm else x

@@ -27,6 +27,8 @@ class Transformer(nn.Module):
         self.output_embedding = make_table(config.tgt_vocab_size, config)
         if config.tie_embeddings:
             self.tie_weights()
+        elif config.share_inputs and config.src_vocab_size == config.tgt_vocab_size:
+            self.src_embedding = self.tgt_embedding
         bias = torch.zeros(config.tgt_vocab_size)
         self.output_bias = nn.Parameter(bias) if config.output_bias else None
         self.encoder = Encoder(config)
@@ -58,7 +60,7 @@ class Transformer(nn.Module):
         return self.decoder(
             self.tgt_embedding(tgt),
             sentence_positions(real_tgt),
-            self.decoder.project(memory),
+            self.decoder.project(memory, sentence_positions(real_src)),
             padding_mask(real_tgt, real_tgt) & causal_mask(tgt.shape[1], tgt.device),
             padding_mask(real_tgt, real_src),
         )

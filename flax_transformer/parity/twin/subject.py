@@ -29,7 +29,7 @@ PAIRS = 96  # enough to fill a packed batch
 SAMPLE = 5  # pairs whose every intermediate value is compared
 LONGEST_SOURCE, LONGEST_LABELS = 9, 11
 SMALL = 200_000  # parameters
-SMALL_OUTPUT = 29
+SMALL_OUTPUT, SMALL_HEAD = 29, 6
 
 # No two axes have the same size, so that a mix-up of them cannot go unseen.
 SMALL_MODEL: dict[str, Any] = {
@@ -137,6 +137,7 @@ def miniature(subject: Subject) -> Subject:
     order = sorted(set(special.values()))
     sizes: dict[str, Any] = dict(SMALL_MODEL, num_layers=1, num_decoder_layers=None, ff_dim=None)
     sizes["src_vocab_size"] += config.src_vocab_size != config.tgt_vocab_size
+    sizes["head_dim"] = config.head_dim and SMALL_HEAD
     sizes["output_vocab_size"] = config.output_vocab_size and SMALL_OUTPUT
     sizes |= {name: order.index(value) for name, value in special.items()}
     return fresh_subject(replace(config, **sizes), subject.seed)

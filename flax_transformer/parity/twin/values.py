@@ -68,7 +68,7 @@ def check_values(subject: Subject, precision: str) -> list[Check]:
 def check_bf16(subject: Subject) -> list[Check]:
     """Flax in bf16 against the twin in float32, with cuDNN's attention if training has it."""
     config = subject.config
-    if has_cudnn(DTYPES["bf16"], config.embed_dim // config.num_heads):
+    if has_cudnn(DTYPES["bf16"], config.head_width):
         subject = dataclasses.replace(subject, fast=FastPaths("cudnn"))
     with computing_in("bf16"):
         in_flax = flax_values(subject, "bf16")["logits"]
@@ -161,7 +161,8 @@ def _backward(model: Transformer, params: Params, batch: Batch) -> Any:
 
 
 def feeds_relu(call: Call, config: ModelConfig) -> bool:
-    return config.activation == "relu" and call.name.endswith("feed_forward.expand")
+    activated = "feed_forward.gate" if config.gated else "feed_forward.expand"
+    return config.activation == "relu" and call.name.endswith(activated)
 
 
 def _sharing_gates(before_relu: Mapping[str, np.ndarray]) -> Replace:

@@ -1,0 +1,73 @@
+"""Positions that act inside attention, where only the distance from query to key matters."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from flax_transformer.config import ModelConfig
+from flax_transformer.model.embeddings import sinusoids
+
+Heads = Float[Array, "batch heads length head_dim"]
+
+
+class Places(NamedTuple):
+    """What attention is told of positions: nothing, if they were added to the embeddings."""
+
+    waves: Float[Array, "batch length head_dim"] | None = None  # for `rotate`
+    bias: Float[Array, "heads queries keys"] | None = None  # for self-attention's scores
+
+
+NOWHERE = Places()
+
+
+def rotary_waves(config: ModelConfig, positions: Int[Array, "batch length"]) -> Array | None:
+    """The sine and cosine of each angle, in turn."""
+    if config.positions != "rotary":
+        return None
+    table = sinusoids(max(config.max_length, positions.shape[1]), config.head_width)
+    return jnp.asarray(table)[positions]
+
+
+def rotate(x: Heads, waves: Float[Array, "batch length head_dim"] | None) -> Heads:
+    """Turn features i and i + head_dim / 2 by position / 10000^(2i / head_dim) (Su et al. 2021)."""
+    if waves is None:
+        return x
+    sin, cos = (waves[:, None, :, start::2].astype(x.dtype) for start in (0, 1))
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def offsets(length: int) -> Int[Array, "length length"]:
+    """Each key's position less each query's. This holds for every sentence of a packed row."""
+    return jnp.arange(length) - jnp.arange(length)[:, None]
+
+
+def distance_buckets(count: int, farthest: int) -> Int[np.ndarray, " distance"]:
+    """Half the buckets hold one distance each. The others widen geometrically up to `farthest`."""
+    exact, distance = count // 2, np.arange(farthest + 1)
+    share = np.log2(distance.clip(exact) / exact) / np.log2(farthest / exact)
+    buckets = np.where(distance < exact, distance, exact + share * (count - exact))
+    return buckets.astype(int).clip(max=count - 1)
+
+
+class RelativeBias(nn.Module):
+    """B[bucket(key's position − query's)], which every layer adds to its scores, as in T5."""
+
+    config: ModelConfig
+    causal: bool  # or else later keys get the second half of the buckets
+
+    def setup(self) -> None:
+        shape = self.config.relative_buckets, self.config.num_heads
+        self.table = nn.Embed(*shape, embedding_init=nn.initializers.normal(1.0))
+
+    def __call__(self, offsets: Int[Array, "queries keys"]) -> Float[Array, "heads queries keys"]:
+        count = self.config.relative_buckets // (1 if self.causal else 2)
+        farthest = self.config.relative_distance
+        distances = (-offsets if self.causal else abs(offsets)).clip(0, farthest)
+        buckets = jnp.asarray(distance_buckets(count, farthest))[distances]
+        if not self.causal:
+            buckets = buckets + count * (offsets > 0)
+        return self.table(buckets).transpose(2, 0, 1)
