@@ -7,7 +7,7 @@ import difflib
 import math
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
@@ -180,7 +180,7 @@ class TrainConfig:
 
     epochs: int | None = setting(None, "Train for this many passes over the corpus.")
     steps: int | None = setting(None, "Train for this many optimizer steps.")
-    minutes: float | None = setting(None, "End the whole command in this time.", least=POSITIVE)
+    minutes: float | None = setting(None, "End the whole command within this time.", least=POSITIVE)
     seed: int = setting(0, "Fixes the weights, batches and dropout.", least=0, below=2**31)
     batch_tokens: int = setting(2048, "Source and target slots in one optimizer step.", least=8)
     batch_pairs: int | None = setting(None, "Pad batches of this many random pairs; do not pack.")
@@ -265,17 +265,11 @@ def gather_settings(
     """What the user chose, checked: options win over the file, and the file over the preset."""
     if preset is not None and preset not in PRESETS:
         raise InputError(f"there is no preset {preset!r}; choose from: {', '.join(PRESETS)}")
-    layers = [
-        PRESETS[preset] if preset else {},
-        _checked(_read_toml(Path(file)), f" in {file}") if file else {},
-        _checked({name: value for name, value in options.items() if value is not None}, ""),
-    ]
-    chosen: dict[str, Any] = {}
-    for layer in layers:
-        for rivals in (BUDGETS, ("batch_tokens", "batch_pairs")):
-            if layer.keys() & rivals:
-                chosen = {name: value for name, value in chosen.items() if name not in rivals}
-        chosen |= layer
+    in_file = _checked(_read_toml(Path(file)), f" in {file}") if file else {}
+    given = _checked({name: value for name, value in options.items() if value is not None}, "")
+    # The user's minutes cap the user's epochs or steps, but replace those of a preset.
+    own = _overlaid(in_file, given, ("epochs", "steps"))
+    chosen = _overlaid(PRESETS[preset] if preset else {}, own, BUDGETS)
     if {"batch_tokens", "batch_pairs"} <= chosen.keys():
         raise InputError("give only one of --batch-tokens, --batch-pairs")
     DataConfig(**settings_of(DataConfig, chosen))
@@ -299,6 +293,16 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("FLAX_TRANSFORMER_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flax-transformer"
+
+
+def _overlaid(
+    under: Mapping[str, Any], over: Mapping[str, Any], budgets: Sequence[str]
+) -> dict[str, Any]:
+    """Both tables in one. A budget or a batch's size in `over` displaces its rivals in `under`."""
+    for rivals in (budgets, ("batch_tokens", "batch_pairs")):
+        if over.keys() & rivals:
+            under = {name: value for name, value in under.items() if name not in rivals}
+    return {**under, **over}
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class Job:
     preset: str = option("NAME", f"A recipe: {', '.join(config.PRESETS)}.")
     config: Path = option("FILE.toml", "Settings, as in embed_dim = 256.")
     resume: bool = option("", "Continue the run in --out.")
-    init_from: Path = option("RUN", "Fine-tune this run's model.")
+    init_from: str = option("MODEL", "Fine-tune this model: a run, a folder or a Hub id.")
     coordinator: str = option("HOST:PORT", "Where process 0 listens, in a run of several.")
     num_processes: int = option("N", "Processes in the run, on all hosts. [default: 1, or srun's]")
     process_id: int = option("N", "This process's number, from 0.")

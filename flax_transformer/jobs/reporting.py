@@ -24,7 +24,8 @@ def announce(run: Path, prepared: Prepared) -> None:
     batches = f"packed, {rows} row{'s' * (rows > 1)} of {source} + {target} tokens"
     if train.batch_pairs:
         batches = f"{rows} random pairs, padded"
-    budget = next(f"{getattr(train, unit):,} {unit}" for unit in BUDGETS if getattr(train, unit))
+    limits = [f"{getattr(train, unit):,} {unit}" for unit in BUDGETS if getattr(train, unit)]
+    budget = ", within ".join(limits)
     writable = f" ({config.num_outputs:,} for targets)" * bool(config.output_vocab_size)
     lines = [
         *prepared.kept.summary.lines(),

@@ -64,14 +64,14 @@ def forecast_here(request: Request) -> Forecast:
             "saving": work.saves(steps, costs.step) * costs.save,
         }
 
-    steps = work.fixed_steps
-    if steps is None:
-        limit = 60 * (work.train.minutes or 0)
+    steps = work.fixed_steps or 0
+    if work.train.minutes:
+        limit = 60 * work.train.minutes
         candidates = range(1, int(limit / costs.step) + 2)
         steps = bisect.bisect(candidates, limit, key=lambda count: sum(parts(count).values()))
         if steps == 0:
             warn("--minutes leaves no time to train after start-up; raise it, or shrink the model")
-        steps = max(steps, 1)
+        steps = work.capped(steps)
     cached = max(cold_seconds - cold.not_once - once, 0)
     return Forecast(
         work, steps, costs.peak_bytes, costs.device, parts(steps), cached, costs.gpu_bytes
@@ -85,7 +85,8 @@ def forecast_on(cluster: Cluster, request: Request) -> Forecast:
     note("\n".join(prepared.kept.summary.lines()))
     work = Workload.of(prepared)
     step = work.epoch_flops / work.epoch_steps / rate
-    steps = work.fixed_steps or max(int(60 * (work.train.minutes or 0) / step), 1)
+    minutes = work.train.minutes
+    steps = work.capped(int(60 * minutes / step)) if minutes else work.fixed_steps or 0
     needed = work.peak_bytes(value_bytes=4 if work.train.precision == "float32" else 2)
     if (memory_gb := cluster.gpu.memory_gb) and needed > memory_gb * 1e9:
         warn(
@@ -112,6 +113,8 @@ def train_command(request: Request, preset: str | None, settings: Mapping[str, A
     for name, values in ("data", request.data), ("valid", request.valid), ("preset", [preset]):
         words += [word for value in values if value for word in (flag(name), value)]
     implied = PRESETS[preset] if preset else {}
+    if settings["minutes"]:  # which would replace the preset's budget
+        implied = {name: value for name, value in implied.items() if name not in BUDGETS}
     # Naming the defaults that depend on the corpus or the device fixes the run anywhere.
     for name in dict.fromkeys([*BY_RULE, *BUDGETS, *chosen]):
         value = settings[name]

@@ -69,8 +69,12 @@ class Workload:
 
     @property
     def fixed_steps(self) -> int | None:
-        """The steps of the budget; None if the clock decides."""
+        """The steps of the budget, which `minutes` may cap; None if the clock alone decides."""
         return self.train.epochs * self.epoch_steps if self.train.epochs else self.train.steps
+
+    def capped(self, steps_in_time: int) -> int:
+        """The steps of a run whose `minutes` leave time for this many."""
+        return max(min(steps_in_time, self.fixed_steps or steps_in_time), 1)
 
     def validations(self, steps: int) -> int:
         spread = np.clip(

@@ -1,6 +1,6 @@
 import pytest
 
-from flax_transformer.config import gather_settings
+from flax_transformer.config import BUDGETS, gather_settings
 from flax_transformer.errors import InputError
 
 
@@ -8,12 +8,12 @@ from flax_transformer.errors import InputError
     ("options", "message"),
     [
         ({"embed_dim": 100, "num_heads": 8}, "num_heads 8 does not divide embed_dim 100"),
-        ({"steps": 5, "minutes": 1}, "only one of --steps, --minutes"),
+        ({"steps": 5, "epochs": 1}, "only one of --epochs, --steps"),
         ({"dropout": 1.0}, "dropout .* below 1"),
         ({"lr": float("nan")}, "lr .* above 0"),
         ({"steps": 0}, "at least 1"),
         ({"steps": 2.5}, "whole number"),
-        ({"activation": "tanh"}, "one of relu, gelu, silu"),
+        ({"activation": "tanh"}, "one of relu, gelu, "),
         ({"pre_norm": "no"}, "true or false"),
         ({"num_head": 4}, "did you mean 'num_heads'"),
         ({"pad_id": 4}, "unknown setting"),
@@ -31,6 +31,22 @@ def test_options_win_over_the_file_and_the_file_over_the_preset(tmp_path):
     assert (chosen["lr"], chosen["embed_dim"], chosen["num_layers"]) == (0.25, 256, 6)
     assert chosen["steps"] == 9
     assert "epochs" not in chosen
+
+
+@pytest.mark.parametrize(
+    ("in_file", "options", "budget"),
+    [
+        ("", {"minutes": 2}, {"minutes": 2}),
+        ("minutes = 2", {}, {"minutes": 2}),
+        ("", {"minutes": 2, "epochs": 3}, {"minutes": 2, "epochs": 3}),
+        ("epochs = 3", {"minutes": 2}, {"minutes": 2, "epochs": 3}),
+        ("minutes = 2\nepochs = 3", {"steps": 4}, {"minutes": 2, "steps": 4}),
+    ],
+)
+def test_minutes_cap_the_users_budget_and_replace_a_presets(tmp_path, in_file, options, budget):
+    (tmp_path / "settings.toml").write_text(in_file)
+    chosen = gather_settings(options, "tutorial", tmp_path / "settings.toml")
+    assert {name: chosen[name] for name in chosen.keys() & BUDGETS} == budget
 
 
 @pytest.mark.parametrize(

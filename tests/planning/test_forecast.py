@@ -128,6 +128,11 @@ def test_minutes_buy_the_steps_that_fit(forecast_with, capsys):
     assert "--minutes leaves no time" in capsys.readouterr().err
 
 
+def test_minutes_cap_the_steps(forecast_with):
+    assert forecast_with(minutes=10, steps=300).steps == 300
+    assert forecast_with(minutes=10, steps=9000).steps == forecast_with(minutes=10).steps
+
+
 @pytest.mark.parametrize(
     ("steps", "eval_every"), [(1, None), (120, None), (1003, None), (80_000, None), (250, 100)]
 )
