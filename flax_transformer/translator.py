@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from copy import copy
 from functools import partial
 from itertools import compress, count
 from numbers import Integral
@@ -19,6 +20,7 @@ import numpy as np
 from flax_transformer import device, runs
 from flax_transformer.config import BEAM, LENGTH_PENALTY, Precision
 from flax_transformer.data.pairs import sides_of
+from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.decoding.bleu import Evaluation, evaluate
 from flax_transformer.decoding.buckets import LESS_MEMORY, SearchConfig, search_all
@@ -104,6 +106,8 @@ class Translator:
         batch_size: int | None = None,
         length_penalty: float = LENGTH_PENALTY,
         split: bool | None = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
         sample: bool = False,
         temperature: float = 1.0,
         top_k: int | None = None,
@@ -116,10 +120,12 @@ class Translator:
         """Each text's `n_best` translations, best first, each with a `.text` and a `.score`.
 
         The beam is by default 4, or `n_best` if that is wider. A text is `split` into sentences
-        unless the model is an imported BART or Pegasus. `sample` draws a translation instead.
+        unless the model is an imported BART, Pegasus or T5. `sample` draws a translation instead.
+        The two languages choose the prefix or the tags of a model that knows several.
         A `precision` of "bf16" or "auto" is faster, but lets the batch decide a near tie.
         """
         device.check_not_forked()
+        ready = self._directed(source_language, target_language)
         sampling = Sampling(temperature, top_k, top_p)
         if not sample and (sampling != Sampling() or seed is not None):
             raise InputError("--temperature, --top-k, --top-p and --seed need --sample")
@@ -138,15 +144,22 @@ class Translator:
         seeds = _seeds(lines, seed, Counter() if _seen is None else _seen) if sample else []
         with device.explaining_memory(LESS_MEMORY):
             return translate_lines(
-                self.model, self.params, self.tokenizer, lines, search, _first_line, split, seeds
+                ready.model, self.params, ready.tokenizer, lines, search, _first_line, split, seeds
             )
 
-    def score(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
+    def score(
+        self,
+        pairs: Iterable[tuple[str, str]],
+        *,
+        source_language: str | None = None,
+        target_language: str | None = None,
+    ) -> list[float]:
         """The log-probability of each target, with its end token, given its source.
 
         A pair that is too long for the model gets −inf, with a warning.
         """
-        return [log_prob for log_prob, _ in self._score(pairs, count(1))]
+        ready = self._directed(source_language, target_language)
+        return [log_prob for log_prob, _ in ready._score(pairs, count(1))]
 
     def evaluate(
         self, pairs: Iterable[tuple[str, str]], against: "Translator | None" = None, **options: Any
@@ -193,6 +206,14 @@ class Translator:
         self.model, self.tokenizer = Transformer(saved.config), saved.tokenizer
         self.params = jax.device_put(saved.params)
 
+    def _directed(self, source: str | None, target: str | None) -> Self:
+        """The same weights, told to translate between these languages."""
+        config, other = self.model.config, copy(self)
+        other.tokenizer = tasks.directed(self.tokenizer, source, target, config.language_pair)
+        tasks.check_directed(other.tokenizer)
+        other.model = self.model.clone(config=tasks.steered(config, other.tokenizer))
+        return other
+
     def _score(
         self, pairs: Iterable[tuple[str, str]], numbers: Iterable[int]
     ) -> list[tuple[float, int]]:
@@ -209,6 +230,7 @@ class Translator:
         return list(zip(scores, map(len, sides[1]), strict=True))
 
     def _encode(self, text: str, target: bool) -> list[int]:
+        tasks.check_directed(self.tokenizer)
         name, limit = "target" if target else "text", self.model.config.max_length
         if not text.strip():
             raise InputError(f"the {name} is empty; give a sentence")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import flax_transformer as ft
+from flax_transformer.cli.languages import From, To
 from flax_transformer.cli.options import (
     AsJson,
     Beam,
@@ -34,6 +35,8 @@ AGAINST = "\nBLEU {against_bleu:.2f} for the other run; p = {p_value:.3f} by the
 def command(
     run: Run,
     source: Annotated[str, typer.Argument(metavar="SRC", help="The pairs to score on.")],
+    source_language: From = None,
+    target_language: To = None,
     beam: Beam = BEAM,
     length_penalty: LengthPenalty = LENGTH_PENALTY,
     split: Split = None,
@@ -63,6 +66,7 @@ def command(
     for place, (text, _) in zip(places, corpus, strict=True):
         lines[place] = text
     options: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "split": split}
+    options |= {"source_language": source_language, "target_language": target_language}
     written = [each.translate(lines, precision=precision, **options) for each in translators]
     ours, *other = ([each[place] for place in places] for each in written)
     found = evaluate(ours, [reference for _, reference in corpus], *other)

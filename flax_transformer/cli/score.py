@@ -9,6 +9,7 @@ import typer
 
 import flax_transformer as ft
 from flax_transformer.cli.evaluate import READING, read_corpus
+from flax_transformer.cli.languages import From, To
 from flax_transformer.cli.options import Run, with_settings
 
 BLOCK = 4096  # pairs
@@ -18,11 +19,13 @@ BLOCK = 4096  # pairs
 def command(
     run: Run,
     source: Annotated[str, typer.Argument(metavar="SRC", help="The pairs to score.")],
+    source_language: From = None,
+    target_language: To = None,
     **settings: Any,
 ) -> None:
     """Print each pair's log-probability as a JSON line, in order, for filtering a corpus."""
     ft.tune_process()
-    translator = ft.load(run)
+    translator = ft.load(run)._directed(source_language, target_language)
     corpus = read_corpus(run, source, settings)
     pairs, kept = iter(corpus), set(corpus.whole_column("number").tolist())
     numbers = iter(corpus.stores[0].numbers().tolist())

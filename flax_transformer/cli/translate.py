@@ -16,6 +16,7 @@ from typing import Annotated, Any, cast
 import typer
 
 import flax_transformer as ft
+from flax_transformer.cli.languages import From, To
 from flax_transformer.cli.options import LengthPenalty, Precision, Run, Split
 from flax_transformer.config import BEAM, LENGTH_PENALTY
 from flax_transformer.errors import InputError
@@ -33,6 +34,8 @@ def command(
     file: Annotated[
         Path | None, typer.Option("--input", metavar="FILE", help="Translate this file's lines.")
     ] = None,
+    source_language: From = None,
+    target_language: To = None,
     beam: Annotated[
         int | None,
         typer.Option(help=f"Hypotheses kept at each step; 1 is greedy. [default: {BEAM}]"),
@@ -77,6 +80,7 @@ def command(
         "split": split,
         "_seen": Counter(),
     }
+    options |= {"source_language": source_language, "target_language": target_language}
     options |= {"sample": sample, "seed": seed, "precision": precision}
     options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     translator.search([], **options)  # refuses a bad option before any line is read

@@ -93,6 +93,16 @@ def search_all(
         own = [seeds[i] for i in part] if seeds else []
         return search_continuously(model, params, ids, most, shape, penalty, seeds=own)
 
+    def attempt(waiting: list[int], columns: int, room: int) -> list[int]:
+        """Search for these sources, and return those that need more room."""
+        fitting = memory // row_bytes(config, columns, room, search.beam)
+        rows = max(min(batch_rows(len(waiting), columns, search), fitting // _threads()), 1)
+        shape = SearchShape(rows, columns, room, search.beam, search.n_best, search.sampling)
+        parts = _shares(waiting, rows, min(_threads(), fitting // rows))
+        for part, found in zip(parts, _side_by_side(partial(run, shape), parts), strict=True):
+            results.update((i, it) for i, it in zip(part, found, strict=True) if it is not None)
+        return [i for i in waiting if i not in results]
+
     by_width = defaultdict(list)
     for i, ids in enumerate(sources):
         by_width[width or bucket_width(len(ids), config)].append(i)
@@ -103,21 +113,19 @@ def search_all(
     waiting: list[int] = []
     widest = max(by_width)
     device.check_fits(row_bytes(config, widest, room_for(widest), search.beam), "lower --beam")
+    # Attention pays for all of the room, so most sentences get less. The rest start again.
     for columns in sorted(by_width):
         waiting += by_width[columns]
-        rows, room = batch_rows(len(waiting), columns, search), room_for(columns)
-        if columns < widest:
-            if len(waiting) <= max(rows / 2, FEW):
-                continue
-            # Attention pays for all of the room. What needs more starts again in the next bucket.
-            room = min(room, math.ceil(USUAL_ROOM * config.output_ratio * columns))
-        fitting = memory // row_bytes(config, columns, room, search.beam)
-        rows = max(min(rows, fitting // _threads()), 1)
-        shape = SearchShape(rows, columns, room, search.beam, search.n_best, search.sampling)
-        parts = _shares(waiting, rows, min(_threads(), fitting // rows))
-        for part, found in zip(parts, _side_by_side(partial(run, shape), parts), strict=True):
-            results |= {i: each for i, each in zip(part, found, strict=True) if each is not None}
-        waiting = [i for i in waiting if i not in results]
+        if columns < widest and len(waiting) > max(
+            batch_rows(len(waiting), columns, search) / 2, FEW
+        ):
+            usual = math.ceil(USUAL_ROOM * config.output_ratio * columns)
+            waiting = attempt(waiting, columns, min(room_for(columns), usual))
+    ample = config.output_limit(widest)
+    if len(waiting) > FEW and room_for(widest) > 2 * ample and not search.limit:
+        waiting = attempt(waiting, widest, ample)
+    if waiting:
+        attempt(waiting, widest, room_for(widest))
     return [results[i] for i in range(len(sources))]
 
 

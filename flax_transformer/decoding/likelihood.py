@@ -13,6 +13,7 @@ from flax_transformer.data.batches import Batch, Layout, fill_batch
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
 from flax_transformer.decoding.buckets import bucket_width
+from flax_transformer.decoding.search import barred
 from flax_transformer.device import without_tf32
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params
@@ -42,5 +43,8 @@ def log_probabilities(
 def _of_rows(model: Transformer, params: Params, batch: Batch) -> Float[Array, " rows"]:
     bound = model.bind({"params": params})
     logits = bound(batch.src, batch.tgt, False, batch.src_segments, batch.tgt_segments)
+    if model.config.renormalize:  # as search does
+        is_first = jnp.arange(logits.shape[1]) == 0
+        logits = jnp.where(barred(model.config, is_first, logits.shape[-1]), -jnp.inf, logits)
     gold = jnp.take_along_axis(jax.nn.log_softmax(logits), batch.labels[..., None], -1)[..., 0]
     return gold.sum(-1, where=batch.tgt_segments > 0)

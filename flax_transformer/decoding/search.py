@@ -141,6 +141,15 @@ def banned_ids(config: ModelConfig) -> list[int]:
     return sorted({config.pad_id, config.start_id} - {config.eos_id, config.forced_first_id})
 
 
+def barred(config: ModelConfig, is_first: Bool[Array, "..."], vocab: int) -> Bool[Array, "..."]:
+    """For each place, the tokens that may not be written there, whatever came before."""
+    ids = jnp.arange(vocab)
+    banned = jnp.isin(ids, jnp.array(banned_ids(config), jnp.int32))
+    if config.forced_first_id is not None:
+        banned |= is_first[..., None] & (ids != config.forced_first_id)
+    return banned
+
+
 def _next_log_probs(
     model: Transformer, params: dict[str, Any], rows: Rows, cache: Cache
 ) -> tuple[Float[Array, "batch beam vocab"], Bool[Array, "batch beam slots"], Cache]:
@@ -151,10 +160,8 @@ def _next_log_probs(
     bound = model.bind({"params": params})
     logits, cache = bound.decode_step(rows.last, rows.length, visible, cache)
 
-    config, ids = model.config, jnp.arange(logits.shape[-1])
-    banned = jnp.isin(ids, jnp.array(banned_ids(config), jnp.int32))
-    if config.forced_first_id is not None:
-        banned |= (rows.length == 0)[:, None, None] & (ids != config.forced_first_id)
+    config = model.config
+    banned = barred(config, (rows.length == 0)[:, None], logits.shape[-1])
     log_probs = jnp.where(banned, -jnp.inf, jax.nn.log_softmax(logits))
     if config.no_repeat_ngram:
         ban = jax.vmap(partial(_without_repeats, config.no_repeat_ngram), (0, 0, None))

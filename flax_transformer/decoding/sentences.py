@@ -8,7 +8,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from flax_transformer.config import ModelConfig
+from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.summary import excerpt
+from flax_transformer.data.tokenizing.tasks import TaskTokenizer
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, written
 from flax_transformer.decoding import spans, splitting
 from flax_transformer.decoding.buckets import SearchConfig, search_all
@@ -63,7 +65,8 @@ def translate_lines(
     `observe` is given the drafts that each line's best translation is made of.
     """
     config = model.config
-    language = config.language_pair and config.language_pair.partition(":")[0]
+    named = tokenizer.task.source if isinstance(tokenizer, TaskTokenizer) else None
+    language = label_of(named).language if named else (config.language_pair or "").split(":")[0]
     split = config.translates if split is None else split
 
     def sentences_of(line: str, seed: int) -> list[Sentence]:

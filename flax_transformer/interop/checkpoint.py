@@ -32,7 +32,7 @@ def locate(source: str) -> Path:
         raise InputError(f"{source} is a file; give the folder that holds config.json")
     if not source or source.startswith((".", "/", "~")) or source.count("/") > 1:
         raise InputError(f"there is no folder {source!r}; give a folder or a Hub id, OWNER/NAME")
-    return _download(source, ["*.json", "*.spm", "merges.txt"])
+    return _download(source, ["*.json", "*.spm", "*.model", "merges.txt"])
 
 
 def download_weights(source: str, folder: Path) -> None:

@@ -4,9 +4,12 @@ A setting or a choice that is not named here counts as one that they lack, so a 
 model is refused by name until someone teaches the tables about it.
 """
 
+from collections.abc import Container, Mapping
 from dataclasses import fields
 
 from flax_transformer.config import ModelConfig
+
+Choices = Mapping[str, Container | None]  # None allows any value
 
 CHOICES = {"positions": ("sinusoidal", "learned"), "activation": ("relu", "gelu", "silu")}
 
@@ -21,14 +24,16 @@ CLASSIC = {
 }
 
 
-def novel_settings(config: ModelConfig) -> str:
+def novel_settings(config: ModelConfig, own: Choices | None = None) -> str:
     """What `config` chooses beyond them, such as `norm = 'rms'`; empty if there is nothing.
 
-    A new setting's default is taken to leave the model as it was, which older runs need as well.
+    `own` holds what one library allows otherwise. A new setting's default is taken to leave the
+    model as it was, which older runs need as well.
     """
     usual = {each.name: [each.default] for each in fields(config) if each.name not in CLASSIC}
+    allowed: Choices = {**CHOICES, **usual, **(own or {})}
     return ", ".join(
         f"{name} = {getattr(config, name)!r}"
-        for name, values in (CHOICES | usual).items()
-        if getattr(config, name) not in values
+        for name, values in allowed.items()
+        if values is not None and getattr(config, name) not in values
     )

@@ -6,18 +6,20 @@ from typing import Any
 
 from flax_transformer import runs
 from flax_transformer.data.json_objects import read_json
+from flax_transformer.data.tokenizing import tasks
 from flax_transformer.errors import InputError, require
 from flax_transformer.interop import (
     ctranslate2_format,
     from_transformers,
     model_card,
+    stock_tokenizers,
     to_transformers,
     torch_format,
 )
 from flax_transformer.interop.checkpoint import download_weights, locate
-from flax_transformer.interop.classic import novel_settings
 from flax_transformer.interop.self_check import SENTENCES, Verdict, self_check
 from flax_transformer.interop.staging import fill_folder
+from flax_transformer.model.weights import check_shapes, parameter_shapes
 
 EXTRAS = {"torch": "torch", "transformers": "torch", "ctranslate2": "ctranslate2"}  # by format
 QUANTIZATIONS = ("float32", "int8")
@@ -38,15 +40,46 @@ def export_run(run: str | Path, to: str, out: str | Path, quantization: str = "f
     return fill_folder(Path(out), partial(_export, Path(run), to, quantization))
 
 
-def import_model(source: str, out: Path) -> Verdict:
+def import_model(
+    source: str, out: Path, direction: tasks.Direction = (None, None), prefix: str | None = None
+) -> Verdict:
     """Make the run `out` from a folder or a Hub id, unless it fails its check."""
-    return fill_folder(out, partial(_import, source))
+
+    def write(run: Path) -> Verdict:
+        (config, params, tokenizer), verdict = _read(source)
+        tokenizer = tasks.directed(tokenizer, *direction, config.language_pair)
+        tokenizer = tokenizer if prefix is None else tasks.prefixed(tokenizer, prefix)
+        if verdict.ok:
+            runs.create_run(
+                run, runs.SavedModel(tasks.steered(config, tokenizer), params, tokenizer)
+            )
+        return verdict
+
+    return fill_folder(out, write)
+
+
+def open_pretrained(name: str | Path) -> runs.SavedModel:
+    """The model of a run, or of anything that `import` takes, checked as an import is."""
+    if is_run(Path(name)):
+        saved = runs.load_model(name)
+        check_shapes(saved.params, parameter_shapes(saved.config), f"the weights in {name}")
+        return saved
+    saved, verdict = _read(str(name))
+    if not verdict.ok:
+        found = "; ".join(verdict.lines)
+        raise InputError(f"our copy of {name} differs from it ({found}); start from another model")
+    return saved
+
+
+def is_run(path: Path) -> bool:
+    """Whether it is meant as one: `load_model` says what a damaged or unfinished run lacks."""
+    if not (path / "config.json").exists():
+        return path.is_dir()
+    return path.name == "model" and "format_version" in read_json(path / "config.json")
 
 
 def _export(run: Path, to: str, quantization: str, folder: Path) -> Verdict:
     saved = runs.load_model(run)
-    if to != "torch" and (novel := novel_settings(saved.config)):
-        raise InputError(f"export --to {to} cannot express {novel}; use --to torch")
     if to == "ctranslate2":
         ctranslate2_format.write(saved, folder, quantization)
         copy = ctranslate2_format.open_copy(folder, saved.config, quantization)
@@ -55,12 +88,12 @@ def _export(run: Path, to: str, quantization: str, folder: Path) -> Verdict:
         form.write(saved, folder)
         copy = form.open_copy(folder)
     validation = _kept_validation(run)
-    model_card.write(saved.config, to, validation, folder)
+    model_card.write(saved, to, validation, folder)
     samples = [sample["source"] for sample in validation.get("samples", [])]
     return self_check(saved, copy, [*samples[:4], *SENTENCES])
 
 
-def _import(source: str, run: Path) -> Verdict:
+def _read(source: str) -> tuple[runs.SavedModel, Verdict]:
     folder = locate(source)
     if (folder / runs.CONFIG).exists():
         raise InputError(f"{source} is a run already; use it as it is, or copy it")
@@ -79,13 +112,11 @@ def _import(source: str, run: Path) -> Verdict:
             require(package, "importing a transformers checkpoint", "torch")
         checkpoint = from_transformers.Checkpoint(folder)
         config = from_transformers.read_config(checkpoint)
-        tokenizer = from_transformers.read_tokenizer(folder, config)
+        tokenizer = stock_tokenizers.read_tokenizer(folder, config, checkpoint.settings)
         download_weights(source, folder)
-        saved = from_transformers.read(checkpoint, config, tokenizer)
+        saved = from_transformers.read(checkpoint, tasks.steered(config, tokenizer), tokenizer)
         verdict = self_check(saved, from_transformers.open_original(checkpoint))
-    if verdict.ok:
-        runs.create_run(run, saved)
-    return verdict
+    return saved, verdict
 
 
 def _kept_validation(run: Path) -> dict[str, Any]:

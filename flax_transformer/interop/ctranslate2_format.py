@@ -2,20 +2,20 @@
 
 import struct
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import tokenizers
 
 from flax_transformer.config import BANNED_LOGIT, BEAM, LENGTH_PENALTY, ModelConfig
 from flax_transformer.data.json_objects import read_json, write_json
-from flax_transformer.data.tokenizing.marian import MarianTokenizer
-from flax_transformer.data.tokenizing.tokenizer import load_tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer, load_tokenizer, written
 from flax_transformer.decoding.search import banned_ids
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.interop import explicit
 from flax_transformer.interop.checkpoint import own_config
+from flax_transformer.interop.classic import novel_settings
 from flax_transformer.interop.explicit import BIAS, OUTPUT, POSITIONS, SOURCE, TARGET, Tensors
 from flax_transformer.interop.self_check import TOLERANCE, Copy, Ids
 from flax_transformer.interop.stock import OWN_SETTINGS
@@ -27,7 +27,16 @@ LEAST_SINUSOIDS = 1024
 TRUE_BIASES = "flax_transformer_banned_biases"
 OPTIONS = "translate_options.json"  # the engine keeps no search settings with a model
 
-_ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "silu": "SWISH"}
+_ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}
+
+# What the engine has beyond the classic settings.
+_CHOICES = {
+    "positions": ("sinusoidal", "learned", "fairseq", "relative"),
+    "activation": _ACTIVATIONS,
+    "norm": ("layer", "rms"),
+    **dict.fromkeys(["gated", "bias", "head_dim", "norm_eps"]),
+    **dict.fromkeys(["relative_buckets", "relative_distance"]),
+}
 
 _TOP_LEVEL = {
     SOURCE: "encoder/embeddings_0/weight",
@@ -52,6 +61,7 @@ _MODULES = {
     "cross_attention.value": "attention/linear_1",
     "cross_attention.output": "attention/linear_2",
     "cross_residual.norm": "attention/layer_norm",
+    "feed_forward.gate": "ffn/linear_0",
     "feed_forward.expand": "ffn/linear_0",
     "feed_forward.contract": "ffn/linear_1",
     "feed_residual.norm": "ffn/layer_norm",
@@ -62,12 +72,12 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
     from ctranslate2.specs.model_spec import index_spec
 
     config = saved.config
+    if novel := novel_settings(config, _CHOICES):
+        raise InputError(f"export --to ctranslate2 cannot express {novel}; use --to torch")
     tensors, banned = explicit.to_explicit(config, saved.params), banned_ids(config)
     true_biases = tensors[BIAS][banned].tolist()
     tensors[BIAS][banned] = BANNED_LOGIT  # so that callers need no option
-    if config.positions == "sinusoidal":
-        table = explicit.sinusoid_table(max(config.max_length, LEAST_SINUSOIDS), config.embed_dim)
-        tensors |= dict.fromkeys(POSITIONS, table)
+    tensors |= explicit.fixed_positions(config, max(config.max_length, LEAST_SINUSOIDS))
     spec = _empty_spec(config)
     for place, names in _table(config).items():
         scope, _, attribute = place.rpartition("/")
@@ -78,14 +88,14 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
             setattr(layer, attribute, np.concatenate([tensors[name] for name in names]))
 
     saved.tokenizer.save(folder)
-    source_tokens, target_tokens = _token_names(folder, config)
+    source_tokens, target_tokens = _token_names(saved.tokenizer, config)
     spec.register_source_vocabulary(source_tokens)
     spec.register_target_vocabulary(target_tokens)
     spec.config.bos_token = spec.config.decoder_start_token = target_tokens[config.start_id]
     spec.config.eos_token = target_tokens[config.eos_id]
     if spec.config.unk_token not in target_tokens:
         spec.config.unk_token = target_tokens[config.pad_id]
-    spec.config.layer_norm_epsilon = 1e-5
+    spec.config.layer_norm_epsilon = config.norm_eps
     spec.config.add_attribute(OWN_SETTINGS, asdict(config))
     spec.config.add_attribute(TRUE_BIASES, true_biases)
     try:
@@ -116,7 +126,8 @@ def open_copy(folder: Path, config: ModelConfig, quantization: str) -> Copy:
     import ctranslate2
 
     translator = ctranslate2.Translator(str(folder), intra_threads=1)
-    source_tokens, target_tokens = _token_names(folder, config)
+    tokenizer = load_tokenizer(folder)
+    source_tokens, target_tokens = _token_names(tokenizer, config)
     id_of = {token: index for index, token in enumerate(target_tokens)}
     first, options = config.forced_first_id, read_json(folder / OPTIONS)
 
@@ -140,7 +151,7 @@ def open_copy(folder: Path, config: ModelConfig, quantization: str) -> Copy:
         f"CTranslate2 ({quantization})",
         log_probs=log_probs,
         greedy=greedy,
-        decode=load_tokenizer(folder).decode,
+        decode=partial(written, tokenizer),
         tolerance=INT8_TOLERANCE if quantization == "int8" else TOLERANCE,
     )
 
@@ -188,13 +199,18 @@ def _quantized(matrices: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 def _table(config: ModelConfig) -> dict[str, list[str]]:
     """Each of CTranslate2's variables, and the twin's names for the tensors that it stacks."""
-    table: dict[str, list[str]] = {place: [name] for name, place in _TOP_LEVEL.items()}
-    rows = []
-    for name in explicit.explicit_shapes(config).keys() - _TOP_LEVEL.keys():
-        scope, module, leaf = explicit.split_name(name, _MODULES, "CTranslate2")
+    names, rows = explicit.explicit_shapes(config), []
+    table = {place: [name] for name, place in _TOP_LEVEL.items() if name in names}
+    for stack, depth in ("encoder", config.num_layers), ("decoder", config.decoder_layers):
+        if (name := f"{stack}.relative.table.weight") in names:  # each layer has its own copy
+            place = stack + "/layer_{}/self_attention/relative_attention_bias"
+            table |= {place.format(layer): [name] for layer in range(depth)}
+    modules = _MODULES | ({"feed_forward.expand": "ffn/linear_0_noact"} if config.gated else {})
+    for name in names.keys() - {name for (name,) in table.values()}:
+        scope, module, leaf = explicit.split_name(name, modules, "CTranslate2")
         if module.endswith("norm"):
             leaf = "gamma" if leaf == "weight" else "beta"
-        place = f"{scope.replace('.layers.', '/layer_')}/{_MODULES[module]}/{leaf}"
+        place = f"{scope.replace('.layers.', '/layer_')}/{modules[module]}/{leaf}"
         rows.append((list(_MODULES).index(module), place, name))
     for _, place, name in sorted(rows):
         table.setdefault(place, []).append(name)
@@ -209,6 +225,10 @@ def _empty_spec(config: ModelConfig) -> Any:
         "activation": specs.Activation[_ACTIVATIONS[config.activation]],
         "layernorm_embedding": config.embed_norm,
         "no_final_norm": not config.has_final_norm,
+        "relative_attention_bias": config.positions == "relative",
+        "ffn_glu": config.gated,
+        "rms_norm": config.norm == "rms",
+        "head_dim": config.head_dim,
     }
     encoder = specs.TransformerEncoderSpec(config.num_layers, **shared)
     decoder = specs.TransformerDecoderSpec(config.decoder_layers, **shared)
@@ -216,22 +236,20 @@ def _empty_spec(config: ModelConfig) -> Any:
         # Set afterwards: the constructors give post-norm no final norm, though the engine runs one.
         stack.pre_norm = config.pre_norm
         stack.scale_embeddings = config.scale_embeddings
+        for layer in stack.layer if config.positions == "relative" else ():
+            distance = np.int32(config.relative_distance)
+            layer.self_attention.relative_attention_max_distance = distance
     return specs.TransformerSpec(encoder, decoder)
 
 
-def _token_names(folder: Path, config: ModelConfig) -> tuple[list[str], list[str]]:
+def _token_names(tokenizer: Tokenizer, config: ModelConfig) -> tuple[list[str], list[str]]:
     """A name for each row of the source and target embeddings: CTranslate2 takes no ids."""
-    tokenizer = load_tokenizer(folder)
-    if isinstance(tokenizer, MarianTokenizer):
-        source, target = tokenizer.vocabulary(), tokenizer.vocabulary(target=True)
-    else:
-        source = target = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
 
-    def names(vocabulary: dict[str, int], rows: int) -> list[str]:
-        tokens = {index: token for token, index in vocabulary.items()}
+    def names(target: bool, rows: int) -> list[str]:
+        tokens = {index: token for token, index in tokenizer.vocabulary(target).items()}
         return [tokens.get(index, f"<unused {index}>") for index in range(rows)]
 
-    return names(source, config.src_vocab_size), names(target, config.tgt_vocab_size)
+    return names(False, config.src_vocab_size), names(True, config.tgt_vocab_size)
 
 
 def _read_variables(file: BinaryIO) -> Tensors:

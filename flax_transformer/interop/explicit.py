@@ -14,7 +14,7 @@ import numpy as np
 from flax_transformer.config import BANNED_LOGIT, ModelConfig
 from flax_transformer.errors import InputError
 from flax_transformer.interop.twin import from_torch, to_torch, weight_table
-from flax_transformer.model.embeddings import sinusoids
+from flax_transformer.model.embeddings import FIXED_POSITIONS
 
 Tensors = dict[str, np.ndarray]
 
@@ -24,7 +24,9 @@ BIAS = "output_bias"
 
 
 def explicit_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    explicit = replace(config, positions="learned", tie_embeddings=False, output_bias=True)
+    positions = "learned" if config.positions in FIXED_POSITIONS else config.positions
+    untied = {"tie_embeddings": False, "share_inputs": False, "output_bias": True}
+    explicit = replace(config, positions=positions, **untied)  # type: ignore[arg-type]
     return {row.torch_name: row.torch_shape for row in weight_table(explicit)}
 
 
@@ -34,7 +36,7 @@ def to_explicit(config: ModelConfig, params: Mapping[str, Any]) -> Tensors:
         SOURCE: tensors[TARGET],
         OUTPUT: tensors[TARGET],
         BIAS: np.zeros(config.tgt_vocab_size, np.float32),
-        **dict.fromkeys(POSITIONS, sinusoid_table(config.max_length, config.embed_dim)),
+        **fixed_positions(config, config.max_length),
     }
     tensors = implied | tensors
     return tensors | {BIAS: tensors[BIAS] + output_ban(config)}
@@ -60,8 +62,11 @@ def split_name(name: str, modules: Container[str], library: str) -> tuple[str, s
     return parts[1], parts[2], parts[3]
 
 
-def sinusoid_table(length: int, embed_dim: int) -> np.ndarray:
-    return sinusoids(length, embed_dim).astype(np.float32)
+def fixed_positions(config: ModelConfig, length: int) -> Tensors:
+    """Both stacks' tables, if a formula gives them."""
+    if not (make_waves := FIXED_POSITIONS.get(config.positions)):
+        return {}
+    return dict.fromkeys(POSITIONS, make_waves(length, config.embed_dim).astype(np.float32))
 
 
 def sines_first(embed_dim: int) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""Read a checkpoint of one of transformers' BART-like classes."""
+"""Read a checkpoint of one of transformers' encoder-decoder classes."""
 
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +11,36 @@ import numpy as np
 from flax_transformer.config import BANNED_LOGIT, BEAM, ModelConfig
 from flax_transformer.data.json_objects import read_json
 from flax_transformer.data.readers.labels import label_of
-from flax_transformer.data.tokenizing.marian import MarianTokenizer
-from flax_transformer.data.tokenizing.tokenizer import OUTPUT_SIZE, FastTokenizer, Tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.decoding.search import banned_ids
-from flax_transformer.errors import InputError, note, warn
+from flax_transformer.errors import InputError, note
 from flax_transformer.interop import explicit
 from flax_transformer.interop.checkpoint import own_config, read_tensors
-from flax_transformer.interop.classic import CHOICES
 from flax_transformer.interop.explicit import BIAS, OUTPUT, POSITIONS, SOURCE, TARGET, Tensors
+from flax_transformer.interop.families import FAMILIES, SHARED, T5
 from flax_transformer.interop.self_check import Copy
 from flax_transformer.interop.stock import (
-    FAMILIES,
+    ACTIVATIONS,
     OWN_SETTINGS,
-    SHARED,
-    family_of,
     quietly,
     stock_logits,
-    stock_name,
+    stock_names,
     stock_settings,
+    t5_factors,
 )
+from flax_transformer.model import sinusoids
 from flax_transformer.model.weights import check_shapes
 from flax_transformer.runs import SavedModel
 
-ACTIVATIONS = {it: it for it in CHOICES["activation"]} | {"gelu_python": "gelu", "swish": "silu"}
+SYNONYMS = {"gelu_python": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
+OUR_ACTIVATIONS = {theirs: ours for ours, theirs in ACTIVATIONS.items()} | SYNONYMS
+T5_LENGTH = 512  # which it was trained on; not every config.json says so
+# Left over from fairseq, and from the first T5 in transformers.
+UNUSED = (
+    "coder.version",
+    "embed_positions.weights",
+    "EncDecAttention.relative_attention_bias.weight",
+)
 
 # Generation settings that a run does not keep, with the value at which each does nothing.
 NOT_CARRIED: list[tuple[object, str]] = [
@@ -53,10 +60,9 @@ class Checkpoint:
 
         self.folder, self.settings = folder, read_json(folder / "config.json")
         kind, families = self.settings.get("model_type"), {it.model_type: it for it in FAMILIES}
-        # Published mBART models wrap sentences in language codes, which a run has no place for.
-        if kind not in [*families] or (kind == "mbart" and OWN_SETTINGS not in self.settings):
+        if kind not in [*families]:
             raise InputError(
-                f"{folder} has model_type {kind!r}; import takes BART, Marian, Pegasus "
+                f"{folder} has model_type {kind!r}; import takes {', '.join(families)} "
                 "and the folders that `export` writes"
             )
         if self.settings.get("quantization_config"):
@@ -77,21 +83,25 @@ class Checkpoint:
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
     """The architecture, as far as the checkpoint's settings tell it; its tensors tell the rest."""
     folder, stock, generation = checkpoint.folder, checkpoint.stock, checkpoint.generation
-    for size in ("ffn_dim", "attention_heads"):
-        encoder, decoder = getattr(stock, f"encoder_{size}"), getattr(stock, f"decoder_{size}")
-        if encoder != decoder:
+    family, settings = checkpoint.family, dict(checkpoint.family.fixed)
+    for name, keys in family.layout.keys.items():
+        found = {key: getattr(stock, key, T5_LENGTH) for key in keys.split()}
+        if len({*found.values()}) > 1 and name != "inner_dropout":
+            both = " but ".join(f"{key} {value}" for key, value in found.items())
             raise InputError(
-                f"{folder} has encoder_{size} {encoder} but decoder_{size} {decoder}; "
-                "only a model where they are equal can be imported"
+                f"{folder} has {both}; only a model where they are equal can be imported"
             )
-    if stock.activation_function not in ACTIVATIONS:
+        settings[name] = max(found.values())
+    key = "dense_act_fn" if family.layout is T5 else "activation_function"
+    if (activation := getattr(stock, key)) not in OUR_ACTIVATIONS:
         raise InputError(
-            f"{folder} has activation_function {stock.activation_function!r}; "
-            f"only these can be imported: {', '.join(ACTIVATIONS)}"
+            f"{folder} has {key} {activation!r}; "
+            f"only these can be imported: {', '.join(OUR_ACTIVATIONS)}"
         )
 
-    def token(name: str) -> int:
-        value = getattr(stock, name) if generation.get(name) is None else generation[name]
+    def token(name: str, otherwise: int | None = None) -> int:
+        given = generation.get(name), getattr(stock, name, None), otherwise
+        value = next((each for each in given if each is not None), None)
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
         if not isinstance(value, int):
             raise InputError(f"{folder} gives {name} as {value}; set one id in its config.json")
@@ -104,116 +114,98 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
     forced = generation.get("forced_bos_token_id")
     if forced is None and generation.get("force_bos_token_to_be_generated"):
         forced = token("bos_token_id")
+    # The published mBART names no start token, since that is the target's language.
+    start = {"mbart": stock.eos_token_id, "t5": stock.pad_token_id}.get(family.model_type)
     return ModelConfig(
+        **settings,
         src_vocab_size=stock.vocab_size,
         tgt_vocab_size=stock.decoder_vocab_size if checkpoint.separate else stock.vocab_size,
-        embed_dim=stock.d_model,
-        num_layers=stock.encoder_layers,
-        num_decoder_layers=stock.decoder_layers,
-        num_heads=stock.encoder_attention_heads,
-        ff_dim=stock.encoder_ffn_dim,
-        dropout=stock.dropout,
-        inner_dropout=max(stock.attention_dropout, stock.activation_dropout),
-        pre_norm=checkpoint.family.pre_norm,
-        embed_norm=checkpoint.family.embed_norm,
-        activation=ACTIVATIONS[stock.activation_function],  # type: ignore[arg-type]
-        tie_embeddings=stock.tie_word_embeddings,
-        scale_embeddings=bool(stock.scale_embedding),
-        max_length=stock.max_position_embeddings,
+        activation=OUR_ACTIVATIONS[activation],  # type: ignore[arg-type]
+        gated=getattr(stock, "is_gated_act", False),
         pad_id=token("pad_token_id"),
-        start_id=token("decoder_start_token_id"),
+        start_id=token("decoder_start_token_id", start),
         eos_id=token("eos_token_id"),
         forced_first_id=forced,
         language_pair="{}:{}".format(*languages) if all(languages) else None,
-        translates=checkpoint.family.model_type == "marian",
+        # Marian's converter adds a <pad> with logit 0, which would take from the real tokens.
+        renormalize=bool(generation.get("renormalize_logits")) or family.model_type == "marian",
+        translates=family.translates,
     )
-
-
-def read_tokenizer(folder: Path, config: ModelConfig) -> Tokenizer:
-    """The checkpoint's own tokenizer, which must fit the model."""
-    tokenizer: Tokenizer
-    if (folder / "source.spm").exists():
-        tokenizer = marian = MarianTokenizer(folder)
-        vocabularies = [marian.vocabulary(), marian.vocabulary(target=True)]
-        if marian.added_tokens:
-            warn(f"the run does not keep the added tokens {', '.join(marian.added_tokens)}")
-    else:
-        tokenizer, vocabulary = _fast_tokenizer(folder)
-        vocabularies = [vocabulary, vocabulary]
-    (padding,) = tokenizer.token_bytes([tokenizer.pad_id])
-    for target, rows in enumerate([config.src_vocab_size, config.tgt_vocab_size]):
-        if (needed := max(vocabularies[target].values(), default=0) + 1) > rows:
-            raise InputError(
-                f"the tokenizer in {folder} needs {needed} embeddings but the model has {rows}; "
-                "put the model's own tokenizer there"
-            )
-        (token,) = tokenizer.token_bytes([config.pad_id], bool(target))
-        if token != padding:
-            warn(
-                f"pad_token_id {config.pad_id} is the {('source', 'target')[target]} token "
-                f"{token.decode(errors='replace')!r}, which the run will treat as padding"
-            )
-    if tokenizer.encode(["a"], target=True)[0][-1:] != [config.eos_id]:
-        raise InputError(
-            f"the tokenizer in {folder} does not end a sentence with the model's eos_token_id, "
-            f"{config.eos_id}; put the model's own tokenizer there"
-        )
-    return tokenizer
 
 
 def read(checkpoint: Checkpoint, config: ModelConfig, tokenizer: Tokenizer) -> SavedModel:
     tensors = _explicit_tensors(checkpoint, config)
-    halves = explicit.sines_first(config.embed_dim)
-    sinusoids = explicit.sinusoid_table(config.max_length, config.embed_dim)
-
-    def positions_are(table: np.ndarray) -> bool:
-        return all(np.allclose(tensors[name], table, rtol=0, atol=1e-6) for name in POSITIONS)
-
-    def is_target_table(name: str) -> bool:
-        return np.array_equal(tensors[name], tensors[TARGET])
-
-    if positions_are(sinusoids[:, halves]):
-        tensors = explicit.reorder_features(tensors, np.argsort(halves))
-    tied = config.tie_embeddings and is_target_table(OUTPUT)
+    if "positions" not in checkpoint.family.fixed:
+        config, tensors = _with_positions_found(config, tensors)
+    one_input, one_table = (np.array_equal(tensors[it], tensors[TARGET]) for it in (SOURCE, OUTPUT))
+    tied = config.tie_embeddings and one_table and (one_input or not config.shares_source_embedding)
     config = replace(
         config,
-        positions="sinusoidal" if positions_are(sinusoids) else "learned",
-        tie_embeddings=tied and (is_target_table(SOURCE) or not config.shares_source_embedding),
+        tie_embeddings=tied,
+        share_inputs=one_input and not tied and checkpoint.family.layout is T5,
         output_bias=bool(tensors[BIAS].any()),
     )
     config = _as_exported(checkpoint, config, tensors[BIAS])
+    if checkpoint.family.layout is T5:
+        factors = t5_factors(config, getattr(checkpoint.stock, "scale_decoder_outputs", False))
+        tensors |= {name: tensors[name] / factor for name, factor in factors.items()}
     _report_generation(checkpoint.generation, config)
     return SavedModel(config, explicit.from_explicit(config, tensors), tokenizer)
 
 
 def open_original(checkpoint: Checkpoint) -> Copy:
-    """The checkpoint as transformers runs it."""
+    """The checkpoint as transformers runs it. It is loaded late, to keep the peak of memory low."""
     import torch
 
-    with quietly():
-        # The class and the attention are ours to name: config.json could name code for either.
-        model, loading = checkpoint.model_class.from_pretrained(
-            checkpoint.folder,
-            config=checkpoint.stock,
-            attn_implementation="eager",
-            dtype=torch.float32,
-            weights_only=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    # transformers 4 shared the input tables even when untied, and stored them once.
-    for name in {stock_name(SOURCE), stock_name(TARGET)} & set(loading["missing_keys"]):
-        model.get_parameter(name).data = model.get_parameter(SHARED).data
-    return Copy(f"transformers' {type(model).__name__}", logits=partial(stock_logits, model))
+    @cache
+    def load() -> Any:
+        with quietly():
+            # The class and the attention are ours to name: config.json could name code for either.
+            model, loading = checkpoint.model_class.from_pretrained(
+                checkpoint.folder,
+                config=checkpoint.stock,
+                attn_implementation="eager",
+                dtype=torch.float32,
+                weights_only=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        # transformers 4 shared the input tables even when untied, and stored them once.
+        tables = checkpoint.family.layout.tables
+        for name in {tables[SOURCE], tables[TARGET]} & set(loading["missing_keys"]):
+            model.get_parameter(name).data = model.get_parameter(tables[SHARED]).data
+        return model
+
+    return Copy(
+        f"transformers' {checkpoint.family.architecture}",
+        logits=lambda *ids: stock_logits(load(), *ids),
+        suppressed=checkpoint.generation.get("suppress_tokens") or (),
+    )
+
+
+def _with_positions_found(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
+    """Stored tables are learned ones, unless they hold our sinusoids in either order."""
+    halves, table = (
+        explicit.sines_first(config.embed_dim),
+        sinusoids(config.max_length, config.embed_dim),
+    )
+
+    def positions_are(table: np.ndarray) -> bool:
+        return all(np.allclose(tensors[name], table, rtol=0, atol=1e-6) for name in POSITIONS)
+
+    if positions_are(table[:, halves]):
+        tensors = explicit.reorder_features(tensors, np.argsort(halves))
+    return replace(config, positions="sinusoidal" if positions_are(table) else "learned"), tensors
 
 
 def _report_generation(settings: dict[str, Any], config: ModelConfig) -> None:
+    unwritten = [*range(config.num_outputs, config.tgt_vocab_size)]
     ours: dict[str, list] = {
         "max_length": [config.greedy_limit, config.greedy_limit + 1],
         "num_beams": [BEAM],
         "no_repeat_ngram_size": [config.no_repeat_ngram],
         "bad_words_ids": [[[config.pad_id]]],
-        "suppress_tokens": [[config.pad_id], banned_ids(config)],
+        "suppress_tokens": [[config.pad_id], banned_ids(config), banned_ids(config) + unwritten],
     }
     left = [
         f"{name}={settings[name]}"
@@ -225,73 +217,39 @@ def _report_generation(settings: dict[str, Any], config: ModelConfig) -> None:
         note(f"generation settings that the run does not keep: {', '.join(left)}")
 
 
-def _fast_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, int]]:
-    """The tokenizer, and the tokens that it can find in text."""
-    from transformers import AutoTokenizer
-
-    # Given no files, AutoTokenizer makes an empty tokenizer without complaint.
-    choices = [["tokenizer.json"], ["vocab.json", "merges.txt"]]
-    if not any(all((folder / name).exists() for name in names) for names in choices):
-        raise InputError(
-            f"{folder} has no tokenizer; add its tokenizer.json, or vocab.json and merges.txt, "
-            "or for Marian source.spm, target.spm and vocab.json"
-        )
-    try:
-        with quietly():
-            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        backend = loaded.backend_tokenizer
-    except Exception as error:  # each parser has its own kinds
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"cannot read the tokenizer in {folder}: {reason}; fetch it again"
-        ) from error
-    named = {role: it for role, it in loaded.special_tokens_map.items() if isinstance(it, str)}
-    if missing := sorted({"pad_token", "eos_token"} - named.keys()):
-        raise InputError(
-            f"the tokenizer in {folder} has no {missing[0]}; name it in tokenizer_config.json"
-        )
-    specials = {"bos_token": named["pad_token"]} | named
-    # A special token may lack a row: bart-large-cnn has none for <mask>.
-    unreachable = {
-        each.content for each in backend.get_added_tokens_decoder().values() if each.special
-    }
-    vocabulary = {
-        token: id for token, id in backend.get_vocab().items() if token not in unreachable
-    }
-    return FastTokenizer(backend, specials, loaded.init_kwargs.get(OUTPUT_SIZE)), vocabulary
-
-
 def _explicit_tensors(checkpoint: Checkpoint, config: ModelConfig) -> Tensors:
-    folder, family = checkpoint.folder, family_of(config)
+    folder, family, names = checkpoint.folder, checkpoint.family, stock_names(config)
+    tables, scope = family.layout.tables, family.layout.scope
     stored = {
         # A file saved from the bare model, without the output layer, lacks the prefix.
-        f"model.{name}" if name.startswith(("encoder.", "decoder.", "shared.")) else name: tensor
+        scope + name if name.startswith(("encoder.", "decoder.", "shared.")) else name: tensor
         for name, tensor in read_tensors(folder).items()
-        if not name.endswith("coder.version")  # left over from fairseq
+        if not name.endswith(UNUSED)
     }
     # A tied table is stored under any one of its names, or under several.
-    tied = [] if checkpoint.separate else [SHARED, stock_name(SOURCE)]
-    tied += [stock_name(TARGET)] + [stock_name(OUTPUT)] * config.tie_embeddings
-    if present := [stored[name] for name in tied if name in stored]:
-        stored = dict.fromkeys(tied, present[0]) | stored
-    stored.pop(SHARED, None)
-    stored.setdefault(stock_name(BIAS), np.zeros((1, config.tgt_vocab_size), np.float32))
+    sides = (
+        [SHARED, SOURCE] * (not checkpoint.separate) + [TARGET] + [OUTPUT] * config.tie_embeddings
+    )
+    if present := [stored[tables[side]] for side in sides if tables[side] in stored]:
+        stored = {tables[side]: present[0] for side in sides} | stored
+    stored.pop(tables[SHARED], None)
+    no_bias = np.zeros((1, config.tgt_vocab_size), np.float32)
+    implied = {BIAS: no_bias}
     if family.own_sinusoids:
-        table = explicit.sinusoid_table(config.max_length, config.embed_dim)
-        for name in POSITIONS:
-            stored.setdefault(stock_name(name), table[:, explicit.sines_first(config.embed_dim)])
+        table = explicit.fixed_positions(config, config.max_length)[POSITIONS[0]]
+        implied |= dict.fromkeys(POSITIONS, table[:, explicit.sines_first(config.embed_dim)])
+    stored = {names[name]: tensor for name, tensor in implied.items() if name in names} | stored
 
-    shapes = explicit.explicit_shapes(config)
-    shapes[BIAS] = (1, config.tgt_vocab_size)
+    shapes = explicit.explicit_shapes(config) | {BIAS: no_bias.shape}
     shapes |= dict.fromkeys(
         POSITIONS, (family.position_offset + config.max_length, config.embed_dim)
     )
-    stock_shapes = {stock_name(name): shape for name, shape in shapes.items()}
-    check_shapes(stored, stock_shapes, f"the weights in {folder}")
+    check_shapes(stored, {names[name]: shapes[name] for name in names}, f"the weights in {folder}")
 
-    tensors = {name: stored[stock_name(name)] for name in shapes}
-    tensors[BIAS] = tensors[BIAS][0]
-    return tensors | {name: tensors[name][family.position_offset :] for name in POSITIONS}
+    tensors = {name: stored[theirs] for name, theirs in names.items()}
+    tensors[BIAS] = tensors.get(BIAS, no_bias)[0]
+    offset = family.position_offset
+    return tensors | {name: tensors[name][offset:] for name in POSITIONS if name in tensors}
 
 
 def _as_exported(checkpoint: Checkpoint, config: ModelConfig, bias: np.ndarray) -> ModelConfig:
@@ -301,6 +259,9 @@ def _as_exported(checkpoint: Checkpoint, config: ModelConfig, bias: np.ndarray) 
     exported = own_config(checkpoint.settings[OWN_SETTINGS], checkpoint.folder)
     if stock_settings(exported) != stock_settings(config):
         return config
+    if BIAS not in stock_names(config):  # its search holds the ban
+        suppressed = checkpoint.generation.get("suppress_tokens") or []
+        bias = explicit.output_ban(exported) * np.isin(np.arange(len(bias)), suppressed)
     if (bias[exported.num_outputs :] > BANNED_LOGIT / 2).any():  # the ban was lifted
         exported = replace(exported, output_vocab_size=None)
     return replace(

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from flax_transformer.config import ModelConfig
 from flax_transformer.data.readers.header import script_of
+from flax_transformer.data.tokenizing.tasks import prompted
 from flax_transformer.model.counts import count_parameters
+from flax_transformer.runs import SavedModel
 
 USAGE = {
     "transformers": """\
@@ -63,8 +64,9 @@ folder, texts = ".", [{example}]
 """
 
 
-def write(config: ModelConfig, to: str, validation: dict[str, Any], folder: Path) -> None:
+def write(saved: SavedModel, to: str, validation: dict[str, Any], folder: Path) -> None:
     """`validation` is the row of the run's metrics for these weights, or is empty."""
+    config = saved.config
     samples, codes = validation.get("samples", []), (config.language_pair or "").split(":")
     header: dict[str, Any] = {"library_name": to, "tags": ["translation"] * config.translates}
     languages, scores = "Its languages were not recorded.", "It was not scored on any corpus."
@@ -78,7 +80,12 @@ def write(config: ModelConfig, to: str, validation: dict[str, Any], folder: Path
         )
     if len(codes) == 2:
         header["language"], languages = codes, "It translates from `{}` to `{}`.".format(*codes)
-    example = samples[0]["source"] if samples else "Good morning."
+    example = prompted(saved.tokenizer, samples[0]["source"] if samples else "Good morning.")
+    usage = USAGE[to]
+    if to == "ctranslate2" and config.forced_first_id is not None:
+        (first,) = saved.tokenizer.token_bytes([config.forced_first_id], target=True)
+        usage = usage.replace("sources, **", f"sources, [[{first.decode()!r}]] * len(texts), **")
+        usage = usage.replace("hypotheses[0]", "hypotheses[0][1:]")
     card = CARD.format(
         header="\n".join(f"{key}: {json.dumps(value)}" for key, value in header.items()),
         task="translation" if config.translates else "text-to-text tasks",
@@ -87,6 +94,6 @@ def write(config: ModelConfig, to: str, validation: dict[str, Any], folder: Path
         languages=languages,
         scores=scores,
         example=repr(example).replace("`", r"\x60"),  # which could end the block of code
-        usage=USAGE[to],
+        usage=usage,
     )
     (folder / "README.md").write_text(card, encoding="utf-8")

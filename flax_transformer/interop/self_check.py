@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from flax_transformer.config import BANNED_LOGIT, ModelConfig
+from flax_transformer.data.tokenizing.tasks import prompted
 from flax_transformer.data.tokenizing.tokenizer import written
 from flax_transformer.decoding.search import banned_ids
 from flax_transformer.model import Transformer
@@ -37,6 +38,7 @@ class Copy(NamedTuple):
     encode: Callable[[str], Ids] | None = None
     decode: Callable[[Ids], str] | None = None
     tolerance: float = TOLERANCE
+    suppressed: Sequence[int] = ()  # tokens that its search bans, whatever their logits
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,10 @@ def self_check(saved: SavedModel, copy: Copy, texts: Sequence[str] = SENTENCES) 
         but = f", but {broken} with a broken character, which `translate` leaves out" * bool(broken)
         lines.append(f"same text: {same} of {len(texts)}{but}")
     if copy.encode:
-        same = sum(copy.encode(text) == ids for text, ids in zip(texts, encoded, strict=True))
+        same = sum(
+            copy.encode(prompted(tokenizer, text)) == ids
+            for text, ids in zip(texts, encoded, strict=True)
+        )
         ok &= same == len(texts)
         lines.append(f"same source tokens: {same} of {len(texts)}")
     return Verdict(ok, lines)
@@ -124,6 +129,7 @@ _forward = jax.jit(
 def _gap(config: ModelConfig, copy: Copy, source: Ids, labels: Ids, logits: np.ndarray) -> float:
     if copy.logits:
         theirs = copy.logits(source, _decoder_input(config, labels))
+        theirs[:, [it for it in copy.suppressed if it >= config.num_outputs]] = BANNED_LOGIT
         unbanned = theirs[:, config.num_outputs :] > BANNED_LOGIT / 2
         return np.inf if unbanned.any() else np.abs(theirs[:, : config.num_outputs] - logits).max()
     assert copy.log_probs

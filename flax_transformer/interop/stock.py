@@ -1,77 +1,56 @@
-"""The stock classes of transformers that can hold our model, and their names for its tensors."""
+"""Our model in the terms of transformers: its class, its settings, and its tensors' names."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from flax_transformer.config import ModelConfig
 from flax_transformer.errors import InputError
-from flax_transformer.interop.explicit import BIAS, OUTPUT, SOURCE, TARGET, split_name
+from flax_transformer.interop.classic import novel_settings
+from flax_transformer.interop.explicit import (
+    BIAS,
+    OUTPUT,
+    POSITIONS,
+    SOURCE,
+    TARGET,
+    explicit_shapes,
+    split_name,
+)
+from flax_transformer.interop.families import FAMILIES, T5, Family
 
 # Our exports keep their run's settings under this key of config.json.
 OWN_SETTINGS = "flax_transformer"
 
-SHARED = "model.shared.weight"
-
-
-@dataclass(frozen=True)
-class Family:
-    """The classes differ in their norms and positions alone. The pre-norm ones end with a norm."""
-
-    model_type: str
-    architecture: str
-    pre_norm: bool
-    embed_norm: bool
-    position_offset: int  # unused rows at the top of each position table
-    own_sinusoids: bool  # all sines, then all cosines, unless the file has other tables
-
-
-FAMILIES = (
-    Family("pegasus", "PegasusForConditionalGeneration", True, False, 0, True),
-    Family("mbart", "MBartForConditionalGeneration", True, True, 2, False),
-    Family("marian", "MarianMTModel", False, False, 0, True),
-    Family("bart", "BartForConditionalGeneration", False, True, 2, False),
-)
-
-_TOP_LEVEL = {
-    SOURCE: "model.encoder.embed_tokens.weight",
-    TARGET: "model.decoder.embed_tokens.weight",
-    OUTPUT: "lm_head.weight",
-    BIAS: "final_logits_bias",
+ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "silu": "silu"}
+GATED = {"gelu": "gelu_python", "gelu_tanh": "gelu"}  # T5 reads gated-gelu as the tanh form
+# The settings that may be left out, and the properties that give their values.
+RESOLVED = {
+    "num_decoder_layers": "decoder_layers",
+    "head_dim": "head_width",
+    "ff_dim": "hidden_dim",
+    "inner_dropout": "inner_rate",
 }
-
-_PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
-
-_MODULES = {
-    "positions.table": "embed_positions",
-    "positions.norm": "layernorm_embedding",
-    "norm": "layer_norm",
-    **{f"self_attention.{ours}": f"self_attn.{theirs}" for ours, theirs in _PROJECTIONS.items()},
-    "self_residual.norm": "self_attn_layer_norm",
-    **{f"cross_attention.{ours}": f"encoder_attn.{its}" for ours, its in _PROJECTIONS.items()},
-    "cross_residual.norm": "encoder_attn_layer_norm",
-    "feed_forward.expand": "fc1",
-    "feed_forward.contract": "fc2",
-    "feed_residual.norm": "final_layer_norm",
-}
-
-
-def stock_name(name: str) -> str:
-    """What transformers calls the tensor that the twin calls `name`."""
-    if name in _TOP_LEVEL:
-        return _TOP_LEVEL[name]
-    scope, module, leaf = split_name(name, _MODULES, "transformers")
-    return f"model.{scope}.{_MODULES[module]}.{leaf}"
 
 
 def family_of(config: ModelConfig) -> Family:
     """The class that computes what `config` describes, or an error that names the obstacle."""
-    norms = (config.pre_norm, config.embed_norm)
-    family = next(each for each in FAMILIES if (each.pre_norm, each.embed_norm) == norms)
+
+    def obstacles(family: Family) -> str:
+        free = dict.fromkeys([*family.layout.keys, *["gated"] * (family.layout is T5)])
+        fixed = {name: [value] for name, value in family.fixed.items()}
+        return novel_settings(config, {"activation": ACTIVATIONS, **free, **fixed})
+
+    # The positions choose the group of classes, and the norms the class.
+    own_positions = [it for it in FAMILIES if it.fixed.get("positions") == config.positions]
+    candidates = own_positions or [it for it in FAMILIES if "positions" not in it.fixed]
+    family = min(candidates, key=lambda it: obstacles(it).count("="))
+    if novel := obstacles(family):
+        beside = f" beside positions = {config.positions!r}" * bool(own_positions)
+        raise InputError(f"export --to transformers cannot express {novel}{beside}; use --to torch")
     if config.has_final_norm != config.pre_norm:
         obstacle = f"pre_norm = {config.pre_norm} with final_norm = {config.final_norm}".lower()
     elif config.src_vocab_size != config.tgt_vocab_size and family.model_type != "marian":
@@ -83,6 +62,41 @@ def family_of(config: ModelConfig) -> Family:
     )
 
 
+def stock_names(config: ModelConfig) -> dict[str, str]:
+    """For each tensor of the explicit form that the class stores, its name in transformers."""
+    family = family_of(config)
+    layout, names = family.layout, {}
+    implied = [BIAS, *POSITIONS] if "positions" in family.fixed else []
+    for name in explicit_shapes(config):
+        if name in implied:
+            continue
+        if name in layout.tables:
+            names[name] = layout.tables[name]
+            continue
+        scope, module, leaf = split_name(name, layout.modules, "transformers")
+        last, second = 1 + scope.startswith("decoder"), "_1" * config.gated
+        module = layout.modules[module].format(last=last, second=second)
+        names[name] = f"{layout.scope}{scope.replace('layers', layout.layers)}.{module}.{leaf}"
+    return names
+
+
+def t5_factors(config: ModelConfig, scales_output: bool) -> dict[str, float]:
+    """T5's tensors are ours times these, since it scales neither its inputs nor its scores.
+
+    If it `scales_output`, it divides the decoder's output by √width, as T5 1.0 does.
+    """
+    root = math.sqrt(config.embed_dim)
+    inputs = root if config.scale_embeddings else 1.0
+    output = inputs if config.tie_embeddings else 1.0
+    queries = [name for name in explicit_shapes(config) if name.endswith(".query.weight")]
+    return dict.fromkeys(queries, config.head_width**-0.5) | {
+        SOURCE: inputs,
+        TARGET: inputs,
+        OUTPUT: output,
+        "decoder.norm.weight": (root if scales_output else 1.0) / output,
+    }
+
+
 def stock_settings(config: ModelConfig) -> dict[str, Any]:
     """The content of config.json."""
     family = family_of(config)
@@ -92,30 +106,25 @@ def stock_settings(config: ModelConfig) -> dict[str, Any]:
         "is_encoder_decoder": True,
         "dtype": "float32",
         "vocab_size": config.src_vocab_size,
-        "d_model": config.embed_dim,
-        "encoder_layers": config.num_layers,
-        "decoder_layers": config.decoder_layers,
-        "encoder_attention_heads": config.num_heads,
-        "decoder_attention_heads": config.num_heads,
-        "encoder_ffn_dim": config.hidden_dim,
-        "decoder_ffn_dim": config.hidden_dim,
-        "activation_function": config.activation,
-        "dropout": config.dropout,
-        "attention_dropout": config.inner_rate,
-        "activation_dropout": config.inner_rate,
-        "max_position_embeddings": config.max_length,
-        "scale_embedding": config.scale_embeddings,
-        "tie_word_embeddings": config.tie_embeddings,
+        **{
+            key: getattr(config, RESOLVED.get(name, name))
+            for name, keys in family.layout.keys.items()
+            for key in keys.split()
+        },
         "pad_token_id": config.pad_id,
         "bos_token_id": config.start_id,
         "decoder_start_token_id": config.start_id,
         "eos_token_id": config.eos_id,
         "forced_eos_token_id": None,
     }
+    activation = ACTIVATIONS[config.activation]
+    if family.layout is T5:
+        gated = f"gated-{GATED.get(config.activation, activation)}"
+        return settings | {"feed_forward_proj": gated if config.gated else activation}
     if family.model_type == "marian":
         settings["decoder_vocab_size"] = config.tgt_vocab_size
         settings["share_encoder_decoder_embeddings"] = config.shares_source_embedding
-    return settings
+    return settings | {"activation_function": activation}
 
 
 def stock_logits(model: Any, source: list[int], decoder_input: list[int]) -> np.ndarray:

@@ -14,8 +14,9 @@ from flax_transformer.errors import warn
 from flax_transformer.interop import explicit, stock
 from flax_transformer.interop.checkpoint import write_tensors
 from flax_transformer.interop.explicit import BIAS, OUTPUT, POSITIONS, SOURCE, TARGET, Tensors
+from flax_transformer.interop.families import SHARED, T5
 from flax_transformer.interop.self_check import Copy, Ids
-from flax_transformer.interop.stock import OWN_SETTINGS, SHARED
+from flax_transformer.interop.stock import OWN_SETTINGS
 from flax_transformer.runs import SavedModel
 
 
@@ -38,6 +39,9 @@ def write(saved: SavedModel, folder: Path) -> None:
 
 def generation_settings(config: ModelConfig) -> dict[str, Any]:
     """Our search: the same beam, first token and bans, and greedy search's limit."""
+    # A class with no output bias must ban the sources' own tokens in its search.
+    has_bias = BIAS in stock.stock_names(config)
+    unwritten = [] if has_bias else [*range(config.num_outputs, config.tgt_vocab_size)]
     return {
         "num_beams": BEAM,
         "length_penalty": LENGTH_PENALTY,
@@ -47,7 +51,8 @@ def generation_settings(config: ModelConfig) -> dict[str, Any]:
         "pad_token_id": config.pad_id,
         "forced_bos_token_id": config.forced_first_id,
         "forced_eos_token_id": None,
-        "suppress_tokens": banned_ids(config) or None,
+        "suppress_tokens": banned_ids(config) + unwritten or None,
+        "renormalize_logits": config.renormalize or bool(unwritten),
         "max_length": config.greedy_limit + 1,  # transformers counts the start token
     }
 
@@ -69,6 +74,7 @@ def open_copy(folder: Path) -> Copy:
         f"transformers' {type(model).__name__}",
         logits=partial(stock.stock_logits, model),
         greedy=greedy,
+        suppressed=model.generation_config.suppress_tokens or (),
         encode=partial(tokenizer.encode, verbose=False),
         decode=partial(tokenizer.decode, skip_special_tokens=True),
     )
@@ -79,15 +85,19 @@ def _stock_tensors(config: ModelConfig, params: dict[str, Any]) -> Tensors:
     if family.own_sinusoids and config.positions == "sinusoidal":
         # With the class's own tables, the model survives tools that drop or rebuild them.
         tensors = explicit.reorder_features(tensors, explicit.sines_first(config.embed_dim))
-    for name in POSITIONS:
+    if family.layout is T5:
+        factors = stock.t5_factors(config, scales_output=config.tie_embeddings)
+        tensors |= {name: tensors[name] * factor for name, factor in factors.items()}
+    for name in tensors.keys() & POSITIONS:
         tensors[name] = np.pad(tensors[name], [(family.position_offset, 0), (0, 0)])
     tensors[BIAS] = tensors[BIAS][None]
 
     # Only Marian can do without a shared table; untied, the other classes keep one unused.
     has_shared = config.shares_source_embedding or family.model_type != "marian"
-    shared = {SHARED: tensors[SOURCE]} if has_shared else {}
+    shared = {family.layout.tables[SHARED]: tensors[SOURCE]} if has_shared else {}
     if config.tie_embeddings:
         del tensors[OUTPUT]
     if config.shares_source_embedding:
         del tensors[SOURCE], tensors[TARGET]
-    return shared | {stock.stock_name(name): tensor for name, tensor in tensors.items()}
+    names = stock.stock_names(config)
+    return shared | {names[name]: tensor for name, tensor in tensors.items() if name in names}

@@ -2,6 +2,7 @@
 
 import io
 import json
+from functools import cache
 from typing import NamedTuple
 
 import jax
@@ -133,29 +134,31 @@ def randomized(model):
     """transformers starts biases at 0 and scales at 1, which would hide a misplaced one."""
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
-        if "embed_positions" not in name or model.config.model_type == "bart":
+        if "embed_positions" not in name or model.config.model_type.endswith("bart"):
             is_scale = "norm" in name and name.endswith("weight")
             tensor.normal_(float(is_scale), 0.3, generator=generator)
     return model.eval()
 
 
+def train_pieces(texts, size, **options):
+    """A SentencePiece model's file, and its pieces after the three special ones."""
+    proto = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_writer=proto,
+        vocab_size=size,
+        hard_vocab_limit=False,
+        num_threads=1,
+        minloglevel=2,
+        **options,
+    )
+    model = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+    return proto.getvalue(), [model.id_to_piece(each) for each in range(3, len(model))]
+
+
 @pytest.fixture(scope="session")
 def make_marian(tmp_path_factory, pairs):
     """A checkpoint with opus-mt's habits, and its model and tokenizer."""
-
-    def train_pieces(texts, size):
-        proto = io.BytesIO()
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(texts),
-            model_writer=proto,
-            vocab_size=size,
-            hard_vocab_limit=False,
-            num_threads=1,
-            minloglevel=2,
-        )
-        model = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
-        return proto.getvalue(), [model.id_to_piece(each) for each in range(3, len(model))]
-
     source, target = (train_pieces(texts, 600) for texts in zip(*pairs, strict=True))
 
     def make(separate=False, **settings):
@@ -213,5 +216,61 @@ def make_bart(tmp_path_factory, pairs):
         model.generation_config.update(forced_bos_token_id=0)
         model.save_pretrained(folder)
         return folder, model, transformers.AutoTokenizer.from_pretrained(folder)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_t5(tmp_path_factory, pairs):
+    """A checkpoint whose tokenizer is only spiece.model, with spare embeddings, as mT5's is."""
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    texts = [*(text for pair in pairs for text in pair), "translate English to Chinese: German"]
+    proto, pieces = train_pieces(texts, 600, character_coverage=1.0, **ids)
+
+    def make(kind="T5", **settings):
+        folder = tmp_path_factory.mktemp("t5")
+        (folder / "spiece.model").write_bytes(proto)
+        (folder / "tokenizer_config.json").write_text('{"extra_ids": 0}')
+        sizes = {"d_model": 12, "d_kv": 5, "num_heads": 3, "d_ff": 20, "num_layers": 2}
+        sizes |= {"vocab_size": len(pieces) + 8, "decoder_start_token_id": 0, "n_positions": 40}
+        sizes |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 10}
+        config = getattr(transformers, f"{kind}Config")(**sizes | settings)
+        model = getattr(transformers, f"{kind}ForConditionalGeneration")(config)
+        if settings.get("tie_word_embeddings") is False:
+            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+        randomized(model).save_pretrained(folder)
+        return folder, model, transformers.AutoTokenizer.from_pretrained(folder)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def make_multilingual(tmp_path_factory, pairs):
+    """A checkpoint with the tokenizer of Nllb, M2M100, MBart or MBart50, and all its languages."""
+    texts = [text for pair in pairs for text in pair]
+
+    def tokenizer_of(kind, folder):
+        model_type = "unigram" if kind.startswith("MBart") else "bpe"
+        proto, pieces = train_pieces(texts, 600, model_type=model_type, character_coverage=1.0)
+        (folder / "sentencepiece.bpe.model").write_bytes(proto)
+        if kind == "M2M100":  # its ids are fairseq's, in another order than SentencePiece's
+            tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(pieces)]
+            (folder / "vocab.json").write_text(json.dumps({t: i for i, t in enumerate(tokens)}))
+        tokenizer = getattr(transformers, f"{kind}Tokenizer").from_pretrained(folder)
+        if kind == "M2M100":
+            tokenizer.add_special_tokens({"extra_special_tokens": [*tokenizer.lang_token_to_id]})
+        tokenizer.save_pretrained(folder)
+        return transformers.AutoTokenizer.from_pretrained(folder)
+
+    @cache
+    def make(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        tokenizer, name = tokenizer_of(kind, folder), "MBart" if "MBart" in kind else "M2M100"
+        sizes = STOCK_SIZES | {"vocab_size": len(tokenizer) + 108, "scale_embedding": True}
+        start = {} if kind == "MBart" else {"decoder_start_token_id": 2}
+        config = getattr(transformers, f"{name}Config")(**sizes, **start)
+        model = randomized(getattr(transformers, f"{name}ForConditionalGeneration")(config))
+        model.save_pretrained(folder)
+        return folder, model, tokenizer
 
     return make

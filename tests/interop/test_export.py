@@ -14,13 +14,14 @@ import flax_transformer as ft
 import torch_reference
 from flax_transformer import runs
 from flax_transformer.config import PRESETS, ModelConfig, settings_of
-from flax_transformer.interop import ctranslate2_format, stock, to_transformers, torch_format
+from flax_transformer.interop import ctranslate2_format, families, to_transformers, torch_format
 from flax_transformer.interop.convert import export_run
 from flax_transformer.interop.twin import to_torch
 from torch_reference.decoding.search import greedy_search
 
 SHORT_PAIRS = [("Good morning.", "早上好。"), ("a </s> b <pad>", "龘🙂"), ("I read.", "我读书。")]
 
+T5 = {"positions": "relative", "norm": "rms", "bias": False}
 # Together they hold every value of each setting that changes what is computed.
 SETTINGS = {
     "pegasus": {"longest_output": 24, "no_repeat_ngram": 2, "language_pair": "en:zh"},
@@ -34,6 +35,9 @@ SETTINGS = {
         "num_decoder_layers": 2,
         "output_ratio": 3.5,
     },
+    "m2m_100": {"positions": "fairseq", "activation": "gelu_tanh", "renormalize": True},
+    # Its factors are powers of 2 at these widths, so it too comes back to the same bytes.
+    "t5": T5 | {"embed_dim": 16, "head_dim": 4, "gated": True, "activation": "gelu"},
 }
 
 
@@ -175,6 +179,8 @@ def test_the_tutorial_preset_exports(cli, make_run, to, tmp_path):
         ({"final_norm": False}, "pre_norm = true with final_norm = false"),
         ({"pre_norm": False, "final_norm": True}, "pre_norm = false with final_norm = true"),
         ({"src_vocab_size": 410}, "src_vocab_size"),
+        ({"norm": "rms", "gated": True}, "norm = 'rms', gated = True"),
+        ({"positions": "relative"}, "norm = 'layer', bias = True beside positions = 'relative'"),
     ],
 )
 def test_a_setting_that_no_stock_class_has_is_named(cli, make_run, settings, named, tmp_path):
@@ -189,11 +195,12 @@ def test_a_setting_that_no_stock_class_has_is_named(cli, make_run, settings, nam
 @dataclass(frozen=True, kw_only=True)
 class Extended(ModelConfig):
     logit_cap: float = 0.0
-    positions: str = "sinusoidal"
 
 
 @pytest.mark.parametrize("to", ["transformers", "ctranslate2"])
-@pytest.mark.parametrize(("name", "value"), [("logit_cap", 30.0), ("positions", "spiral")])
+@pytest.mark.parametrize(
+    ("name", "value"), [("logit_cap", 30.0), ("positions", "rotary"), ("qk_norm", True)]
+)
 def test_a_new_setting_or_choice_is_refused_by_name(
     cli, plain_run, to, name, value, monkeypatch, tmp_path
 ):
@@ -231,8 +238,8 @@ def test_an_export_of_the_first_release_imports(cli, to, tmp_path):
 
 
 def swap_query_and_key(monkeypatch):
-    monkeypatch.setitem(stock._MODULES, "self_attention.query", "self_attn.k_proj")
-    monkeypatch.setitem(stock._MODULES, "self_attention.key", "self_attn.q_proj")
+    monkeypatch.setitem(families.BART.modules, "self_attention.query", "self_attn.k_proj")
+    monkeypatch.setitem(families.BART.modules, "self_attention.key", "self_attn.q_proj")
 
 
 def start_with_another_token(monkeypatch):
@@ -317,6 +324,19 @@ def test_an_export_keeps_to_the_output_vocabulary(cli, make_run, to, tmp_path):
     run = make_run(targets=["一"])
     assert runs.read_config(run).num_outputs == 320
     assert_round_trip(cli, run, to, tmp_path)
+
+
+def test_a_class_with_no_output_bias_keeps_to_it_in_its_search(cli, make_run, our_greedy, tmp_path):
+    run = make_run(targets=["一"], **SETTINGS["t5"], scale_embeddings=False)
+    assert_round_trip(cli, run, "transformers", tmp_path)
+    model, tokenizer = load_stock(tmp_path / "export")
+    source = tokenizer(["Good morning."], return_tensors="pt")
+    banning, free = (
+        model.generate(**source, num_beams=1, **lifted)[0, 1:].tolist()
+        for lifted in ({}, {"suppress_tokens": [0, 1]})
+    )
+    assert [banning] == our_greedy(runs.load_model(run), source.input_ids.tolist())
+    assert max(banning) < 320 <= max(free)
 
 
 def test_an_export_whose_ban_was_lifted_imports_with_every_token(cli, make_run, tmp_path):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from flax_transformer import runs
-from flax_transformer.interop import stock
+from flax_transformer.interop import families
 
 PAIRS = [("Good morning.", "早上好。"), ("I read a book.", "我读书。")]
 # transformers' search, with only what a run keeps.
@@ -60,7 +60,7 @@ def test_marian_keeps_its_logits_tokens_and_fixed_positions(marian, imported, as
         True,
         True,
     )
-    assert config.start_id == config.pad_id
+    assert config.start_id == config.pad_id and config.renormalize
 
 
 def test_marian_with_separate_vocabularies(cli, make_marian, imported, assert_same_model, tmp_path):
@@ -194,8 +194,8 @@ def with_an_object_in_a_bin(folder):
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
-        (setting(model_type="t5"), "model_type 't5'"),
-        (setting(activation_function="gelu_new"), "activation_function 'gelu_new'"),
+        (setting(model_type="led"), "model_type 'led'"),
+        (setting(activation_function="mish"), "activation_function 'mish'"),
         (setting(decoder_ffn_dim=24), "decoder_ffn_dim 24"),
         (setting(d_model="wide"), "d_model"),
         (setting(vocab_size=100), "but the model has 100"),
@@ -223,8 +223,8 @@ def test_a_bad_checkpoint_is_named_and_leaves_no_run(cli, bart_folder, damage, n
 
 
 def test_a_wrong_import_exits_1_and_leaves_no_run(cli, bart, monkeypatch, tmp_path):
-    monkeypatch.setitem(stock._MODULES, "cross_attention.key", "encoder_attn.v_proj")
-    monkeypatch.setitem(stock._MODULES, "cross_attention.value", "encoder_attn.k_proj")
+    monkeypatch.setitem(families.BART.modules, "cross_attention.key", "encoder_attn.v_proj")
+    monkeypatch.setitem(families.BART.modules, "cross_attention.value", "encoder_attn.k_proj")
     assert cli("import", bart[0], "--out", tmp_path / "run").status == 1
     assert not (tmp_path / "run").exists()
 

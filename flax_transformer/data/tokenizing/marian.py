@@ -6,11 +6,13 @@ not from SentencePiece: one file for both languages, or one for each.
 
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from flax_transformer.data.json_objects import read_json, write_json
 from flax_transformer.data.tokenizing.checks import check_texts, checked_ids
+from flax_transformer.data.tokenizing.tokenizer import NewPiece
 from flax_transformer.errors import InputError, require
 
 UNKNOWN, END, PAD = "<unk>", "</s>", "<pad>"
@@ -57,6 +59,43 @@ class MarianTokenizer:
 
     def vocabulary(self, target: bool = False) -> dict[str, int]:
         return self._sides[target].ids
+
+    def unknown_id(self, target: bool) -> int:
+        return self._sides[target].ids[UNKNOWN]
+
+    def missing(self, texts: Sequence[str], target: bool) -> set[str]:
+        """The pieces that the vocabulary lacks, and the characters that SentencePiece does."""
+        side, missing = self._sides[target], set()
+        cut = side.model.encode([_LANGUAGE.sub("", text) for text in texts], out_type=str)
+        for piece in {piece for pieces in cut for piece in pieces} - side.ids.keys():
+            is_known = side.model.piece_to_id(piece) != side.model.unk_id()
+            missing |= {piece} if is_known else {*piece}
+        return missing
+
+    def with_pieces(self, pieces: Sequence[NewPiece], target: bool) -> Self:
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+        scores = {"".join(piece.parts): piece.score for piece in pieces}
+        larger = self._with_tokens([*scores], target)
+        model = larger._sides[target].model
+        proto = ModelProto.FromString(model.serialized_model_proto())
+        for piece, score in scores.items():
+            if model.piece_to_id(piece) == model.unk_id():
+                proto.pieces.add(piece=piece, score=score)
+        model.LoadFromSerializedProto(proto.SerializeToString())
+        return larger
+
+    def with_tags(self, tags: Sequence[str], typed: bool) -> Self:
+        return self._with_tokens(tags, target=False)
+
+    def _with_tokens(self, tokens: Sequence[str], target: bool) -> Self:
+        larger = deepcopy(self)
+        for side in [larger._sides[target]] if self._separate else larger._sides:
+            new = [token for token in tokens if token not in side.ids]
+            side.tokens |= dict(enumerate(new, max(side.tokens) + 1))
+            side.ids = {token: id for id, token in side.tokens.items()}
+            larger.vocab_size = max(larger.vocab_size, max(side.tokens) + 1)
+        return larger
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

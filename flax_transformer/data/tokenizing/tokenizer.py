@@ -5,14 +5,14 @@ import json
 import random
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import tokenizers
-from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors, trainers
 
 from flax_transformer.config import DataConfig
 from flax_transformer.data.cache import cache_key, cached
@@ -33,6 +33,7 @@ SPECIALS = {
 WORD = r"'s|'t|'re|'ve|'m|'ll|'d| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 
 OUTPUT_SIZE = "output_vocab_size"  # in tokenizer_config.json
+TASK_FILE = "tokenizer_task.json"  # see tasks.py
 MOST_RESPELLING = 1.02  # by which leaving out the sources' tokens may lengthen new targets
 
 REMEMBERED_WORDS = 300_000
@@ -47,6 +48,13 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 }
 
 
+class NewPiece(NamedTuple):
+    """A token to add: a character, or the two tokens that it joins."""
+
+    parts: tuple[str, ...]
+    score: float  # its log-probability, for a unigram model
+
+
 class Tokenizer(Protocol):
     vocab_size: int
     output_vocab_size: int | None  # if set, a target is spelt with the ids below it
@@ -55,13 +63,16 @@ class Tokenizer(Protocol):
     eos_id: int
 
     def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
-        """Each text's ids with its special tokens, ending in `eos_id`; never truncated."""
+        """Each text's ids with its special tokens; never truncated. A target's end in `eos_id`."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens or unfinished characters."""
 
     def token_bytes(self, ids: Sequence[int], target: bool = False) -> list[bytes]:
         """Each token's raw bytes, which may be part of a character."""
+
+    def vocabulary(self, target: bool = False) -> Mapping[str, int]:
+        """Each token's id."""
 
     def save(self, folder: Path) -> None:
         """Write files that `load_tokenizer` and `transformers.AutoTokenizer` load."""
@@ -88,7 +99,7 @@ class FastTokenizer:
         self._specials = dict(specials)
         self._added = backend.get_added_tokens_decoder()
         self._byte_level = isinstance(backend.decoder, decoders.ByteLevel)
-        vocabulary = backend.get_vocab()
+        self._vocabulary = vocabulary = backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.output_vocab_size = output_vocab_size
         self.pad_id: int = vocabulary[specials["pad_token"]]
@@ -132,6 +143,45 @@ class FastTokenizer:
 
     def all_writable(self) -> "FastTokenizer":
         return FastTokenizer(self._backend, self._specials)
+
+    def vocabulary(self, target: bool = False) -> Mapping[str, int]:
+        return self._vocabulary
+
+    def unknown_id(self, target: bool) -> int | None:
+        return self._vocabulary.get(self._specials.get("unk_token", ""))
+
+    def missing(self, texts: Sequence[str], target: bool) -> set[str]:
+        """The characters that become the unknown token, if this kind of model can take more."""
+        if self._byte_level or not isinstance(self._backend.model, models.Unigram | models.BPE):
+            return set()
+        normalizer, unknown = self._backend.normalizer, self.unknown_id(target)
+        found = [*{*"".join(map(normalizer.normalize_str, texts) if normalizer else texts)}]
+        lacking = zip(found, self.encode(found), strict=True)
+        return {it for it, ids in lacking if unknown in ids and it not in self._vocabulary}
+
+    def with_pieces(self, pieces: Sequence[NewPiece], target: bool) -> "FastTokenizer":
+        """The new tokens come last. So that no id moves, the added ones join the model's own."""
+        recipe = json.loads(self._backend.to_str())
+        model, new = recipe["model"], {"".join(piece.parts): piece.score for piece in pieces}
+        tokens = [
+            self._backend.id_to_token(id) or f"<unused {id}>" for id in range(self.vocab_size)
+        ]
+        tokens += [token for token in new if token not in self._vocabulary]
+        if model["type"] == "Unigram":
+            model["vocab"] += [
+                [token, new.get(token, 0)] for token in tokens[len(model["vocab"]) :]
+            ]
+        else:
+            model["vocab"] = {token: id for id, token in enumerate(tokens)}
+            model["merges"] += [piece.parts for piece in pieces if len(piece.parts) == 2]
+        return FastTokenizer(tokenizers.Tokenizer.from_str(json.dumps(recipe)), self._specials)
+
+    def with_tags(self, tags: Sequence[str], typed: bool) -> "FastTokenizer":
+        """With a token for each tag. Only a `typed` one is found in text."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        added = [AddedToken(tag, normalized=False, rstrip=typed, special=not typed) for tag in tags]
+        backend.add_tokens(added)
+        return FastTokenizer(backend, self._specials, self.output_vocab_size)
 
     def _encode_by_word(self, texts: Sequence[str], known: dict[str, list[int]]) -> list[list[int]]:
         """The same ids, faster: no token of ours crosses a lone space, and most words recur."""
@@ -196,6 +246,13 @@ class FastTokenizer:
 
 def load_tokenizer(folder: Path) -> Tokenizer:
     """The tokenizer saved in `folder`, just as it is. Only data is read from there."""
+    from flax_transformer.data.tokenizing.tasks import with_saved_task
+
+    bare = _load_bare(folder)
+    return with_saved_task(bare, folder) if (folder / TASK_FILE).exists() else bare
+
+
+def _load_bare(folder: Path) -> Tokenizer:
     if (folder / "source.spm").exists():
         from flax_transformer.data.tokenizing.marian import MarianTokenizer
 
@@ -284,7 +341,7 @@ def _train_bpe(texts: Sequence[str], vocab_size: int) -> FastTokenizer:
     )
     backend.train_from_iterator(texts, trainer)
     backend.model = _with_character_starts(backend, "".join(texts), vocab_size)
-    return _ending_in_eos(backend, SPECIALS)
+    return ending_in_eos(backend, SPECIALS)
 
 
 def _with_character_starts(backend: tokenizers.Tokenizer, text: str, size: int) -> models.BPE:
@@ -331,18 +388,22 @@ def _adapted(loaded: Any) -> FastTokenizer:
     own_pad = loaded.pad_token and loaded.pad_token not in specials.values()
     specials["pad_token"] = loaded.pad_token if own_pad else "<pad>"
     backend.add_special_tokens(list(specials.values()))
+    keep_as_text(backend, specials.values())
+    if loaded.unk_token and loaded.unk_token not in specials.values():
+        specials["unk_token"] = loaded.unk_token
+    return ending_in_eos(backend, specials)
+
+
+def keep_as_text(backend: tokenizers.Tokenizer, specials: Iterable[str]) -> None:
+    """Some models would find a literal </s> among their pieces, so cut it after its first sign."""
     if isinstance(backend.model, models.Unigram | models.WordLevel):
-        # These would find a literal </s> among their own pieces, so cut it after its first sign.
-        first_signs = (f"{re.escape(it[0])}(?={re.escape(it[1:])})" for it in specials.values())
+        first_signs = (f"{re.escape(it[0])}(?={re.escape(it[1:])})" for it in specials)
         cut = pre_tokenizers.Split(Regex("|".join(first_signs)), "isolated")
         before = backend.pre_tokenizer
         backend.pre_tokenizer = cut if before is None else pre_tokenizers.Sequence([before, cut])
-    if loaded.unk_token and loaded.unk_token not in specials.values():
-        specials["unk_token"] = loaded.unk_token
-    return _ending_in_eos(backend, specials)
 
 
-def _ending_in_eos(backend: tokenizers.Tokenizer, specials: Mapping[str, str]) -> FastTokenizer:
+def ending_in_eos(backend: tokenizers.Tokenizer, specials: Mapping[str, str]) -> FastTokenizer:
     eos = specials["eos_token"]
     backend.post_processor = processors.TemplateProcessing(
         single=["$A", eos],

@@ -43,6 +43,8 @@ class Lockstep:
 
 def long_run(subject: Subject, recipe: TrainConfig = RECIPE) -> Lockstep:
     """200 steps on two batches in turn, which are few enough to learn in that time."""
+    if subject.config.gated:  # it learns them sooner, and then Adam's jitter parts two right models
+        recipe = replace(recipe, lr=recipe.lr / 3)
     rows = [[index] for index in range(2 * SHAPE.rows)]
     layouts = [Layout(rows[step % 2 :: 2], SHAPE) for step in range(STEPS)]
     return _train(subject, recipe, layouts, f"{STEPS} steps", quick_step)

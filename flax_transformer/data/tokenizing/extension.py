@@ -1,0 +1,145 @@
+"""Extending a pretrained model's vocabulary for a language that it cannot spell.
+
+Every new piece holds a missing character, so text that the model could read keeps its tokens.
+"""
+
+import math
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from flax_transformer.config import ModelConfig
+from flax_transformer.data.summary import Pair
+from flax_transformer.data.tokenizing.tasks import bare, rewrapped, task_of
+from flax_transformer.data.tokenizing.tokenizer import NewPiece, Tokenizer
+
+LEAST_COUNT = 40  # of a longer piece; a rarer one could not be learnt
+MOST_PIECES = 500
+COUNTED_WORDS = 20_000  # the most frequent
+RARE = -12.0  # the log-probability of a new character
+KINSHIP = 0.7  # below 1, so that a new token starts out less likely than its kin
+
+Word = tuple[str, ...]
+
+
+def unknown_rate(tokenizer: Tokenizer, texts: Sequence[str], target: bool) -> float:
+    """The share of tokens, end tokens aside, that stand for text which the vocabulary lacks."""
+    plain: Any = bare(tokenizer)
+    encoded, unknown = plain.encode(texts, target), plain.unknown_id(target)
+    return sum(ids.count(unknown) for ids in encoded) / max(sum(len(ids) - 1 for ids in encoded), 1)
+
+
+def extended(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Tokenizer:
+    """With the characters that these pairs need, and the frequent pieces that hold them."""
+    plain: Any = bare(tokenizer)
+    for target, texts in zip((False, True), zip(*pairs, strict=True), strict=True):
+        if missing := plain.missing(texts, target):
+            plain = plain.with_pieces([NewPiece((it,), RARE) for it in sorted(missing)], target)
+            plain = plain.with_pieces(_merges(_words(plain, texts, target), missing), target)
+    return tokenizer if plain is bare(tokenizer) else rewrapped(tokenizer, plain)
+
+
+def resized(config: ModelConfig, old: Tokenizer, new: Tokenizer) -> tuple[ModelConfig, int]:
+    """The config for the `new` vocabulary, and how many of each table's last rows are new.
+
+    Spare rows, which no token had, are dropped.
+    """
+    sizes, added = [config.src_vocab_size, config.tgt_vocab_size], 0
+    for target in False, True:
+        if (count := _count(new, target)) > (before := _count(old, target)):
+            sizes[target], added = count, max(added, count - min(before, sizes[target]))
+    return replace(config, src_vocab_size=sizes[0], tgt_vocab_size=sizes[1]), added
+
+
+def grown(params: dict[str, Any], old: Tokenizer, new: Tokenizer, config: ModelConfig) -> dict:
+    """The weights for `config`. A new token starts near the tokens that spell its plain letters."""
+
+    def grow(table: np.ndarray, target: bool) -> np.ndarray:
+        rows = config.tgt_vocab_size if target else config.src_vocab_size
+        kept = np.asarray(table)[: _count(old, target)]
+        if _count(new, target) == _count(old, target):
+            return table
+        known = {token: id for token, id in old.vocabulary(target).items() if id < len(kept)}
+        tokens = {id: token for token, id in new.vocabulary(target).items()}
+        old_tags = [known[tag] for tag in task_of(old).tags.values() if tag in known]
+        new_tags, mean = set(task_of(new).tags.values()), kept.mean(0)
+
+        def start(token: str) -> np.ndarray:
+            kin = old_tags if token in new_tags else _kin(token, known)
+            return KINSHIP * kept[kin].mean(0) + (1 - KINSHIP) * mean if kin else mean
+
+        return np.concatenate([kept, [start(tokens.get(id, "")) for id in range(len(kept), rows)]])
+
+    if all(_count(new, side) == _count(old, side) for side in (False, True)):
+        return params
+    tables = {
+        name: {"embedding": grow(module["embedding"], name != "src_embedding")}
+        for name, module in params.items()
+        if name.endswith("_embedding")
+    }
+    bias = {"output_bias": grow(params["output_bias"], True)} if config.output_bias else {}
+    return params | tables | bias
+
+
+def _count(tokenizer: Tokenizer, target: bool) -> int:
+    return max(tokenizer.vocabulary(target).values()) + 1
+
+
+def _kin(token: str, known: Mapping[str, int]) -> list[int]:
+    """The longest known tokens that spell `token` without its accents."""
+    rest = "".join(
+        it for it in unicodedata.normalize("NFKD", token) if not unicodedata.combining(it)
+    )
+    kin = []
+    while rest:
+        end = next((end for end in range(len(rest), 0, -1) if rest[:end] in known), 0)
+        kin += [known[rest[:end]]] if end else []
+        rest = rest[end or 1 :]
+    return kin
+
+
+def _words(tokenizer: Tokenizer, texts: Sequence[str], target: bool) -> Counter[Word]:
+    """Each word as its tokens. SentencePiece begins a word with ▁."""
+    tokens = {id: token for token, id in tokenizer.vocabulary(target).items()}
+    words: list[list[str]] = []
+    for ids in tokenizer.encode(texts, target):
+        for place, token in enumerate(map(tokens.__getitem__, ids[:-1])):
+            words += [[]] * (place == 0 or token.startswith("▁"))
+            words[-1].append(token)
+    return Counter(map(tuple, words))
+
+
+def _merges(words: Counter[Word], missing: set[str]) -> list[NewPiece]:
+    """Byte-pair encoding, carried on from the present tokens, for pairs that hold a new one."""
+    total, new = sum(len(word) * count for word, count in words.items()), set(missing)
+    merges: list[NewPiece] = []
+    holding = Counter({word: count for word, count in words.items() if not new.isdisjoint(word)})
+    counts = dict(holding.most_common(COUNTED_WORDS))
+    while len(merges) < MOST_PIECES:
+        pairs: Counter[tuple[str, str]] = Counter()
+        for word, count in counts.items():
+            for pair in pairwise(word):
+                pairs[pair] += count * (not new.isdisjoint(pair))
+        ranked = (it for it in pairs.most_common() if it[1] >= LEAST_COUNT and _is_letters(it[0]))
+        if not (best := next(ranked, None)):
+            break
+        merges.append(NewPiece(best[0], math.log(best[1] / total)))
+        new.add("".join(best[0]))
+        counts = {_merged(word, best[0]): count for word, count in counts.items()}
+    return merges
+
+
+def _is_letters(pair: tuple[str, str]) -> bool:
+    return all(it == "▁" or unicodedata.category(it)[0] in "LM" for it in chain(*pair))
+
+
+def _merged(word: Word, pair: tuple[str, str]) -> Word:
+    merged: list[str] = []
+    for token in word:
+        merged += [merged.pop() + token if (*merged[-1:], token) == pair else token]
+    return tuple(merged)

@@ -1,0 +1,243 @@
+"""Telling a model which way to translate: by a prefix to the source, or by language tags.
+
+The tokenizer adds both, so training, search and scoring all see the same ids.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from flax_transformer.config import ModelConfig
+from flax_transformer.data.json_objects import read_json, write_json
+from flax_transformer.data.tokenizing.languages import find_language, known_language, tag_like
+from flax_transformer.data.tokenizing.tokenizer import TASK_FILE, Tokenizer
+from flax_transformer.errors import InputError, note
+
+Direction = tuple[str | None, str | None]
+
+TYPED_TAG = re.compile(r">>(\S+?)<<")
+M2M100_FILES = ("sentencepiece.bpe.model", "vocab.json")  # which its class in transformers reads
+
+
+@dataclass(frozen=True)
+class Task:
+    """The direction in force, and the others that the model knows. The layouts of its tags are:
+
+    typed, as in Marian:        >>de<< source </s>    →  target </s>
+    first, as in NLLB, M2M100:  en source </s>        →  de target </s>
+    last, as in mBART:          source </s> en        →  target </s>, with de as the start token
+    """
+
+    source: str | None = None
+    target: str | None = None
+    prefix: str = ""
+    directions: Mapping[str, str] = field(default_factory=dict)  # en:de → its prefix
+    tags: Mapping[str, str] = field(default_factory=dict)  # a language → its token
+    layout: Literal["typed", "first", "last"] = "typed"
+    stock_class: str | None = None  # the tokenizer in transformers that writes this layout
+
+
+class TaskTokenizer:
+    """A tokenizer that also puts a task's prefix and tags on each text."""
+
+    def __init__(self, bare: Tokenizer, task: Task, files: Mapping[str, bytes]) -> None:
+        self.bare, self.task, self.files = bare, task, files
+        self.vocab_size, self.output_vocab_size = bare.vocab_size, bare.output_vocab_size
+        self.pad_id, self.start_id, self.eos_id = bare.pad_id, bare.start_id, bare.eos_id
+
+    def prompted(self, text: str) -> str:
+        """The source as the model reads it. A prefix or tag that it has already is not added."""
+        task = self.task
+        prefixes = filter(None, map(str.strip, [task.prefix, *task.directions.values()]))
+        if text.startswith(tuple(prefixes)):
+            return text
+        tag = task.layout == "typed" and task.tags.get(task.target or "")
+        if tag and not TYPED_TAG.match(text):
+            return f"{tag} {task.prefix}{text}"
+        return task.prefix + text
+
+    def tag_ids(self, target: bool) -> list[int]:
+        """One side's tag, if the layout has one and its language is known."""
+        language = self.task.target if target else self.task.source
+        if self.task.layout == "typed" or not language:
+            return []
+        return [self.bare.vocabulary()[self.task.tags[language]]]
+
+    def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
+        if not target and not isinstance(texts, str):
+            texts = list(map(self.prompted, texts))
+        encoded, tag = self.bare.encode(texts, target), self.tag_ids(target)
+        if self.task.layout == "first":
+            return [tag + ids for ids in encoded]
+        return encoded if target else [ids + tag for ids in encoded]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.bare.decode(ids)
+
+    def token_bytes(self, ids: Sequence[int], target: bool = False) -> list[bytes]:
+        return self.bare.token_bytes(ids, target)
+
+    def vocabulary(self, target: bool = False) -> Mapping[str, int]:
+        return self.bare.vocabulary(target)
+
+    def save(self, folder: Path) -> None:
+        self.bare.save(folder)
+        write_json(folder / TASK_FILE, asdict(self.task))
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
+        if self.task.stock_class:
+            path = folder / "tokenizer_config.json"
+            write_json(path, read_json(path) | self._stock_settings())
+
+    def _stock_settings(self) -> dict[str, Any]:
+        task = self.task
+        languages = {"src_lang": task.source, "tgt_lang": task.target}
+        settings: dict[str, Any] = {"tokenizer_class": task.stock_class}
+        if task.stock_class == "M2M100Tokenizer":
+            if self.files:
+                return settings | languages | {"extra_special_tokens": [*task.tags.values()]}
+            settings["tokenizer_class"] = "NllbTokenizer"  # the same layout, with any vocabulary
+        tags = {side: task.tags.get(language or "") for side, language in languages.items()}
+        return settings | tags | {"extra_special_tokens": [*task.tags.values()]}
+
+
+def with_saved_task(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
+    try:
+        task = Task(**read_json(folder / TASK_FILE))
+    except TypeError as error:
+        raise InputError(f"{folder / TASK_FILE} is damaged ({error}); restore it") from error
+    return with_task(tokenizer, task, folder)
+
+
+def with_task(tokenizer: Tokenizer, task: Task, folder: Path) -> Tokenizer:
+    paths = [folder / name for name in M2M100_FILES if task.stock_class == "M2M100Tokenizer"]
+    files = {path.name: path.read_bytes() for path in paths if path.exists()}
+    return tokenizer if task == Task() else TaskTokenizer(tokenizer, task, files)
+
+
+def bare(tokenizer: Tokenizer) -> Tokenizer:
+    """Without its prefix and tags."""
+    return tokenizer.bare if isinstance(tokenizer, TaskTokenizer) else tokenizer
+
+
+def rewrapped(tokenizer: Tokenizer, new_bare: Tokenizer, task: Task | None = None) -> Tokenizer:
+    """`new_bare` with the task of `tokenizer`, or with this one."""
+    if not isinstance(tokenizer, TaskTokenizer):
+        return TaskTokenizer(new_bare, task, {}) if task else new_bare
+    unchanged = new_bare.vocab_size == tokenizer.vocab_size
+    return TaskTokenizer(new_bare, task or tokenizer.task, tokenizer.files if unchanged else {})
+
+
+def prompted(tokenizer: Tokenizer, text: str) -> str:
+    """What another library's tokenizer must be given for the source `text`."""
+    return tokenizer.prompted(text) if isinstance(tokenizer, TaskTokenizer) else text
+
+
+def task_of(tokenizer: Tokenizer) -> Task:
+    """A Marian model's tags are found in its vocabulary."""
+    if isinstance(tokenizer, TaskTokenizer):
+        return tokenizer.task
+    found = map(TYPED_TAG.fullmatch, tokenizer.vocabulary())
+    return Task(tags={tag[1]: tag[0] for tag in found if tag})
+
+
+def directed(
+    tokenizer: Tokenizer, source: str | None, target: str | None, trained: str | None = None
+) -> Tokenizer:
+    """For this direction; a language left out follows from the other, or stays as it is.
+
+    `trained` is the direction, such as en:zh, of a model that is told none.
+    """
+    if source is None and target is None:
+        return tokenizer
+    task = task_of(tokenizer)
+    directions = task.directions or ({trained: task.prefix} if trained else {})
+    known = [
+        (one or None, other or None) for one, _, other in (d.partition(":") for d in directions)
+    ]
+    sources = [*task.tags] * (task.layout != "typed") + [one for one, _ in known if one]
+    targets = [*task.tags] or [other for _, other in known if other]
+    if target and not targets:
+        raise InputError("this model has no languages to choose from; leave out --to")
+    source = source and (known_language(source, sources, "--from") if sources else source)
+    target = target and known_language(target, targets, "--to")
+
+    for one, other in [(task.source, task.target), *known]:
+        if source in (None, one) and target in (None, other):
+            source, target = one, other
+            break
+    else:
+        if known and not task.tags:
+            raise InputError(f"this model translates only {', '.join(directions)}")
+        source, target = source or task.source, target or task.target
+    prefix = directions.get(_key(source, target), task.prefix)
+    task = replace(task, source=source, target=target, prefix=prefix)
+    return rewrapped(tokenizer, bare(tokenizer), task)
+
+
+def prefixed(tokenizer: Tokenizer, prefix: str) -> Tokenizer:
+    return rewrapped(tokenizer, bare(tokenizer), replace(task_of(tokenizer), prefix=prefix))
+
+
+def for_directions(
+    tokenizer: Tokenizer, directions: Sequence[Direction], prefix: str | None
+) -> Tokenizer:
+    """For training these directions, with a tag for each language that needs one and has none."""
+    task = task_of(tokenizer)
+    targets = {target for _, target in directions}
+    if task == Task() and len(set(directions)) == 1 and not prefix:
+        return tokenizer
+    tags, trained = dict(task.tags), {}
+    tagged = task.layout != "typed", bool(tags) or len(targets) > 1
+
+    def language(name: str | None, side: int) -> str | None:
+        if not name:
+            return (task.source, task.target)[side]
+        if not tagged[side]:
+            return find_language(name, [key.split(":")[side] for key in task.directions]) or name
+        if not (found := name if name in tags else find_language(name, task.tags)):
+            tags[found := name] = tag_like(name, next(iter(tags.values()), ">>en<<"))
+            if task.tags:
+                note(f"the model has no tag for {name}, so it gets a new one: {tags[name]}")
+        return found
+
+    resolved = [(language(source, 0), language(target, 1)) for source, target in directions]
+    if task.layout != "typed" and not all(map(all, resolved)):
+        raise InputError("this model needs its languages named; add --languages SRC:TGT")
+    if task.layout == "last" and len({target for _, target in resolved}) > 1:
+        raise InputError("mBART is fine-tuned into one language at a time; mBART-50 takes several")
+    for key in (_key(*direction) for direction in resolved):
+        trained[key] = task.directions.get(key, task.prefix) if prefix is None else prefix
+
+    new_bare: Any = bare(tokenizer)
+    if new := [tag for tag in tags.values() if tag not in task.tags.values()]:
+        new_bare = new_bare.with_tags(new, typed=task.layout == "typed")
+    others = {key: text for key, text in task.directions.items() if key not in trained}
+    (source, target), first = resolved[0], next(iter(trained.values()))
+    task = Task(source, target, first, trained | others, tags, task.layout, task.stock_class)
+    return rewrapped(tokenizer, new_bare, task)
+
+
+def steered(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+    """With the start token or the forced first token that names the tokenizer's target."""
+    if not isinstance(tokenizer, TaskTokenizer) or not (tag := tokenizer.tag_ids(target=True)):
+        return config
+    if tokenizer.task.layout == "last":
+        return replace(config, start_id=tag[0])
+    return replace(config, forced_first_id=tag[0])
+
+
+def check_directed(tokenizer: Tokenizer) -> None:
+    """Such a model cannot begin a translation without the tag of its language."""
+    task = tokenizer.task if isinstance(tokenizer, TaskTokenizer) else Task()
+    if task.layout != "typed" and not task.target:
+        raise InputError(
+            f"this model writes {len(task.tags)} languages; name one with --to, here or when you "
+            "import it"
+        )
+
+
+def _key(source: str | None, target: str | None) -> str:
+    return f"{source or ''}:{target or ''}"
