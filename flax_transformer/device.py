@@ -1,6 +1,8 @@
 """The machine under JAX: what it is, and what it can do."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -159,6 +161,19 @@ def explaining_memory(remedy: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
             raise InputError(f"out of memory; {remedy}") from error
         raise
+
+
+@contextmanager
+def spare_memory() -> Iterator[None]:
+    """For work whose large arrays do not fit the gaps that other work left in glibc's heap.
+
+    Those gaps would stay resident beside them, so they go back to the system, before and after.
+    """
+    glibc = platform.libc_ver()[0] == "glibc"
+    trim = ctypes.CDLL(None).malloc_trim if glibc else lambda _: None
+    trim(0)
+    yield
+    trim(0)
 
 
 def _host_memory() -> float:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from flax_transformer.config import BUDGETS, ModelConfig, settings_of
+from flax_transformer.jobs.request import Request, check_has_base
 
 # Width, and layers in each stack.
 SIZES = ((64, 2), (96, 2), (128, 2), (192, 2), (256, 3), (384, 4), (512, 6), (1024, 6))
@@ -20,7 +21,13 @@ THIN_UP_TO = 192  # these widths learn more in the time with a feed-forward of 2
 SEEN_PER_PARAMETER = 1.5  # tokens trained on, repeats included
 PARAMETERS_PER_TOKEN = 12  # of the corpus; a larger model only memorises it
 RATES = {"adamw": 3e-3, "muon": 6.5e-3}  # at width 128
-FINE_TUNING_RATE = 0.2  # of the rate for a new model
+OWN_MODEL_RATE = 0.3  # for fine-tuning a model made here, as a share of the rate that it had
+PRETRAINED_RATE = 2e-3  # for any other, as a share of its kernels' typical value
+PRETRAINED: dict[str, Any] = {"optimizer": "adamw", "variation": 0.0, "weight_decay": 0.01}
+LORA = {"optimizer": "adamw", "lr": 2e-3, "weight_decay": 0.01}
+FINE_TUNING_DROPOUT = 0.1  # at most, unless the base was trained here with more
+FINE_TUNING_BATCH = 1024  # at least; on fewer tokens, moving the weights takes much of a step
+INHERITED = ("optimizer", "inner_dropout", "variation", "weight_decay", "label_smoothing")
 VARIATION = 0.15
 START_UP_SECONDS = 30
 DEFAULT_EPOCHS = 20
@@ -31,6 +38,29 @@ WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # a Han character or 
 def with_budget(chosen: Mapping[str, Any], builtin: bool) -> dict[str, Any]:
     usual: dict[str, Any] = {"minutes": BUILTIN_MINUTES} if builtin else {"epochs": DEFAULT_EPOCHS}
     return dict(chosen) if chosen.keys() & BUDGETS else usual | dict(chosen)
+
+
+def fine_tuning_settings(
+    params: Mapping[str, Any], made_by: Request | None, chosen: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`chosen`, with what follows from the base's weights, or from the run that made them."""
+    from flax.traverse_util import flatten_dict
+
+    before = (made_by and made_by.settings) or {}
+    settings = PRETRAINED | {name: before[name] for name in INHERITED if name in before}
+    settings["least_dropout"] = before.get("dropout", 0.0)
+    if chosen.get("lora"):
+        settings |= LORA
+    elif made_by and before and not before.get("lora"):
+        by_optimizer = (
+            RATES[chosen.get("optimizer", before["optimizer"])] / RATES[before["optimizer"]]
+        )
+        share = 1 if made_by.init_from else OWN_MODEL_RATE
+        settings["lr"] = _rounded(before["lr"] * share * by_optimizer)
+    else:
+        kernels = [each for path, each in flatten_dict(params).items() if path[-1] == "kernel"]
+        settings["lr"] = _rounded(PRETRAINED_RATE * np.median([each.std() for each in kernels]))
+    return settings | dict(chosen)
 
 
 def default_vocab_size(
@@ -58,18 +88,22 @@ def default_settings(
     # This loads JAX, which the `data` command does without.
     from flax_transformer.model.counts import count_parameters, training_flops
 
+    check_has_base(chosen, fine_tuning)
     corpus_tokens = int(lengths.sum(dtype=np.int64))
     sample = lengths[:: len(lengths) // 10_000 + 1]
 
+    if "steps" not in chosen:
+        counted = chosen.get("epochs", math.inf) * corpus_tokens
+    elif "batch_pairs" in chosen:
+        counted = chosen["steps"] * chosen["batch_pairs"] * corpus_tokens / len(lengths)
+    else:
+        counted = chosen["steps"] * chosen.get("batch_tokens", _batch_for_steps(chosen["steps"]))
+
     def tokens_seen(model: ModelConfig) -> float:
-        if "minutes" in chosen:
-            flops_per_token = training_flops(model, sample) / sample.sum()
-            return _flops(chosen["minutes"], flops_per_second) / flops_per_token
-        if "epochs" in chosen:
-            return chosen["epochs"] * corpus_tokens
-        if "batch_pairs" in chosen:
-            return chosen["steps"] * chosen["batch_pairs"] * corpus_tokens / len(lengths)
-        return chosen["steps"] * chosen.get("batch_tokens", _batch_for_steps(chosen["steps"]))
+        if "minutes" not in chosen:
+            return counted
+        flops_per_token = training_flops(model, sample) / sample.sum()
+        return min(counted, _flops(chosen["minutes"], flops_per_second) / flops_per_token)
 
     def too_large(model: ModelConfig) -> bool:
         most = min(tokens_seen(model) / SEEN_PER_PARAMETER, PARAMETERS_PER_TOKEN * corpus_tokens)
@@ -78,10 +112,13 @@ def default_settings(
     candidates = [_model(width, layers, chosen) for width, layers in SIZES]
     model = candidates[max(bisect.bisect_left(candidates, True, key=too_large) - 1, 0)]
     seen = tokens_seen(model)
-    batch = _batch_for_steps(chosen["steps"]) if "steps" in chosen else _batch_for_tokens(seen)
-    optimizer = chosen.get("optimizer", "adamw" if fine_tuning else "muon")
-    rate = RATES[optimizer] * (FINE_TUNING_RATE if fine_tuning else 1)
+    by_steps = "steps" in chosen and seen == counted
+    batch = _batch_for_steps(chosen["steps"]) if by_steps else _batch_for_tokens(seen)
+    batch = max(batch, FINE_TUNING_BATCH) if fine_tuning else batch
+    optimizer = chosen.get("optimizer", "muon")
     dropout = _dropout(seen / corpus_tokens)
+    if fine_tuning:  # a model learns under its own dropout, and much more would undo that
+        dropout = max(min(dropout, FINE_TUNING_DROPOUT), chosen.get("least_dropout", 0.0))
     defaults = {
         "embed_dim": model.embed_dim,
         "num_layers": model.num_layers,
@@ -94,12 +131,15 @@ def default_settings(
         "batch_tokens": min(batch, max(256, _power_of_2(corpus_tokens / 32))),
         "variation": VARIATION if model.translates else 0.0,
         "optimizer": optimizer,
-        "weight_decay": 0.2 if dropout and not fine_tuning else 0.05,
-        "lr": float(f"{rate * (128 / model.embed_dim) ** 0.75:.2g}"),
+        "weight_decay": 0.2 if dropout else 0.05,
+        "lr": _rounded(RATES[optimizer] * (128 / model.embed_dim) ** 0.75),
     }
-    if "minutes" in chosen:
-        # Decoding a pair costs about twice its training; each validation gets under 1%.
-        pairs_seen = seen / corpus_tokens * len(lengths)
+    # Decoding a pair costs about twice its training, so a new model's validation gets under 1%.
+    # A fine-tuning sees few pairs, and must spend more to tell a gain from noise.
+    pairs_seen = seen / corpus_tokens * len(lengths)
+    if fine_tuning:
+        defaults["valid_pairs"] = int(np.clip(pairs_seen / 20, 32, 1000))
+    elif "minutes" in chosen:
         defaults["valid_pairs"] = int(np.clip(pairs_seen / 300, 64, 1000))
     return defaults | dict(chosen)
 
@@ -134,6 +174,10 @@ def _model(width: int, layers: int, chosen: Mapping[str, Any]) -> ModelConfig:
     if "embed_dim" not in chosen and width <= THIN_UP_TO:
         sizes["ff_dim"] = 2 * width
     return ModelConfig(**sizes | settings_of(ModelConfig, chosen))
+
+
+def _rounded(rate: Any) -> float:
+    return float(f"{rate:.2g}")
 
 
 def _flops(minutes: float, flops_per_second: float) -> float:

@@ -1,11 +1,12 @@
 """What the user asked of `train`, or what a resumed run was asked when it began."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from flax_transformer import runs
-from flax_transformer.config import flag
+from flax_transformer.config import BUDGETS, flag
 from flax_transformer.data.readers.sources import absolute_source
 from flax_transformer.errors import InputError
 
@@ -37,13 +38,14 @@ class Request:
                 for each in sources
             ]
 
-        origin = self.init_from and str(Path(self.init_from).absolute())
+        origin = self.init_from and _place_of(self.init_from)
         places = {"data": named(self.data), "valid": named(self.valid), "init_from": origin}
         return vars(self) | places
 
 
 def begun(run: Path, request: Request) -> Request:
     """Record a new run. From here on, --resume works after a crash."""
+    check_has_base(request.chosen, bool(request.init_from))
     request = replace(request, data=request.data or [DEFAULT_CORPUS])
     runs.write_record(run, request.record())
     return request
@@ -54,12 +56,14 @@ def resumed(run: Path, request: Request) -> Request:
     saved = Request(**runs.read_record(run))
     before = (saved.settings or {}) | saved.chosen
     free = {name: value for name, value in request.chosen.items() if name in FREE_ON_RESUME}
+    free |= _larger_budget(before, request.chosen)
     changes = [
         f"{flag(name)} {value} (was {before.get(name) if name in before else 'not set'})"
         for name, value in request.chosen.items()
         if name not in free and value != before.get(name) and (name, value) != ("precision", "auto")
     ]
-    if request.init_from and str(Path(request.init_from).absolute()) != saved.init_from:
+    base = request.init_from
+    if base and saved.init_from not in (str(base), str(Path(base).absolute())):
         changes.append(f"--init-from {request.init_from} (was {saved.init_from or 'not set'})")
     if changes:
         raise InputError(
@@ -70,4 +74,42 @@ def resumed(run: Path, request: Request) -> Request:
     if any(isinstance(each, str) and each == GIVEN_IN_PYTHON for each in data + valid):
         raise InputError(f"{run} was trained on pairs given in Python; give the same ones again")
     settings = saved.settings and saved.settings | free
-    return replace(saved, data=data, valid=valid, chosen=saved.chosen | free, settings=settings)
+    chosen = {name: value for name, value in (saved.chosen | free).items() if value is not None}
+    return replace(saved, data=data, valid=valid, chosen=chosen, settings=settings)
+
+
+def request_behind(model: str | Path) -> Request | None:
+    """What was asked of the run that made `model`; None if it was not trained here."""
+    try:
+        return Request(**runs.read_record(runs.find_run(model)))
+    except InputError:
+        return None
+
+
+def budget_of(settings: Mapping[str, Any]) -> dict[str, float]:
+    return {name: settings[name] for name in BUDGETS if settings.get(name)}
+
+
+def check_has_base(chosen: Mapping[str, Any], has_base: bool) -> None:
+    if chosen.get("lora") and not has_base:
+        raise InputError(
+            "--lora trains updates to a model that exists; name that with `train --init-from`, "
+            "or leave out --lora"
+        )
+
+
+def _larger_budget(before: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """A limit that the run has is raised, and its other one stays. A new kind replaces them."""
+    old, new = budget_of(before), budget_of(chosen)
+    for name in new:
+        if new[name] < old.get(name, 0):
+            raise InputError(
+                f"{flag(name)} {new[name]} is less than this run's {old[name]}, and --resume can "
+                "only raise a budget; leave it out, or start a new run with --init-from"
+            )
+    return new if new.keys() <= old.keys() else dict.fromkeys(BUDGETS) | new
+
+
+def _place_of(model: str | Path) -> str:
+    """A folder's whole path, or a Hub id as it is."""
+    return str(Path(model).absolute() if Path(model).exists() else model)

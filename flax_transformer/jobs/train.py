@@ -7,18 +7,23 @@ from flax_transformer import device, runs
 from flax_transformer.data.batches import Position
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.jobs import reporting, workers
+from flax_transformer.jobs.defaults import fine_tuning_settings
 from flax_transformer.jobs.prepare import Prepared, on_top_of, prepare
-from flax_transformer.jobs.request import Request
+from flax_transformer.jobs.request import Request, budget_of, request_behind
 from flax_transformer.jobs.seen import sentences_after, sentences_seen
 from flax_transformer.jobs.setup import make_loop, make_stepper, new_state
 from flax_transformer.jobs.upgrade import upgraded
 from flax_transformer.model import Transformer
-from flax_transformer.training.budget import LoopState
+from flax_transformer.model.weights import Params
+from flax_transformer.training.budget import LoopState, extend
 from flax_transformer.training.checkpoints import has_checkpoint, restore_checkpoint
+from flax_transformer.training.lora import merged
 from flax_transformer.training.signals import deferred_stop
 from flax_transformer.training.step import TrainState, blank_state
 from flax_transformer.training.stepper import LESS_MEMORY
 from flax_transformer.translator import load_checked
+
+Start = tuple[TrainState, LoopState, Params | None]  # the last is LoRA's frozen weights
 
 
 @device.explaining_memory(LESS_MEMORY)
@@ -27,16 +32,21 @@ def train_in(run: Path, request: Request, started: float) -> None:
     device.check_not_forked()
     device.warn_of_unused_gpu()
     _check_saved_model(run)
-    request, prepared = _prepare(run, request)
+    base = load_checked(request.init_from) if request.init_from and not request.settings else None
+    request, prepared = _prepare(run, request, base)
     reporting.announce(run, prepared)
 
     with deferred_stop() as stop:
-        arrays, state = _restore(run, prepared) or _start(run, prepared, request.init_from)
+        arrays, state, frozen = _restore(run, prepared) or _start(run, prepared, base)
+        del base
+        _fit_budget(run, prepared, state)
+        runs.write_record(run, request.record())
         position = None if state.finished else Position(state.epoch, state.batch)
         workers.brief(run, request, prepared.tokenizer, position)
         if not state.finished:
-            stepper = make_stepper(prepared, arrays, stop)
-            del arrays
+            with device.spare_memory():
+                stepper = make_stepper(prepared, arrays, stop, frozen)
+                del arrays, frozen
             loop = make_loop(run, prepared, stepper, state, started)
             loop.train(prepared.pairs, prepared.batches)
             reporting.sum_up(run, prepared, state)
@@ -56,46 +66,64 @@ def _check_saved_model(run: Path) -> None:
             )
 
 
-def _prepare(run: Path, request: Request) -> tuple[Request, Prepared]:
+def _prepare(run: Path, request: Request, base: runs.SavedModel | None) -> tuple[Request, Prepared]:
     """When a run first starts, also fix its settings, precision and tokenizer for good."""
     precision = device.resolve_precision(request.chosen.get("precision", "auto"))
     chosen, tokenizer, seen = request.chosen | {"precision": precision}, None, None
     if request.settings:
         runs.verify_architecture(run, request.checksums or {})
         tokenizer, request = runs.read_tokenizer(run), upgraded(run, request)
-    elif request.init_from:
-        base = runs.load_model(request.init_from)
+    elif base and request.init_from:
         chosen, tokenizer = on_top_of(base.config, chosen), base.tokenizer
+        chosen = fine_tuning_settings(base.params, request_behind(request.init_from), chosen)
         seen = sentences_seen(request.init_from)
     prepared = prepare(replace(request, chosen=chosen), device.nominal_flops(), tokenizer, seen)
     if not request.settings:
         runs.write_architecture(run, prepared.model, prepared.tokenizer)
         runs.write_sentences(run, sentences_after(prepared.split.training, seen))
     request = replace(prepared.request, chosen=request.chosen, settings=prepared.settings)
-    request = replace(request, checksums=runs.architecture_checksums(run))
-    runs.write_record(run, request.record())
-    return request, prepared
+    return replace(request, checksums=runs.architecture_checksums(run)), prepared
 
 
-def _restore(run: Path, prepared: Prepared) -> tuple[TrainState, LoopState] | None:
+def _restore(run: Path, prepared: Prepared) -> Start | None:
     model = Transformer(prepared.model)
     restored = restore_checkpoint(run / runs.STATE, lambda: blank_state(model, prepared.train))
     if restored is None:
         return None
     arrays, state = restored[0], LoopState(**restored[1])
-    note(f"{'already finished at' if state.finished else 'resuming after'} step {state.step:,}")
+    frozen = runs.read_frozen(run) if prepared.train.lora else None
     if not runs.has_weights(run):
-        runs.write_weights(run, arrays.params)
+        runs.write_weights(run, merged(frozen, arrays.params) if frozen else arrays.params)
         note(f"the model's weights were missing; they are now those of step {state.step:,}")
-        if state.best_step not in (0, state.step):
+        if state.was_better_before:
             warn(f"step {state.best_step:,} had validated better, and its weights are gone")
             state.best_step, state.best_rank = state.step, None
-    return arrays, state
+    return arrays, state, frozen
 
 
-def _start(
-    run: Path, prepared: Prepared, init_from: str | Path | None
-) -> tuple[TrainState, LoopState]:
+def _start(run: Path, prepared: Prepared, base: runs.SavedModel | None) -> Start:
     if runs.has_begun(run):
         note("there is no checkpoint yet; starting again from step 0")
-    return new_state(prepared, load_checked(init_from).params if init_from else None), LoopState()
+    params, lora = None, prepared.train.lora
+    if lora and runs.has_frozen(run) and not base:
+        params = runs.read_frozen(run)
+    elif prepared.request.init_from:
+        base = base or load_checked(prepared.request.init_from)
+        params = base.params
+        if lora:
+            runs.write_frozen(run, params)
+    state = LoopState(budget=budget_of(prepared.settings))
+    return new_state(prepared, params), state, params if lora else None
+
+
+def _fit_budget(run: Path, prepared: Prepared, state: LoopState) -> None:
+    """Take up a budget that --resume has raised. An older checkpoint's is in the run's record."""
+    budget = budget_of(prepared.settings)
+    state.budget = state.budget or budget_of(runs.read_settings(run))
+    if state.budget != budget:
+        extend(state, prepared.schedule, len(prepared.pairs))
+        state.budget = budget
+    if state.finished:
+        note(f"already finished at step {state.step:,}; a larger budget would take it further")
+    elif state.step:
+        note(f"resuming after step {state.step:,}")

@@ -22,12 +22,15 @@ from flax_transformer.runs.metrics import append_metrics, has_begun, read_metric
 from flax_transformer.runs.saved_model import (
     SavedModel,
     architecture_checksums,
+    has_frozen,
     has_weights,
     load_model,
     read_config,
+    read_frozen,
     read_tokenizer,
     verify_architecture,
     write_architecture,
+    write_frozen,
     write_weights,
 )
 from flax_transformer.runs.sentences import read_sentences, write_sentences

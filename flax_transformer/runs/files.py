@@ -19,6 +19,7 @@ CONFIG = "model/config.json"
 WEIGHTS = "model/model.safetensors"
 SENTENCES = "sentences.npy"
 STATE = "state"
+FROZEN = "state/frozen.safetensors"
 TENSORBOARD = "tensorboard"
 REPORT = "report.html"
 LOCK = ".lock"
@@ -71,12 +72,12 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     replace(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2).encode())
 
 
-def replace(path: Path, content: bytes) -> None:
+def replace(path: Path, *content: bytes | memoryview) -> None:
     """A crash or a full disk leaves the old file as it was."""
     part = path.with_name(f"{path.name}.part")
     try:
         with saving(path), part.open("wb") as file:
-            file.write(content)
+            file.writelines(content)
             file.flush()
             os.fsync(file.fileno())
         part.replace(path)

@@ -6,21 +6,23 @@ The checksums of all three lie in the header of the weights' file, so one rename
 import json
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from flax_transformer.config import ModelConfig
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from flax_transformer.errors import InputError
 from flax_transformer.runs import files
-from flax_transformer.runs.files import CONFIG, WEIGHTS
+from flax_transformer.runs.files import CONFIG, FROZEN, WEIGHTS
 
 Tensors = dict[str, np.ndarray]
 
+UNREADABLE = (safetensors.SafetensorError, TypeError, ValueError)
 TOKENIZER_FILES = ("tokenizer*.json", "*vocab.json", "*.spm")
 # The weights mean the same under any value of these, so a user may edit them in config.json.
 EDITABLE = (
@@ -43,13 +45,51 @@ def write_architecture(run: Path, config: ModelConfig, tokenizer: Tokenizer) -> 
 
 
 def write_weights(run: Path, params: Mapping[str, Any]) -> None:
+    _write_tensors(run / WEIGHTS, params, architecture_checksums(run))
+
+
+def write_frozen(run: Path, params: Mapping[str, Any]) -> None:
+    """The weights that LoRA's checkpoints are updates to. They are written once."""
+    (run / files.STATE).mkdir(exist_ok=True)
+    _write_tensors(run / FROZEN, params, {})
+
+
+def has_frozen(run: Path) -> bool:
+    return (run / FROZEN).is_file()
+
+
+def read_frozen(run: Path) -> dict[str, Any]:
+    from flax.traverse_util import unflatten_dict
+
+    with suppress(OSError, *UNREADABLE):
+        tensors, saved = _read_tensors(run / FROZEN)
+        if _checksum(tensors) == saved.get(WEIGHTS):
+            return unflatten_dict(tensors, sep=".")
+    raise InputError(
+        f"{run / FROZEN} is missing or damaged, and a LoRA run cannot go on without it; restore "
+        f"it from a copy, or start a new run with --init-from {run}"
+    )
+
+
+def _write_tensors(path: Path, params: Mapping[str, Any], checksums: dict[str, int]) -> None:
+    """As safetensors: the header's length, the header, and each tensor's memory in turn.
+
+    That library's `save` would first build the whole file in memory, twice.
+    """
     from flax.traverse_util import flatten_dict
 
-    # safetensors stores an array's memory as it lies, so a transposed view must be copied.
     flat = flatten_dict(params, sep=".")
-    tensors = {name: np.ascontiguousarray(value, np.float32) for name, value in flat.items()}
-    header = {"checksums": json.dumps({WEIGHTS: _checksum(tensors)} | architecture_checksums(run))}
-    files.replace(run / WEIGHTS, safetensors.numpy.save(tensors, header))
+    tensors = {name: np.ascontiguousarray(flat[name], "<f4") for name in sorted(flat)}
+    notes = {"checksums": json.dumps({WEIGHTS: _checksum(tensors)} | checksums)}
+    header: dict[str, Any] = {"__metadata__": notes}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    memory = (tensor.data for tensor in tensors.values())
+    files.replace(path, len(text).to_bytes(8, "little"), text, *memory)
 
 
 def has_weights(run: Path) -> bool:
@@ -92,11 +132,15 @@ def load_model(run: str | Path) -> SavedModel:
 
 def _read_weights(run: Path) -> tuple[Tensors, dict[str, int]]:
     try:
-        with safetensors.safe_open(run / WEIGHTS, "numpy") as file:
-            saved = dict(json.loads((file.metadata() or {}).get("checksums", "{}")))
-            return {name: file.get_tensor(name) for name in file.offset_keys()}, saved
-    except (safetensors.SafetensorError, TypeError, ValueError) as error:
+        return _read_tensors(run / WEIGHTS)
+    except UNREADABLE as error:
         raise _damaged(run, str(error)) from error
+
+
+def _read_tensors(path: Path) -> tuple[Tensors, dict[str, int]]:
+    with safetensors.safe_open(path, "numpy") as file:
+        saved = dict(json.loads((file.metadata() or {}).get("checksums", "{}")))
+        return {name: file.get_tensor(name) for name in file.offset_keys()}, saved
 
 
 def _checksum(tensors: Tensors) -> int:

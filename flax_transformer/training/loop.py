@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
-from flax_transformer import runs
+from flax_transformer import device, runs
 from flax_transformer.data.batches import Batches, Position
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
-from flax_transformer.errors import InputError, note
+from flax_transformer.errors import InputError, note, warn
 from flax_transformer.model.weights import Params
 from flax_transformer.training.budget import Budget, LoopState
 from flax_transformer.training.checkpoints import save_checkpoint
@@ -35,7 +35,8 @@ class Loop:
     ) -> None:
         self.run, self.stepper, self.config = run, stepper, stepper.config
         self.state, self.budget, self.validator = state, budget, validator
-        self.metrics = MetricsWriter(run, state.step, self.config.tensorboard)
+        self._at_start = not (state.step or state.best_rank)  # or step 0 has its row already
+        self.metrics = MetricsWriter(run, state.step - self._at_start, self.config.tensorboard)
         self.display = Display()
         self.took: dict[str, float] = {}  # seconds, the last time that each kind of work was done
         self._running: StepMetrics | None = None  # of the step that `state` counted last
@@ -50,18 +51,35 @@ class Loop:
                 if not self._compiled(ready.shape):
                     stepper.announce("skip")
                     continue
+                if budget.fine_tuning and self._at_start:
+                    self._score_start()
                 self._step(ready)
                 budget.advance(state, self._reserve())
 
                 validate, stop = budget.validation_due(state), bool(stepper.stop)
                 if validate or stop or budget.checkpoint_due(state, self._saved_at):
-                    row, arrays = self._await_step(), stepper.fetch()
-                    self.metrics.add(row | self._validate(arrays.params) if validate else row)
-                    self._save(arrays)
+                    self._pause(self._await_step(), validate)
                     if state.finished or stop:
                         break
-                    del arrays  # a CPU would have to copy the arrays that it still shows
         stepper.announce("finish")
+
+    def _score_start(self) -> None:
+        """The weights to beat. In their row, which has no batch, `loss` is `valid_loss`."""
+        self._at_start = False
+        if self.validator.pairs:
+            row = dict.fromkeys(("step", "lr", "grad_norm", "pairs", "tokens"), 0)
+            self._pause(row | {"seconds": round(self.budget.seconds(), 3)}, validate=True)
+
+    def _pause(self, row: dict[str, Any], validate: bool) -> None:
+        """Record `row`, with a validation's scores if one is due, and save."""
+        with device.spare_memory():
+            arrays, weights = self.stepper.fetch()
+            if validate:
+                scores = self._validate(weights)
+                row = {"loss": scores.get("valid_loss")} | row | scores
+            self.metrics.add(row)
+            self._save(arrays, weights)
+            del arrays, weights
 
     def _compiled(self, shape: Shape) -> bool:
         """Compile the step for `shape`, unless the clock has no time left for that."""
@@ -118,11 +136,16 @@ class Loop:
         stale = state.validations_since_best >= (self.config.patience or math.inf)
         if stale:
             note(f"stopping early: no gain since step {state.best_step:,} (--patience)")
-        out_of_time = self.budget.seconds_left() < self._reserve()
+        out_of_time = state.step > 0 and self.budget.seconds_left() < self._reserve()
         state.finished = state.progress >= 1 or stale or out_of_time
+        if state.finished and not state.best_step:
+            warn(
+                "no step validated better than the starting weights, so those are kept; try a "
+                f"larger budget with --resume, or a new run with an --lr below {self.config.lr:g}"
+            )
         return scores._asdict() if scores else {}
 
-    def _save(self, arrays: TrainState) -> None:
+    def _save(self, arrays: TrainState, weights: Params) -> None:
         """Save a checkpoint, and the weights if they are the best or none has been scored yet.
 
         A run's first weights come after its first checkpoint, so weights with no checkpoint
@@ -132,11 +155,11 @@ class Loop:
             self.metrics.flush()  # first, so that a checkpoint never runs ahead of the metrics
             state = self.state
             state.seconds = self._saved_at = round(self.budget.seconds(), 3)
-            if runs.has_weights(self.run) and state.best_step in (0, state.step):
-                runs.write_weights(self.run, arrays.params)
+            if runs.has_weights(self.run) and not state.was_better_before:
+                runs.write_weights(self.run, weights)
             save_checkpoint(self.run / runs.STATE, arrays, asdict(state))
             if not runs.has_weights(self.run):
-                runs.write_weights(self.run, arrays.params)
+                runs.write_weights(self.run, weights)
 
     def _reserve(self) -> float:
         """Seconds to keep for the steps under way, the last validation and the last save."""

@@ -1,5 +1,6 @@
 """Label-smoothed cross-entropy."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -12,6 +13,7 @@ from flax_transformer.distributed.mesh import Placement
 from flax_transformer.errors import warn
 from flax_transformer.model.transformer import Transformer
 from flax_transformer.model.weights import Params
+from flax_transformer.training import lora
 from flax_transformer.training.chunking import sum_in_chunks
 
 
@@ -35,18 +37,28 @@ def batch_loss(
     smoothing: float,
     dropout_key: PRNGKeyArray | None = None,
     placement: Placement | None = None,
+    updates: Params | None = None,
 ) -> Float[Array, ""]:
-    """`summed_loss` of the model's logits, which are made for a few tokens at a time."""
+    """`summed_loss` of the model's logits, which are made for a few tokens at a time.
+
+    LoRA's `updates` count as if they were merged into `params`.
+    """
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
     bound, train = model.bind({"params": params}, rngs=rngs), bool(rngs)
-    x = bound.features(batch.src, batch.tgt, train, batch.src_segments, batch.tgt_segments)
+    with lora.applying(updates) if updates else nullcontext():
+        x = bound.features(batch.src, batch.tgt, train, batch.src_segments, batch.tgt_segments)
 
     def of_tokens(weights: tuple, tokens: tuple) -> Array:
-        x, labels, real = tokens
-        return summed_loss(model.project_to_outputs(x, *weights), labels, real, smoothing)
+        (x, labels, real), (of_all, of_new) = tokens, weights
+        logits = model.project_to_outputs(x, *of_all)
+        if of_new:
+            more = model.project_to_outputs(x, *of_new)
+            logits += jnp.pad(more, [(0, 0), (logits.shape[1] - more.shape[1], 0)])
+        return summed_loss(logits, labels, real, smoothing)
 
     loss = partial(sum_in_chunks, of_tokens)
-    weights, rows = bound.output_weights(), (x, batch.labels, batch.tgt_segments > 0)
+    weights = bound.output_weights(), lora.output_updates(updates or {}, model.config)
+    rows = x, batch.labels, batch.tgt_segments > 0
     return placement.sum_over_rows(loss, weights, rows) if placement else loss(weights, rows)
 
 

@@ -23,6 +23,8 @@ from flax_transformer.distributed.mesh import Placement, to_host
 from flax_transformer.errors import warn
 from flax_transformer.model import Transformer
 from flax_transformer.model.fast_paths import FastPaths
+from flax_transformer.model.weights import Params
+from flax_transformer.training.lora import merged
 from flax_transformer.training.step import StepMetrics, TrainState, train_step
 
 PREFETCH = 2  # batches
@@ -58,14 +60,18 @@ class Stepper:
         state: TrainState,
         stop: list[int] | None = None,
         devices: Sequence[Any] | None = None,
+        frozen: Params | None = None,
     ) -> None:
-        """A signal's number in any process's `stop` reaches the `stop` of all."""
+        """A signal's number in any process's `stop` reaches the `stop` of all.
+
+        With LoRA, `frozen` holds the model's weights.
+        """
         self.model, self.config = model, config
         self.stop = [] if stop is None else stop
         self.placement = Placement.on(devices or jax.devices(), config.shard_weights)
         self.compiled: dict[Shape, jax.stages.Compiled] = {}
         hosts.exchange()
-        self.state = self.placement.put_state(state)
+        self.state, self.frozen = self.placement.put_state((state, frozen))
 
     def feed(
         self, pairs: TokenizedPairs, batches: Batches, start: Position
@@ -95,13 +101,16 @@ class Stepper:
         """On a GPU, this returns once the step is queued."""
         self.announce("step", progress)
         program = self.compiled[ready.shape]
-        self.state, metrics = program(self.state, ready.batch, np.float32(progress))
+        self.state, metrics = program(self.state, ready.batch, np.float32(progress), self.frozen)
         return metrics
 
-    def fetch(self) -> TrainState:
-        """The state as NumPy arrays."""
+    def fetch(self) -> tuple[TrainState, Params]:
+        """The state and the model's whole weights, as NumPy arrays."""
         self.announce("fetch")
-        return to_host(self.state)
+        state = to_host(self.state)
+        if not self.frozen:
+            return state, state.params
+        return state, to_host(merged(self.frozen, self.state.params))
 
     def obey(self, feed: Iterator[Ready]) -> None:
         while True:
@@ -133,7 +142,7 @@ class Stepper:
         rows, source, target = shape
         layout, widths = self.placement.by_rows, (source, target, target, source, target)
         batch = Batch(*(jax.ShapeDtypeStruct((rows, n), np.int32, sharding=layout) for n in widths))
-        arguments = self.config, self.state, batch, np.float32(0), self.placement
+        arguments = self.config, self.state, batch, np.float32(0), self.placement, self.frozen
         options = device.step_options(self.model.config.embed_dim, self.model.fast.bf16_products)
         try:
             program = train_step.lower(self.model, *arguments).compile(options)

@@ -5,7 +5,9 @@ import pytest
 
 from flax_transformer import device
 from flax_transformer.config import BY_RULE, SETTINGS, TrainConfig
-from flax_transformer.jobs.defaults import default_settings
+from flax_transformer.errors import InputError
+from flax_transformer.jobs.defaults import default_settings, fine_tuning_settings
+from flax_transformer.jobs.request import Request
 from flax_transformer.training import budget
 from flax_transformer.training.budget import Budget, LoopState
 
@@ -75,3 +77,50 @@ def test_an_nvidia_gpu_that_jax_does_not_use_gets_a_warning(monkeypatch, tmp_pat
     (tmp_path / "nvidia0").touch()
     device.warn_of_unused_gpu()
     assert 'pip install "flax-transformer[cuda]"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("steps", "taken"), [(20, 20), (1000, 50)])
+def test_minutes_cap_the_steps_and_the_schedule_ends_either_way(monkeypatch, steps, taken):
+    clock, state, seen = SimpleNamespace(now=0), LoopState(), []
+    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    capped = Budget(TrainConfig(steps=steps, minutes=1), 100, started=0)
+    while state.progress < 1:
+        clock.now, state.step = clock.now + 1, state.step + 1
+        capped.advance(state, reserve=10)
+        seen.append(state.progress)
+    expected = np.arange(1, 21) / 20 if steps == 20 else np.linspace(0, 1, 50)
+    np.testing.assert_allclose(seen[1:], expected[1:])
+    assert len(seen) == taken
+
+
+def test_more_minutes_reopen_a_run_at_its_share_of_them():
+    ended = {"seconds": 57, "progress": 1, "clock": 1, "finished": True, "budget": {"minutes": 1}}
+    budget.extend(state := LoopState(step=9, **ended), TrainConfig(minutes=2), 100)
+    assert (state.progress, state.finished) == (57 / 120, False)
+    with pytest.raises(InputError, match="raise --minutes"):
+        budget.extend(LoopState(step=9, **ended), TrainConfig(steps=99, minutes=1), 100)
+
+
+def test_default_sizes_follow_the_tighter_of_two_limits():
+    for tight, loose in ({"minutes": 2}, {"steps": 10**6}), ({"epochs": 1}, {"minutes": 6000}):
+        both, alone = sized(50_000, **tight, **loose), sized(50_000, **tight)
+        for name in "embed_dim", "batch_tokens", "dropout":
+            assert both[name] == alone[name]
+
+
+def tuned(deviation=1.0, made_by=None, **chosen):
+    weights = {"layer": {"kernel": np.array([[deviation, -deviation]])}}
+    sizes = {"src_vocab_size": 4000, "tgt_vocab_size": 4000, "epochs": 1}
+    chosen = fine_tuning_settings(weights, made_by, sizes | chosen)
+    return default_settings(chosen, np.full((1000, 2), 10), 3e10, fine_tuning=True)
+
+
+def test_fine_tuning_a_run_keeps_its_optimizer_and_its_dropout():
+    before = {"optimizer": "muon", "lr": 0.01, "dropout": 0.3}
+    settings = tuned(made_by=Request([], [], {}, settings=before))
+    assert (settings["optimizer"], settings["dropout"], settings["lr"]) == ("muon", 0.3, 0.003)
+
+
+def test_the_rate_for_a_pretrained_model_follows_the_size_of_its_weights():
+    assert tuned(0.5)["lr"] == pytest.approx(10 * tuned(0.05)["lr"])
+    assert tuned(0.5, lora=4)["lr"] == tuned(0.05, lora=4)["lr"]

@@ -1,0 +1,93 @@
+"""LoRA (Hu et al. 2021): the weights stay frozen, and small updates to them are trained.
+
+A kernel's update is down·up, two thin matrices. A token table's update is the rows of the new
+tokens. Each is added to its module's output, so no array of a frozen weight's size gets a gradient.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Float
+
+from flax_transformer.config import ModelConfig, TrainConfig
+from flax_transformer.model.weights import Params
+
+DOWN, UP = ("down", "kernel"), ("up", "kernel")
+BY_TOKEN = ("src_embedding", "tgt_embedding", "output_embedding", "output_bias")
+
+
+def create_updates(frozen: Params, config: TrainConfig) -> Params:
+    """Updates that change nothing yet. Only the shapes of `frozen` are read."""
+    rng, updates = np.random.default_rng(config.seed), {}
+    for path, weight in sorted(flatten_dict(frozen).items()):
+        if path[-1] == "kernel":
+            inputs, outputs = weight.shape
+            rank = min(config.lora or 0, inputs, outputs)
+            down = rng.normal(0, inputs**-0.5, (inputs, rank))
+            updates[path[:-1] + DOWN] = down.astype(weight.dtype)
+            updates[path[:-1] + UP] = np.zeros((rank, outputs), weight.dtype)
+        elif path[0] in BY_TOKEN and config.new_tokens:
+            updates[path] = np.zeros((config.new_tokens, *weight.shape[1:]), weight.dtype)
+    return unflatten_dict(updates)
+
+
+def applying(updates: Params) -> AbstractContextManager:
+    """Within this, each linear layer and each token table adds its update to what it returns."""
+    flat = flatten_dict(updates)
+
+    def updated(method: Callable[..., Any], args: tuple, kwargs: dict, context: Any) -> Any:
+        y, module = method(*args, **kwargs), context.module
+        if context.method_name != "__call__":
+            return y
+        if (down := flat.get(module.path + DOWN)) is not None:
+            x, up = args[0].reshape(-1, len(down)), flat[module.path + UP]
+            return y + (x @ down.astype(x.dtype) @ up.astype(x.dtype)).reshape(y.shape)
+        if (rows := flat.get((*module.path, "embedding"))) is not None:
+            return (
+                y + jax.nn.one_hot(args[0] - (module.num_embeddings - len(rows)), len(rows)) @ rows
+            )
+        return y
+
+    return nn.intercept_methods(updated)
+
+
+def output_updates(updates: Params, config: ModelConfig) -> tuple[Array, Array | None] | None:
+    """Like `Transformer.output_weights`, for the last of its tokens. None if none is trained."""
+    table = updates.get("tgt_embedding" if config.tie_embeddings else "output_embedding")
+    never_written = config.tgt_vocab_size - config.num_outputs
+    if not table or (rows := len(table["embedding"]) - never_written) <= 0:
+        return None
+    bias = updates["output_bias"][:rows] if config.output_bias else None
+    return table["embedding"][:rows].T, bias
+
+
+def merged(frozen: Params, updates: Params) -> Params:
+    """The weights of an ordinary model that computes the same."""
+    weights, flat = flatten_dict(frozen), flatten_dict(updates)
+    for path, update in flat.items():
+        if path[-2:] == UP:
+            kernel = (*path[:-2], "kernel")
+            weights[kernel] = _plus_product(weights[kernel], flat[path[:-2] + DOWN], update)
+        elif path[0] in BY_TOKEN:
+            weights[path] = _plus_last_rows(weights[path], update)
+    return unflatten_dict(weights)
+
+
+@jax.jit
+def _plus_product(
+    kernel: Float[Array, "inputs outputs"],
+    down: Float[Array, "inputs rank"],
+    up: Float[Array, "rank outputs"],
+) -> Float[Array, "inputs outputs"]:
+    return kernel + jnp.matmul(down, up, precision="highest")
+
+
+@jax.jit
+def _plus_last_rows(table: Float[Array, "vocab ..."], rows: Float[Array, "new ..."]) -> Array:
+    return table.at[-len(rows) :].add(rows)
