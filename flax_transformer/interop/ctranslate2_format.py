@@ -2,7 +2,6 @@
 
 import struct
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from flax_transformer.config import BANNED_LOGIT, BEAM, LENGTH_PENALTY, ModelConfig
 from flax_transformer.data.json_objects import read_json, write_json
-from flax_transformer.data.tokenizing.tokenizer import Tokenizer, load_tokenizer, written
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from flax_transformer.decoding.search import banned_ids
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.interop import explicit
@@ -151,7 +150,7 @@ def open_copy(folder: Path, config: ModelConfig, quantization: str) -> Copy:
         f"CTranslate2 ({quantization})",
         log_probs=log_probs,
         greedy=greedy,
-        decode=partial(written, tokenizer),
+        decode=tokenizer.decode,
         tolerance=INT8_TOLERANCE if quantization == "int8" else TOLERANCE,
     )
 

@@ -80,7 +80,7 @@ def self_check(saved: SavedModel, copy: Copy, texts: Sequence[str] = SENTENCES) 
         ok &= same == len(texts) or copy.tolerance > TOLERANCE
         lines.append(f"same greedy tokens: {same} of {len(texts)}")
     if copy.decode:
-        copied = [copy.decode(ids) for ids in outputs]
+        copied = [copy.decode([it for it in ids if it < tokenizer.vocab_size]) for ids in outputs]
         same = sum(
             text.replace(BROKEN, "").split() == written(tokenizer, ids).replace(BROKEN, "").split()
             for text, ids in zip(copied, outputs, strict=True)

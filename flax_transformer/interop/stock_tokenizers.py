@@ -103,6 +103,8 @@ def _task(loaded: Any, config: ModelConfig, t5_tasks: Mapping[str, Any]) -> task
         *map(str, loaded.added_tokens_decoder.values()),
     ]
     tags = {tag[1] or tag[2]: tag[0] for tag in map(TAG.fullmatch, named) if tag}
+    if not tags:
+        raise InputError(f"{loaded.name_or_path} names no languages; add its tokenizer.json")
     code_of = {code: code for code in tags} | {tag: code for code, tag in tags.items()}
     told = config.start_id if LAYOUTS[kind] == "last" else config.forced_first_id
     target = code_of.get(told and loaded.convert_ids_to_tokens(told)) or code_of.get(

@@ -13,6 +13,7 @@ import torch
 import transformers
 from flax.traverse_util import unflatten_dict
 from tokenizers import ByteLevelBPETokenizer
+from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB_CODES
 
 from flax_transformer import runs
 from flax_transformer.cli import main
@@ -257,8 +258,9 @@ def make_multilingual(tmp_path_factory, pairs):
             tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(pieces)]
             (folder / "vocab.json").write_text(json.dumps({t: i for i, t in enumerate(tokens)}))
         tokenizer = getattr(transformers, f"{kind}Tokenizer").from_pretrained(folder)
-        if kind == "M2M100":
-            tokenizer.add_special_tokens({"extra_special_tokens": [*tokenizer.lang_token_to_id]})
+        if kind in ("M2M100", "Nllb"):  # the published files list the tags
+            tags = getattr(tokenizer, "lang_token_to_id", NLLB_CODES)
+            tokenizer.add_special_tokens({"extra_special_tokens": [*tags]})
         tokenizer.save_pretrained(folder)
         return transformers.AutoTokenizer.from_pretrained(folder)
 

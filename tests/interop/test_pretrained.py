@@ -25,7 +25,8 @@ CODES = {
     "MBart": ("de_DE", "zh_CN"),
 }
 # Synthetic words, with letters and combining marks that no test model has.
-NEW_PAIRS = [("I read a book.", "Ye' tö bë́ sa̠wë́ ŋa̠ ."), ("ŋ book.", "së́kë ŋa̠ bë́")] * 30
+NEW_PAIRS = [("I read a book.", "Ye' tö bë́ sa̠wë́ ŋa̠ ."), ("book.", "së́kë ŋa̠ bë́")] * 30
+NEW_PAIRS += [("ŋ book.", "bë́")]
 
 
 @pytest.fixture(scope="module")
@@ -193,7 +194,7 @@ def test_marians_scores_are_renormalized_as_in_transformers(cli, make_marian, tm
         output_scores=True,
         return_dict_in_generate=True,
     )
-    assert best.score == pytest.approx(torch.cat(output.scores).max(1).values.mean(), rel=1e-4)
+    assert best.score == pytest.approx(float(torch.cat(output.scores).amax(1).mean()), rel=1e-4)
 
 
 @pytest.mark.slow

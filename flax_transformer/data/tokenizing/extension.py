@@ -36,12 +36,13 @@ def unknown_rate(tokenizer: Tokenizer, texts: Sequence[str], target: bool) -> fl
 
 def extended(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Tokenizer:
     """With the characters that these pairs need, and the frequent pieces that hold them."""
-    plain: Any = bare(tokenizer)
+    original: Any = bare(tokenizer)
+    plain = original
     for target, texts in zip((False, True), zip(*pairs, strict=True), strict=True):
-        if missing := plain.missing(texts, target):
+        if missing := original.missing(texts, target):
             plain = plain.with_pieces([NewPiece((it,), RARE) for it in sorted(missing)], target)
             plain = plain.with_pieces(_merges(_words(plain, texts, target), missing), target)
-    return tokenizer if plain is bare(tokenizer) else rewrapped(tokenizer, plain)
+    return tokenizer if plain is original else rewrapped(tokenizer, plain)
 
 
 def resized(config: ModelConfig, old: Tokenizer, new: Tokenizer) -> tuple[ModelConfig, int]:
