@@ -3,12 +3,12 @@
 import os
 import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flax_transformer import runs
-from flax_transformer.config import gather_settings
+from flax_transformer.config import corpora_in, gather_settings
 from flax_transformer.distributed.launch import find_launch
 from flax_transformer.errors import InputError, note
 from flax_transformer.jobs.request import Request, begun, resumed
@@ -35,13 +35,15 @@ def train(
 ) -> Path:
     """Train a translation model, and return its run's folder.
 
-    `data` and `valid` are each a corpus as `--data` takes it, a list of such, a `Dataset`, or any
-    iterable of (source, target) pairs. `settings` are the options of `train --help`, such as
-    `minutes=5` or `embed_dim=256`.
+    `data` and `valid` are each a corpus, or a list of them. A corpus is what `--data` takes, a
+    `Dataset`, or any iterable of (source, target) pairs. `settings` are the options of
+    `train --help`, such as `minutes=5` or `languages=["en:de", "en:fr"]`.
     """
     started = _started or time.monotonic()
     chosen = gather_settings(settings, preset, config)
-    request = Request(_sources(data), _sources(valid), chosen, init_from)
+    data = _sources(data) or corpora_in(config, "data")
+    valid = _sources(valid) or corpora_in(config, "valid")
+    request = Request(data, valid, chosen, init_from)
     launch = find_launch(coordinator, num_processes, process_id, os.environ)
     if launch is None:
         return _lead(request, out, resume, started)
@@ -105,6 +107,14 @@ def export(run: str | Path, to: str, out: str | Path, *, quantization: str = "fl
 def _sources(given: Any) -> list[Any]:
     if given is None:
         return []
-    if isinstance(given, list | tuple) and given and all(isinstance(s, str | Path) for s in given):
+    if isinstance(given, list | tuple) and given and all(map(_is_corpus, given)):
         return list(given)
     return [given]
+
+
+def _is_corpus(item: Any) -> bool:
+    """Whether an item of a list is a corpus of its own, and not one pair."""
+    if isinstance(item, list | tuple):
+        return bool(item) and isinstance(item[0], list | tuple | Mapping)
+    is_table = hasattr(item, "with_format") or hasattr(item, "itertuples")
+    return is_table or isinstance(item, str | Path | Iterator)

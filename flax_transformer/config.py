@@ -6,6 +6,7 @@ The command line's options, the keys of `--config` and the keywords of `train` a
 import difflib
 import math
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -27,6 +28,11 @@ def size(default: int | None, help: str) -> Any:
 
 def fraction(default: float | None, help: str) -> Any:
     return setting(default, help, least=0, below=1)
+
+
+def for_each_corpus(metavar: str, help: str, *, least: float = 1) -> Any:
+    """A list, with one entry for every --data."""
+    return field(default=None, metadata={"help": help, "least": least, "metavar": metavar})
 
 
 def option(metavar: str, help: str) -> Any:
@@ -154,7 +160,7 @@ class ModelConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    """How text is read, filtered and tokenized."""
+    """How text is read, filtered, mixed and tokenized."""
 
     columns: str | None = setting(None, "Source and target columns, A,B: names or numbers from 1.")
     encoding: str | None = setting(None, "Encoding of text files that are not UTF-8 or UTF-16.")
@@ -168,10 +174,38 @@ class DataConfig:
     retrain_tokenizer: str | None = setting(None, "Retrain this Hugging Face tokenizer.")
     prefix: str | None = setting(None, "Text that goes before every source, such as T5's task.")
     extend_vocab: bool = setting(True, "With --init-from, add the tokens that the corpus needs.")
+    languages: list[str] | None = for_each_corpus(
+        "SRC:TGT", "A corpus's languages, once for every --data; by default, those that it names."
+    )
+    weight: list[float] | None = for_each_corpus(
+        "W",
+        "A corpus's share of the pairs, once for every --data; by default, its size.",
+        least=POSITIVE,
+    )
+    both_ways: bool = setting(False, "Also train each corpus from its targets to its sources.")
 
     def __post_init__(self) -> None:
         _check_fields(self)
         _check_at_most_one(self, "tokenizer", "retrain_tokenizer")
+        for each in self.languages or ():
+            if not re.fullmatch(r"[\w-]+:[\w-]+", each):
+                raise InputError(
+                    f"--languages takes a source and a target, such as en:de, not {each!r}; "
+                    "repeat it for every --data"
+                )
+
+    @property
+    def is_mixture(self) -> bool:
+        """Whether each corpus has a direction and a weight of its own, or all are joined."""
+        return bool(self.languages or self.weight or self.both_ways)
+
+    def check_corpora(self, count: int) -> None:
+        for name in ("languages", "weight"):
+            if (given := getattr(self, name)) is not None and len(given) != count:
+                raise InputError(
+                    f"found {len(given)} {flag(name)} for {count} --data; give one for every "
+                    "--data, in their order, or none"
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,6 +253,8 @@ class TrainConfig:
 
 
 READING = ("columns", "encoding", "separator", "quoted", "as_text")  # how a file becomes pairs
+MIXING = ("languages", "weight", "both_ways")
+CORPORA = ("data", "valid")  # not settings, but a file of settings may name them
 BUDGETS = ("epochs", "steps", "minutes")
 
 SETTINGS = {
@@ -265,7 +301,8 @@ def gather_settings(
     """What the user chose, checked: options win over the file, and the file over the preset."""
     if preset is not None and preset not in PRESETS:
         raise InputError(f"there is no preset {preset!r}; choose from: {', '.join(PRESETS)}")
-    in_file = _checked(_read_toml(Path(file)), f" in {file}") if file else {}
+    table = _read_toml(Path(file)) if file else {}
+    in_file = _checked({name: table[name] for name in table if name not in CORPORA}, f" in {file}")
     given = _checked({name: value for name, value in options.items() if value is not None}, "")
     # The user's minutes cap the user's epochs or steps, but replace those of a preset.
     own = _overlaid(in_file, given, ("epochs", "steps"))
@@ -277,6 +314,14 @@ def gather_settings(
     if {"embed_dim", "num_heads"} <= chosen.keys():
         ModelConfig(src_vocab_size=3, tgt_vocab_size=3, **settings_of(ModelConfig, chosen))
     return chosen
+
+
+def corpora_in(file: str | Path | None, name: str) -> list[str]:
+    """What a file of settings gives as `data` or as `valid`."""
+    found = _listed(_read_toml(Path(file)).get(name, [])) if file else []
+    if not all(isinstance(each, str) for each in found):
+        raise InputError(f"{name} in {file} must be text or a list of texts, not {found!r}")
+    return found
 
 
 def settings_of(config: type, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -328,11 +373,13 @@ def _check_fields(config: Any) -> None:
         object.__setattr__(config, each.name, _checked_value(each, getattr(config, each.name)))
 
 
-def _checked_value(declared: Any, value: Any, where: str = "") -> Any:
+def _checked_value(declared: Any, value: Any, where: str = "", kinds: tuple = ()) -> Any:
     """`value` as a plain Python value of the declared type, or an error that names the setting."""
-    kinds = get_args(declared.type) or (declared.type,)
+    kinds = kinds or get_args(declared.type) or (declared.type,)
     if value is None and type(None) in kinds:
         return None
+    if get_origin(kinds[0]) is list:
+        return [_checked_value(declared, it, where, get_args(kinds[0])) for it in _listed(value)]
     if get_origin(declared.type) is Literal:
         valid, wanted = value in kinds, "one of " + ", ".join(kinds)
     elif bool in kinds:
@@ -349,6 +396,10 @@ def _checked_value(declared: Any, value: Any, where: str = "") -> Any:
         name = f"{declared.name} ({flag(declared.name)})" if declared.metadata else declared.name
         raise InputError(f"{name}{where} must be {wanted}, not {value!r}")
     return kinds[0](value) if isinstance(kinds[0], type) else value
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _check_at_most_one(config: Any, *names: str) -> None:

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from flax_transformer.cli.options import AsJson, with_settings
-from flax_transformer.config import SETTINGS, DataConfig, ModelConfig, gather_settings, settings_of
+from flax_transformer.config import (
+    SETTINGS,
+    DataConfig,
+    ModelConfig,
+    corpora_in,
+    gather_settings,
+    settings_of,
+)
 from flax_transformer.errors import InputError, note
 from flax_transformer.jobs.request import Request
 
@@ -34,7 +41,8 @@ def command(
         bool, typer.Option("--dump", help="Print each kept pair as a line of JSON.")
     ] = False,
     valid: Annotated[
-        str | None, typer.Option(metavar="SRC", help="Check these validation pairs for overlap.")
+        list[str] | None,
+        typer.Option(metavar="SRC", help="Validation pairs to check for overlap; may be repeated."),
     ] = None,
     **options: Any,
 ) -> None:
@@ -43,12 +51,25 @@ def command(
 
     if as_json and dump:
         raise InputError("give only one of --json, --dump")
-    chosen = gather_settings(options, options.pop("preset"), options.pop("config"))
-    text = prepare_text(Request(sources, [valid] if valid else [], chosen), rate=math.inf)
-    kept, held_out = text.kept, min(len(text.split.valid), len(text.kept) - len(text.pairs))
+    preset, config = options.pop("preset"), options.pop("config")
+    chosen = gather_settings(options, preset, config)
+    request = Request(sources, valid or corpora_in(config, "valid"), chosen)
+    text = prepare_text(request, rate=math.inf)
+    kept, split = text.kept, text.split
+    held_out = len(kept) - (len(split.training) - len(text.too_long))
     facts = _facts(kept, text.pairs) | {
         "training": len(text.pairs),
-        "validation": len(text.split.valid) if valid or kept.builtins else held_out,
+        "validation": len(split.valid) if split.given else min(len(split.valid), held_out),
+        "parts": [
+            {
+                "corpus": part.name,
+                "languages": part.direction.name,
+                "pairs": len(ids),
+                "draws": draws,
+            }
+            for part, ids, draws in zip(text.parts, text.encoded, text.draws, strict=True)
+        ],
+        "validation_sets": {each.name: len(each.pairs) for each in text.valid_sets},
         "vocab_size": text.tokenizer.vocab_size,
         "max_length": chosen.get("max_length", ModelConfig.max_length),
     }
@@ -59,7 +80,7 @@ def command(
     elif as_json:
         print(_json(facts))
     else:
-        print(*kept.summary.lines(), *_description(facts), sep="\n")
+        print(*kept.summary.lines(), *_description(facts, text.mixture_lines()), sep="\n")
 
 
 def _facts(kept: "Corpus", pairs: "TokenizedPairs") -> dict[str, Any]:
@@ -86,11 +107,12 @@ def _facts(kept: "Corpus", pairs: "TokenizedPairs") -> dict[str, Any]:
     }
 
 
-def _description(facts: dict[str, Any]) -> list[str]:
+def _description(facts: dict[str, Any], mixture: list[str]) -> list[str]:
     from flax_transformer.data.summary import printable
 
     lines = [
         f"{facts['training']:,} to train on, {facts['validation']:,} to validate on",
+        *mixture,
         "",
         f"lengths in tokens (vocabulary {facts['vocab_size']:,}, limit {facts['max_length']}):",
     ]

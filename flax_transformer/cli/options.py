@@ -40,7 +40,7 @@ class Job:
     """What `train` takes beside the settings. Other commands borrow some of these."""
 
     data: list[str] = option("SRC", "A corpus; may be repeated. [default: builtin:en-zh]")
-    valid: str = option("SRC", "Validation pairs. [default: held out of the data]")
+    valid: list[str] = option("SRC", "Validation pairs; may be repeated. [default: held out]")
     out: Path = option("RUN", "The run's folder. [default: a new one in runs/]")
     preset: str = option("NAME", f"A recipe: {', '.join(config.PRESETS)}.")
     config: Path = option("FILE.toml", "Settings, as in embed_dim = 256.")
@@ -61,6 +61,7 @@ PANELS: dict[str, Iterable[str]] = {
         *("data", "out", "minutes", "epochs", "steps"),
         *("valid", "columns", "resume", "init_from", "seed"),
     ),
+    "Several corpora and languages": config.MIXING,
     "Settings from elsewhere": ("preset", "config"),
     "Reading and tokenizing": (*settings_of(DataConfig, SETTINGS), "max_length"),
     "Model": settings_of(ModelConfig, SETTINGS),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from flax_transformer.cli.options import AsJson, with_settings
-from flax_transformer.config import SETTINGS, flag, gather_settings
+from flax_transformer.config import SETTINGS, corpora_in, flag, gather_settings
 from flax_transformer.errors import InputError, note, require
 from flax_transformer.jobs.request import Request
 from flax_transformer.planning import answers
@@ -45,7 +45,7 @@ def command(
     if question.data:
         valid, preset, config = map(options.pop, ("valid", "preset", "config"))
         chosen = gather_settings(options, preset, config)
-        request = Request(question.data, [valid] if valid else [], chosen)
+        request = Request(question.data, valid or corpora_in(config, "valid"), chosen)
         plan, rows, values = _plan_corpus(question, request, preset)
     else:
         plan = solve(question)

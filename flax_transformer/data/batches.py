@@ -6,7 +6,7 @@ An epoch's batches follow from the seed and its number alone, so a `Position` is
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,9 @@ from flax_transformer.config import ModelConfig, TrainConfig
 from flax_transformer.data.packing import WINDOW, Lengths, Shape, choose_shape, pack
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
+
+Draw = Callable[[int], np.ndarray]
+"""From an epoch's number to its pairs: as many as there are, but some repeated and some missing."""
 
 
 class Batch(NamedTuple):
@@ -75,11 +78,12 @@ class PackedBatches:
         seed: int,
         row_multiple: int = 1,
         narrow: bool = False,
+        draw: Draw | None = None,
     ):
         """`narrow` takes the second shape for a smaller gain, as suits costly steps."""
-        self.lengths, self.seed = lengths, seed
+        self.lengths, self.seed, self.draw = lengths, seed, draw
         self.groups = [
-            (members, choose_shape(lengths[members], batch_tokens, row_multiple))
+            (members, choose_shape(lengths[self._typical(members)], batch_tokens, row_multiple))
             for members in _separate_outliers(lengths, batch_tokens, 1.25 if narrow else 2)
         ]
         self.shapes = [shape for _, shape in self.groups]
@@ -88,9 +92,22 @@ class PackedBatches:
         groups = (self._group_epoch(group, number) for group in range(len(self.groups)))
         return (layout for _, layout in heapq.merge(*groups, key=lambda item: item[0]))
 
+    def _drawn(self, members: np.ndarray, number: int) -> np.ndarray:
+        if self.draw is None:
+            return members
+        drawn = self.draw(number)
+        return drawn[np.isin(drawn, members)]
+
+    def _typical(self, members: np.ndarray) -> np.ndarray:
+        """What a shape must suit: the members as they are drawn, and the longest that may be."""
+        if self.draw is None:
+            return members
+        return np.concatenate([self._drawn(members, 0), members[self.lengths[members].argmax(0)]])
+
     def _group_epoch(self, group: int, number: int) -> Iterator[tuple[float, Layout]]:
         """Each batch with the share of the group before it, which interleaves the groups."""
         members, shape = self.groups[group]
+        members = self._drawn(members, number)
         rows = self._rows(members, shape, np.random.default_rng([self.seed, number, group]))
         done = 0
         while batch := list(itertools.islice(rows, shape.rows)):
@@ -106,14 +123,15 @@ class PackedBatches:
 class PaddedBatches:
     """Random pairs, one to a row, padded to the longest and then up to one of a few widths."""
 
-    def __init__(self, lengths: Lengths, batch_pairs: int, seed: int):
-        self.lengths, self.seed = lengths, seed
+    def __init__(self, lengths: Lengths, batch_pairs: int, seed: int, draw: Draw | None = None):
+        self.lengths, self.seed, self.draw = lengths, seed, draw
         self.rows = min(batch_pairs, len(lengths))
         self.steps_per_epoch = math.ceil(len(lengths) / self.rows)
         self.shapes = [self._shape(lengths)]  # the widest
 
     def epoch(self, number: int) -> Iterator[Layout]:
         order = np.random.default_rng([self.seed, number]).permutation(len(self.lengths))
+        order = order if self.draw is None else self.draw(number)[order]
         for start in range(0, len(order), self.rows):
             chosen = order[start : start + self.rows]
             yield Layout(chosen[:, None].tolist(), self._shape(self.lengths[chosen]))
@@ -127,10 +145,12 @@ class PaddedBatches:
 Batches = PackedBatches | PaddedBatches
 
 
-def make_batches(lengths: Lengths, config: TrainConfig, narrow: bool = False) -> Batches:
+def make_batches(
+    lengths: Lengths, config: TrainConfig, narrow: bool = False, draw: Draw | None = None
+) -> Batches:
     if config.batch_pairs:
-        return PaddedBatches(lengths, config.batch_pairs, config.seed)
-    return PackedBatches(lengths, config.batch_tokens, config.seed, config.accumulate, narrow)
+        return PaddedBatches(lengths, config.batch_pairs, config.seed, draw)
+    return PackedBatches(lengths, config.batch_tokens, config.seed, config.accumulate, narrow, draw)
 
 
 def read_from(batches: Batches, start: Position) -> Iterator[tuple[Layout, Position]]:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,21 @@ class Corpus:
             places = (at for store, records in first for at in store.places(records["number"]))
             summary = summary.dropping(reason, Dropped(len(positions), tuple(places)))
         return replace(self, summary=summary, keep=keep)
+
+    def only(self, index: int) -> "Corpus":
+        """The pairs of one source. The summary stays that of all."""
+        store, start = self.stores[index], sum(map(len, self.stores[:index]))
+        return replace(self, stores=[store], keep=self.keep[start : start + len(store)])
+
+    @property
+    def parts(self) -> list["Corpus"]:
+        """In a mixture, each source alone; or else all of them as one."""
+        return list(map(self.only, range(len(self.stores)))) if self.config.is_mixture else [self]
+
+    def in_parts(self, positions: Positions) -> list[Positions]:
+        """For each part, those of these positions that lie in it, counted from its start."""
+        edges = pairwise(accumulate(map(len, self.parts), initial=0))
+        return [positions[(low <= positions) & (positions < high)] - low for low, high in edges]
 
     def column(self, name: str) -> Iterator[np.ndarray]:
         """One field of every pair's record, a block at a time."""
@@ -124,13 +140,15 @@ def open_corpus(
     names = [str(it).removeprefix("builtin:") for it in sources if has_scheme(it, "builtin")]
     builtins = names if len(names) == len(stores) else []
     corpus = Corpus(stores, summary, np.ones(kept, bool), builtins, config)
-    for store in stores:
+    named = all(all(layout.languages) for layout in layouts)
+    directed = config.languages or (config.is_mixture and named)  # then directions may differ
+    for index, store in enumerate(stores):
         for warning in store.warnings:
             warn(warning)
-        checks.warn_if_reversed(stores[0], store)
+        if not directed:
+            checks.warn_if_reversed(stores[0], store)
         if store.layout.format == ALIGNED and not config.as_text:
-            alone = replace(corpus, stores=[store], keep=np.ones(len(store), bool))
-            checks.refuse_markup(store.layout.name, alone.sample(SAMPLED))
+            checks.refuse_markup(store.layout.name, corpus.only(index).sample(SAMPLED))
     if kept and summary.read - kept > ALARMING_SHARE * summary.read:
         reasons = ", ".join(f"{reason} ({each.where()})" for reason, each in drops.items())
         warn(f"{summary.read - kept:,} of {summary.read:,} pairs are unusable: {reasons}")

@@ -1,9 +1,10 @@
 """Which pairs to validate on: ones whose sentences the model meets nowhere in training."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, UInt
+from jaxtyping import Bool, Int, UInt
 
 from flax_transformer.data.checks import warn_if_reversed
 from flax_transformer.data.corpus import Corpus, Positions, open_corpus, spread
@@ -22,6 +23,7 @@ UNKNOWN = np.zeros(1, np.uint64)  # among a model's sentences: it trained on oth
 class Split(NamedTuple):
     whole: Corpus
     held: Positions  # in `whole`; none if the validation pairs come from elsewhere
+    given: Corpus | None  # those from elsewhere
     training: Corpus
     valid: list[Pair]
 
@@ -35,7 +37,8 @@ def split_validation(corpus: Corpus, valid: Corpus | None, seen: Sentences | Non
             "which makes their scores too high; give --valid with pairs that are new to it"
         )
     if valid := valid or _builtin_valid(corpus):
-        warn_if_reversed(corpus.stores[0], valid.stores[0])
+        if not corpus.config.is_mixture:  # there, each is compared with its own corpus
+            warn_if_reversed(corpus.stores[0], valid.stores[0])
         split = restore_split(corpus, valid, np.zeros(0, int))
         if (leaks := _leaks(valid.whole_column("sentences"), corpus, seen)).any():
             row, side = np.argwhere(leaks)[0]
@@ -46,6 +49,10 @@ def split_validation(corpus: Corpus, valid: Corpus | None, seen: Sentences | Non
             )
     else:
         split = restore_split(corpus, None, _held_out(corpus, seen))
+        for part, held in zip(corpus.parts, corpus.in_parts(split.held), strict=True):
+            if split.valid and not len(held):
+                name = part.stores[0].layout.name
+                warn(f"no pair of {name} can be held out, so it is not scored; give --valid")
     if not split.valid:
         warn("no pair can be held out without sharing a sentence with training; give --valid")
     elif len(split.valid) < FEW_VALID:
@@ -59,11 +66,11 @@ def split_validation(corpus: Corpus, valid: Corpus | None, seen: Sentences | Non
 def restore_split(corpus: Corpus, valid: Corpus | None, held: Positions | None) -> Split:
     """The split of a run that has begun. A run of format 1 recorded no positions."""
     if valid := valid or _builtin_valid(corpus):
-        return Split(corpus, np.zeros(0, int), corpus, list(valid))
+        return Split(corpus, np.zeros(0, int), valid, corpus, list(valid))
     positions = _separable(corpus, plain=True) if held is None else held[held < len(corpus)]
     pairs = corpus.take(positions)
     distinct = pairs if held is None else list(dict.fromkeys(pairs))
-    return Split(corpus, positions, corpus.without(positions), distinct)
+    return Split(corpus, positions, None, corpus.without(positions), distinct)
 
 
 def _builtin_valid(corpus: Corpus) -> Corpus | None:
@@ -88,7 +95,7 @@ def _leaks(pairs: np.ndarray, training: Corpus, seen: Sentences) -> Bool[np.ndar
 
 
 def _separable(corpus: Corpus, plain: bool, barred: Positions | None = None) -> Positions:
-    """About a twentieth of the pairs, which share no sentence, on either side, with the others.
+    """About a twentieth of each part, which shares no sentence, on either side, with the rest.
 
     Pairs that share a sentence are linked, and a linked group is held out whole or not at all.
     The `plain` choice takes a tag for part of its sentence, and counts each repeat of a pair.
@@ -106,23 +113,40 @@ def _separable(corpus: Corpus, plain: bool, barred: Positions | None = None) -> 
     ends = ends.reshape(-1, 2)
     links = coo_array((np.ones(len(ends), bool), tuple(ends.T)), shape=(len(sentences),) * 2)
     _, group_of_sentence = connected_components(links, directed=False)
-    counted = ends if plain else np.unique(ends, axis=0)
-    sizes = np.bincount(group_of_sentence[counted[:, 0]])
+    tried = list(map(len, allowed.in_parts(candidates)))
+    rows = np.column_stack([ends, np.repeat(np.arange(len(tried)), tried)])
+    counted = rows if plain else np.unique(rows, axis=0)
+    sizes = np.zeros((group_of_sentence.max() + 1, len(tried)), int)  # a group's pairs in each part
+    np.add.at(sizes, (group_of_sentence[counted[:, 0]], counted[:, 2]), 1)
     for block in corpus.column(field):
         np.subtract.at(uses, np.searchsorted(sentences, block[_among(block, sentences)]), 1)
     closed = np.setdiff1d(group_of_sentence, group_of_sentence[uses < 0])
     # Groups are numbered by their lowest hash, which puts big ones first; so shuffle them.
     closed = np.random.RandomState(0).permutation(closed)
-    distinct_share = len(counted) / len(ends)
-    wanted = max(int(VALID_SHARE * len(corpus) * distinct_share), min(sizes[closed], default=0))
-    room = min(wanted, int(len(allowed) * distinct_share) // 2, MOST_VALID)
-    chosen = []
-    for group, size in zip(closed.tolist(), sizes[closed].tolist(), strict=True):
-        if size <= room:
-            chosen.append(group)
-            room -= size
+    distinct_share = sizes.sum(axis=0) / np.maximum(tried, 1)
+    whole, free = (np.array([len(part) for part in it.parts]) for it in (corpus, allowed))
+    smallest = [min(column[column > 0], default=0) for column in sizes[closed].T]
+    wanted = np.maximum((VALID_SHARE * whole * distinct_share).astype(int), smallest)
+    room = np.minimum(wanted, (free * distinct_share).astype(int) // 2).clip(max=MOST_VALID)
+    chosen = closed[_fitting(sizes[closed], room, whole)]
     held = candidates[np.isin(group_of_sentence[ends[:, 0]], chosen)]
     return held if barred is None else restored(held, barred)
+
+
+def _fitting(
+    sizes: Int[np.ndarray, "groups parts"],
+    room: Int[np.ndarray, " parts"],
+    part_sizes: Int[np.ndarray, " parts"],
+) -> list[int]:
+    """Groups that fill each part's room. Those of small parts go first, lest others fill theirs."""
+    smallest_part = np.where(sizes > 0, part_sizes, part_sizes.max()).min(axis=1)
+    chosen = []
+    for group in np.argsort(smallest_part, kind="stable").tolist():
+        if (sizes[group] <= room).all():
+            chosen.append(group)
+            if not (room := room - sizes[group]).any():
+                break
+    return chosen
 
 
 def restored(positions: Positions, removed: Positions) -> Positions:
@@ -134,7 +158,10 @@ def _candidates(corpus: Corpus, field: str) -> Positions:
     """A small corpus whole. Of a large one, a sample and the pairs linked to it."""
     if len(corpus) <= CANDIDATES:
         return np.arange(len(corpus))
-    candidates = spread(len(corpus), CANDIDATES // 20)
+    sizes = list(map(len, corpus.parts))
+    starts = accumulate(sizes[:-1], initial=0)
+    samples = (at + spread(size, CANDIDATES // 20) for at, size in zip(starts, sizes, strict=True))
+    candidates = np.concatenate(list(samples))
     for _ in range(2):
         linked = _holding(corpus, field, np.unique(corpus.column_at(field, candidates)))
         candidates = np.union1d(candidates, linked[:CANDIDATES])

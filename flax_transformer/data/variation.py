@@ -13,6 +13,7 @@ import numpy as np
 import regex
 
 from flax_transformer.data.summary import Pair
+from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.data.tokenizing.tokens import Ids, TokenizedPairs
 
@@ -53,10 +54,19 @@ def vary(pairs: TokenizedPairs, tokenizer: Tokenizer, share: float, seed: int) -
         sources, targets = ([pair[side] for pair in texts] for side in (0, 1))
         return list(zip(tokenizer.encode(sources), tokenizer.encode(targets, True), strict=True))
 
-    random, lexicon = Random(seed), _lexicon(pairs, tokenizer)
+    bare, (marks,) = tasks.bare(tokenizer), tokenizer.encode([""])  # the prefix and the tags
+    prefix = bare.decode(marks).strip()
+
+    def source_text(ids: list[int]) -> str:
+        return (
+            bare.decode(ids).strip().removeprefix(prefix).lstrip() if prefix else bare.decode(ids)
+        )
+
+    random = Random(seed)
+    lexicon = {id: link for id, link in _lexicon(pairs, bare).items() if id not in marks}
     chosen = random.sample(range(len(pairs)), min(int(share * len(pairs)), MOST_VARIED))
     ids = [(source.tolist(), target.tolist()) for source, target in (pairs[i] for i in chosen)]
-    texts = [(tokenizer.decode(source), tokenizer.decode(target)) for source, target in ids]
+    texts = [(source_text(source), tokenizer.decode(target)) for source, target in ids]
     new = {}
     for index, old, again, (source, target) in zip(chosen, ids, encode(texts), texts, strict=True):
         if old != again or not any(map(str.isalpha, source)):

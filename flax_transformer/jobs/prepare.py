@@ -11,18 +11,23 @@ import numpy as np
 
 from flax_transformer.config import DataConfig, ModelConfig, TrainConfig, flag, settings_of
 from flax_transformer.data.batches import Batches, PaddedBatches, make_batches
-from flax_transformer.data.corpus import Corpus, open_corpus, spread
-from flax_transformer.data.splitting import Sentences, Split, restore_split, split_validation
-from flax_transformer.data.tokenizing.tokenizer import (
-    SAMPLE_PAIRS,
-    FastTokenizer,
-    Tokenizer,
-    build_tokenizer,
+from flax_transformer.data.corpus import Corpus, Positions, open_corpus, spread
+from flax_transformer.data.directions import (
+    Direction,
+    ValidationSet,
+    validation_sets,
+    warn_of_joined_targets,
 )
-from flax_transformer.data.tokenizing.tokens import TokenizedPairs, tokenize, usable_pairs
+from flax_transformer.data.mixture import Part, Sampler, draws_of, parts_of
+from flax_transformer.data.packing import Lengths
+from flax_transformer.data.splitting import Sentences, Split, restore_split, split_validation
+from flax_transformer.data.summary import printable
+from flax_transformer.data.tokenizing import extension, tasks
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer
+from flax_transformer.data.tokenizing.tokens import TokenizedPairs, joined, tokenize, usable_pairs
 from flax_transformer.data.variation import vary
 from flax_transformer.errors import InputError
-from flax_transformer.jobs import defaults
+from flax_transformer.jobs import defaults, vocabulary
 from flax_transformer.jobs.request import Request
 
 if TYPE_CHECKING:
@@ -31,18 +36,43 @@ if TYPE_CHECKING:
 
 TUNABLE = ("dropout", "inner_dropout")  # the model's settings that fine-tuning may change
 NARROW_FROM = 192  # the width from which narrower rows repay a second compile
+FEWEST_SCORED = 64  # pairs of a validation set, by default
 
 
 @dataclass(frozen=True)
 class PreparedText:
-    """A corpus as token ids, with its validation pairs held out."""
+    """Corpora as token ids, with their validation pairs held out."""
 
     data: DataConfig
-    tokenizer: Tokenizer
-    pairs: TokenizedPairs
+    tokenizers: dict[Direction, Tokenizer]  # one vocabulary, with the tags of each direction
+    parts: list[Part]
+    encoded: list[TokenizedPairs]  # each part's
+    pairs: TokenizedPairs  # those of all parts, and as many as an epoch has
     split: Split
+    valid_sets: list[ValidationSet]
+    too_long: Positions  # among the training pairs, in any direction
     kept: Corpus  # the usable pairs, also those that were held out
     request: Request  # with the marks of its split
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """That of the first direction, which the run saves."""
+        return self.tokenizers[self.parts[0].direction]
+
+    @property
+    def draws(self) -> list[int]:
+        return draws_of(self.parts, list(map(len, self.encoded)))
+
+    def mixture_lines(self) -> list[str]:
+        """The parts and the validation sets, if there are several."""
+        lines = []
+        for part, pairs, draws in zip(self.parts, self.encoded, self.draws, strict=True):
+            name = " from ".join(filter(None, [part.direction.name, part.name]))
+            drawn = f", drawn {draws:,} times an epoch" * (draws != len(pairs))
+            lines += [f"  {name}: {len(pairs):,} pairs{drawn}"] * (len(self.parts) > 1)
+        for name, _, valid in self.valid_sets if len(self.valid_sets) > 1 else ():
+            lines.append(f"  validation set {name}: {len(valid):,} pairs")
+        return list(map(printable, lines))
 
 
 @dataclass(frozen=True)
@@ -63,10 +93,16 @@ class Prepared(PreparedText):
             return replace(self.train, epochs=None, steps=steps)
         return self.train
 
+    @property
+    def epoch_lengths(self) -> Lengths:
+        """Those of the pairs of one epoch, as the weights draw them."""
+        draw, lengths = self.batches.draw, self.pairs.lengths
+        return lengths if draw is None else lengths[draw(0)]
+
     def validator(self, model: "Transformer") -> "Validator":
         from flax_transformer.training.validation import Validator  # `data` does without JAX
 
-        return Validator(model, self.tokenizer, self.split.valid, self.train)
+        return Validator(model, self.tokenizers, self.valid_sets, self.train)
 
 
 def prepare(
@@ -77,21 +113,24 @@ def prepare(
     A model that exists already gives its `tokenizer`, and to a fine-tuning what it has `seen`.
     """
     text = prepare_text(request, rate, tokenizer, seen)
-    settings, lengths = request.settings or request.chosen, text.pairs.lengths
-    if not len(lengths):
-        limit = settings.get("max_length", ModelConfig.max_length)
-        raise InputError(f"every pair is longer than {limit} tokens; raise --max-length")
-    if not request.settings:
-        settings = defaults.with_budget(settings, bool(text.kept.builtins))
-        settings |= {} if tokenizer else vocabulary_settings(text.tokenizer)
-        settings |= {"output_vocab_size": text.tokenizer.output_vocab_size}
-        settings |= _text_settings(text, request.chosen)
-        settings = defaults.default_settings(settings, lengths, rate, fine_tuning=bool(tokenizer))
+    settings = request.settings or request.chosen
+    for part, pairs in zip(text.parts, text.encoded, strict=True):
+        if not len(pairs):
+            limit = settings.get("max_length", ModelConfig.max_length)
+            which = f" of {part.name}" * (len(text.parts) > 1)
+            raise InputError(f"every pair{which} is longer than {limit} tokens; raise --max-length")
+    settings = request.settings or _new_settings(text, rate, tokenizer)
 
     train = TrainConfig(**settings_of(TrainConfig, settings))
     model = ModelConfig(**settings_of(ModelConfig, settings))
-    text = replace(text, pairs=vary(text.pairs, text.tokenizer, train.variation, train.seed))
-    batches = make_batches(text.pairs.lengths, train, narrow=model.embed_dim >= NARROW_FROM)
+    model = model if request.settings else tasks.steered(model, text.tokenizer)
+    varied = [
+        vary(text.encoded[at], text.tokenizers[part.direction], train.variation, train.seed + at)
+        for at, part in enumerate(text.parts)
+    ]
+    text = replace(text, pairs=joined(varied))
+    draw = Sampler(list(map(len, varied)), text.draws, train.seed) if text.data.weight else None
+    batches = make_batches(text.pairs.lengths, train, model.embed_dim >= NARROW_FROM, draw)
     return Prepared(**vars(text), model=model, train=train, batches=batches)
 
 
@@ -101,25 +140,47 @@ def prepare_text(
     """The part of `prepare` that needs no JAX."""
     chosen = request.settings or request.chosen
     split, request = read_split(request, seen)
-    corpus, reading = split.training, split.training.config
-    if tokenizer is None:
-        texts = [text for pair in corpus.sample(SAMPLE_PAIRS) for text in pair]
-        budget = defaults.with_budget(chosen, bool(corpus.builtins))
-        size = defaults.default_vocab_size(corpus.text_bytes, texts, budget, rate)
-        reading = replace(reading, vocab_size=chosen.get("vocab_size", size))
-        tokenizer = build_tokenizer(texts, reading, targets=texts[1::2])
-    elif isinstance(tokenizer, FastTokenizer) and not request.settings:
-        tokenizer = tokenizer.suited_to([target for _, target in corpus.sample(5000)])
+    data, parts, valid_sets = (
+        split.training.config,
+        parts_of(split.training),
+        validation_sets(split),
+    )
+    directions = list(dict.fromkeys(part.direction for part in parts))
+    if tokenizer is None or not request.settings:
+        warn_of_joined_targets(split.whole)
+        if tokenizer is None:
+            tokenizer, data = vocabulary.learnt(split.training, parts, chosen, rate)
+        else:
+            tokenizer = vocabulary.adapted(tokenizer, parts, data.extend_vocab)
+        tokenizer = tasks.for_directions(tokenizer, directions, data.prefix)
+    tokenizers = {directions[0]: tokenizer}
+    tokenizers |= {each: tasks.directed(tokenizer, *each) for each in directions[1:]}
+    names = [part.direction.name for part in parts if not part.backwards]
+    if data.is_mixture and all(names):  # so that the run resumes even if its files are renamed
+        data = replace(data, languages=list(map(str, names)))
 
-    max_length = chosen.get("max_length", ModelConfig.max_length)
-    pairs = tokenize(corpus, tokenizer, max_length)
-    kept = usable_pairs(split, pairs, tokenizer, max_length)
-    return PreparedText(reading, tokenizer, pairs, split, kept, request)
+    limit = chosen.get("max_length", ModelConfig.max_length)
+    encoded = [tokenize(it.corpus, tokenizers[it.direction], limit, it.backwards) for it in parts]
+    skipped = [part.start + pairs.skipped for part, pairs in zip(parts, encoded, strict=True)]
+    too_long = np.unique(np.concatenate(skipped))
+    return PreparedText(
+        data=data,
+        tokenizers=tokenizers,
+        parts=parts,
+        encoded=encoded,
+        pairs=joined(encoded),
+        split=split,
+        valid_sets=valid_sets,
+        too_long=too_long,
+        kept=usable_pairs(split, too_long, tokenizer, limit),
+        request=request,
+    )
 
 
 def read_split(request: Request, seen: Sentences | None = None) -> tuple[Split, Request]:
     """The split that a resumed run recorded; or a new one, and the request that records it."""
     reading = DataConfig(**settings_of(DataConfig, request.settings or request.chosen))
+    reading.check_corpora(len(request.data))
     whole = open_corpus(request.data, reading)
     given = open_corpus(request.valid, reading, held_out=True) if request.valid else None
     if not request.settings:
@@ -138,8 +199,28 @@ def read_split(request: Request, seen: Sentences | None = None) -> tuple[Split, 
 
 
 def _fingerprint(split: Split) -> str:
-    pairs = json.dumps([split.training.fingerprint, split.valid])
+    pairs = json.dumps([*(part.fingerprint for part in split.training.parts), split.valid])
     return hashlib.sha256(pairs.encode()).hexdigest()
+
+
+def _new_settings(text: PreparedText, rate: float, base: Tokenizer | None) -> dict[str, Any]:
+    """What was chosen, and all that follows from the text, the budget and a base's tokenizer."""
+    chosen = text.request.chosen
+    settings = defaults.with_budget(chosen, bool(text.kept.builtins))
+    if base is None:
+        settings |= vocabulary_settings(text.tokenizer)
+    else:
+        before = ModelConfig(**settings_of(ModelConfig, chosen))
+        after, new_tokens = extension.resized(before, base, text.tokenizer)
+        settings |= {name: it for name, it in asdict(after).items() if it != getattr(before, name)}
+        settings |= {"new_tokens": new_tokens}
+    settings |= {"output_vocab_size": text.tokenizer.output_vocab_size}
+    settings |= _text_settings(text, chosen)
+    settings = defaults.default_settings(settings, text.pairs.lengths, rate, fine_tuning=bool(base))
+    if "valid_pairs" in settings.keys() - chosen.keys():  # it is for each set, and time is short
+        shared = settings["valid_pairs"] // max(len(text.valid_sets), 1)
+        settings["valid_pairs"] = max(shared, FEWEST_SCORED)
+    return settings
 
 
 def _text_settings(text: PreparedText, chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,12 +230,12 @@ def _text_settings(text: PreparedText, chosen: Mapping[str, Any]) -> dict[str, A
     is_language = all(any(map(str.isalpha, "".join(side))) for side in sides)
     ngram = defaults.default_no_repeat_ngram(targets, len(text.pairs))
     before = chosen.get("no_repeat_ngram", ngram)
-    named = {tuple(layout.languages) for layout in text.kept.summary.layouts}
-    codes = [code for languages in named for code in languages if code]
+    first, *others = directions = list(text.tokenizers)
+    two_languages = any(each.name and each != each.back for each in directions)
     return {
-        "translates": is_language and chosen.get("translates", True),
+        "translates": is_language and (two_languages or chosen.get("translates", True)),
         "no_repeat_ngram": max(ngram, before) if is_language and ngram and before else None,
-        "language_pair": ":".join(codes) if (len(named), len(codes)) == (1, 2) else None,
+        "language_pair": None if others else first.name,
     }
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def announce(run: Path, prepared: Prepared) -> None:
-    config, train, lengths = prepared.model, prepared.train, prepared.pairs.lengths
+    config, train, lengths = prepared.model, prepared.train, prepared.epoch_lengths
     rows, source, target = prepared.batches.shapes[0]
     batches = f"packed, {rows} row{'s' * (rows > 1)} of {source} + {target} tokens"
     if train.batch_pairs:
@@ -27,9 +27,11 @@ def announce(run: Path, prepared: Prepared) -> None:
     limits = [f"{getattr(train, unit):,} {unit}" for unit in BUDGETS if getattr(train, unit)]
     budget = ", within ".join(limits)
     writable = f" ({config.num_outputs:,} for targets)" * bool(config.output_vocab_size)
+    valid = sum(len(each.pairs) for each in prepared.valid_sets)
     lines = [
         *prepared.kept.summary.lines(),
-        f"training on {len(lengths):,} pairs, validating on {len(prepared.split.valid):,}",
+        f"training on {len(lengths):,} pairs, validating on {valid:,}",
+        *prepared.mixture_lines(),
         f"device: {device.describe_device()}, computing in {train.precision}",
         f"model: width {config.embed_dim}, {config.num_layers}+{config.decoder_layers} layers, "
         f"{config.num_heads} heads, vocabulary {config.tgt_vocab_size:,}{writable}, "
@@ -67,9 +69,13 @@ def sum_up(run: Path, prepared: Prepared, state: LoopState) -> None:
         note(f"saved after step {state.step:,}")
         return
     note(f"done: {state.step:,} steps in {state.seconds:,.0f} s; kept step {state.best_step:,}")
-    valid = prepared.split.valid
-    example = shlex.quote(printable(valid[0][0][:80]) if valid else "TEXT")
-    note(f"try it: flax-transformer translate {shlex.quote(str(run))} {example}")
+    words, direction = ["TEXT"], prepared.parts[0].direction
+    if prepared.valid_sets:
+        _, direction, pairs = prepared.valid_sets[0]
+        words = [printable(pairs[0][0][:80])]
+    if len(prepared.tokenizers) > 1:
+        words += ["--from", str(direction.source), "--to", str(direction.target)]
+    note(f"try it: flax-transformer translate {shlex.join([str(run), *words])}")
     if prepared.kept.builtins:
         note(
             "This model learnt from synthetic sentences and knows only their words. To train on "

@@ -124,7 +124,8 @@ def train_command(request: Request, preset: str | None, settings: Mapping[str, A
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
         else:
-            words += [flag(name), str(value)]
+            values = value if isinstance(value, list) else [value]
+            words += [word for each in values for word in (flag(name), str(each))]
     return shlex.join(words)
 
 

@@ -30,7 +30,7 @@ from flax_transformer.jobs.setup import make_loop, make_stepper, new_state
 from flax_transformer.planning.workload import Costs, Workload
 from flax_transformer.training.budget import Budget, LoopState
 from flax_transformer.training.stepper import LESS_MEMORY
-from flax_transformer.training.validation import Validator
+from flax_transformer.training.validation import SetScorer
 from flax_transformer.tuning import tune_process
 
 TIMED_SECONDS = 8  # of steps; long enough to average out a machine's jitter
@@ -98,7 +98,10 @@ def _measure(run: Path, prepared: Prepared, work: Workload, seconds: float) -> C
     stepper = make_stepper(prepared, new_state(prepared))
     loop = make_loop(run, prepared, stepper, LoopState(), time.monotonic())
     loop.budget = TrialBudget(loop.budget, seconds)
-    share = _shorten(loop.validator)
+    scorers = loop.validator.scorers
+    share = (
+        sum(_shorten(each) * each.size for each in scorers) / loop.validator.size if scorers else 1
+    )
     shape = next(iter(work.shapes))  # the commonest
     loop.train(prepared.pairs, cast(Batches, OneShape(prepared.batches, shape)))
     write_report(run)
@@ -122,20 +125,18 @@ def _measure(run: Path, prepared: Prepared, work: Workload, seconds: float) -> C
     )
 
 
-def _shorten(validator: Validator) -> float:
+def _shorten(scorer: SetScorer) -> float:
     """Cut a validation down to a part that runs the same programs, and return that part's share."""
-    if not validator.pairs:
-        return 1
-    lengths = validator.tokens.lengths
+    lengths = scorer.tokens.lengths
     # These weights would write on to the limit; trained ones stop about where references do.
-    validator.search = replace(validator.search, limit=math.ceil(lengths[:, 1].mean()))
-    rows = partial(batch_rows, width=int(lengths[:, 0].max()), search=validator.search)
+    scorer.search = replace(scorer.search, limit=math.ceil(lengths[:, 1].mean()))
+    rows = partial(batch_rows, width=scorer.width, search=scorer.search)
     count = 4 * rows(len(lengths))
     while rows(count) < rows(len(lengths)):
         count *= 2
     share = min(count / len(lengths), 1)
-    validator.pairs = validator.pairs[:count]
-    validator.batches = validator.batches[: max(round(share * len(validator.batches)), 1)]
+    scorer.pairs = scorer.pairs[:count]
+    scorer.batches = scorer.batches[: max(round(share * len(scorer.batches)), 1)]
     return share
 
 

@@ -43,7 +43,7 @@ class Workload:
 
     @classmethod
     def of(cls, prepared: Prepared) -> "Workload":
-        lengths = prepared.pairs.lengths
+        lengths = prepared.epoch_lengths
         shapes: Counter[Shape] = Counter()
         pairs = 0
         for layout in prepared.batches.epoch(0):

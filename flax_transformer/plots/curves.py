@@ -83,6 +83,41 @@ def training_figure(runs: Mapping[str, Rows]) -> go.Figure:
     )
 
 
+def set_names(rows: Rows) -> list[str]:
+    """The validation sets of a run that has several. Each has keys such as `bleu/en:de`."""
+    keys = dict.fromkeys(key for row in rows if "bleu" in row for key in row)
+    return [key.removeprefix("bleu/") for key in keys if key.startswith("bleu/")]
+
+
+def sets_figure(runs: Mapping[str, Rows]) -> go.Figure:
+    """The BLEU and the loss on each validation set of each run."""
+    sets = [(run, name) for run, rows in runs.items() for name in set_names(rows)]
+    traces = []
+    for (run, name), colour in zip(sets, cycle(COLOURS)):
+        rows = [row for row in runs[run] if f"bleu/{name}" in row]
+        label = literal(f"{run}: {name}" if len(runs) > 1 else name)
+        traces += [
+            go.Scatter(
+                x=column(rows, "step").tolist(),
+                y=column(rows, f"{key}/{name}").tolist(),
+                xaxis=f"x{panel}",
+                yaxis=f"y{panel}",
+                name=label,
+                legendgroup=label,
+                showlegend=panel == 1,
+                mode="lines+markers",
+                line={"color": colour, "width": 1.5},
+                hovertemplate=f"%{{y:,.4~r}} at %{{x}}<extra>{label}</extra>",
+            )
+            for panel, key in enumerate(("valid_loss", "bleu"), 1)
+        ]
+    layout = style.panels(("<b>Loss</b>", "<b>BLEU</b>"), columns=2, xgap=0.15)
+    for panel in (1, 2):
+        layout[f"xaxis{panel}"] = {"anchor": f"y{panel}", "title": "Steps"}
+        layout[f"yaxis{panel}"] = {"anchor": f"x{panel}", "rangemode": "tozero"}
+    return style.new_figure(traces, height=400, legend={"yref": "container", "y": 0}, **layout)
+
+
 def column(rows: Rows, key: str) -> Series:
     """One value of each row; NaN where it is missing or not finite."""
     values = np.array([row.get(key) for row in rows], dtype=float)

@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flax_transformer.plots.curves import Rows, Series, column, spread, training_figure
+from flax_transformer.plots.curves import (
+    Rows,
+    Series,
+    column,
+    set_names,
+    sets_figure,
+    spread,
+    training_figure,
+)
 from flax_transformer.plots.page import Block, Html, heading, table, tag, write_page
 
 MOST_VERSIONS = 24  # of one sample's translation
@@ -30,6 +38,17 @@ def report_page(runs: Sequence[RunHistory], path: str | Path) -> Path:
         blocks.append(training_figure({run.name: run.metrics for run in runs}))
     else:
         blocks.append("No training steps are recorded: the run was imported, or has just begun.")
+    if sets := [row for run in runs for row in _set_rows(run, named=len(runs) > 1)]:
+        blocks += [
+            heading("Validation sets"),
+            "The scores above are the means over these sets. The best mean chooses the weights.",
+            table(
+                ["", "BLEU at the best mean", "Best BLEU", "Last BLEU", "Last loss"],
+                sets,
+                "numbers",
+            ),
+            sets_figure({run.name: run.metrics for run in runs}),
+        ]
     if samples := _samples(runs):
         blocks += [
             heading("Sample translations"),
@@ -73,25 +92,36 @@ def _summary(runs: Sequence[RunHistory]) -> Html:
     return table(["", *(run.name for run in runs)], rows, "numbers")
 
 
+def _set_rows(run: RunHistory, named: bool) -> list[list[str]]:
+    table_rows = []
+    for name in set_names(run.metrics):
+        rows = [row for row in run.metrics if f"bleu/{name}" in row]
+        bleu, loss = column(rows, f"bleu/{name}"), column(rows, f"valid_loss/{name}")
+        scores = [f"{it:.1f}" for it in (bleu[column(rows, "bleu").argmax()], bleu.max(), bleu[-1])]
+        table_rows.append([f"{run.name}: " * named + name, *scores, f"{loss[-1]:.3f}"])
+    return table_rows
+
+
 def _samples(runs: Sequence[RunHistory]) -> list[Html]:
     blocks = []
     for run in runs:
-        versions: dict[tuple[str, str], list[tuple[int, str]]] = {}
+        versions: dict[tuple[str, str, str], list[tuple[int, str]]] = {}
         for row in run.metrics:
             for sample in row.get("samples") or ():
-                seen = versions.setdefault((sample["source"], sample["reference"]), [])
+                card = sample.get("set", "source"), sample["source"], sample["reference"]
+                seen = versions.setdefault(card, [])
                 if not seen or seen[-1][1] != sample["translation"]:
                     seen.append((row["step"], sample["translation"]))
         if versions:
-            cards = (_card(*pair, seen) for pair, seen in versions.items())
+            cards = (_card(*card, seen) for card, seen in versions.items())
             blocks += [tag("h3", run.name)] if len(runs) > 1 else []
             blocks.append(tag("div", *cards, class_="cards"))
     return blocks
 
 
-def _card(source: str, reference: str, versions: Sequence[tuple[int, str]]) -> Html:
+def _card(label: str, source: str, reference: str, versions: Sequence[tuple[int, str]]) -> Html:
     shown = [versions[i] for i in spread(np.arange(len(versions)), MOST_VERSIONS)]
-    rows: list[list[str]] = [["source", tag("b", source)]]
+    rows: list[list[str]] = [[label, tag("b", source)]]
     for (step, text), (_, before) in zip(shown, [shown[0], *shown], strict=False):
         rows.append([f"step {step:,}", _mark_changes(before, text) if text else tag("i", "empty")])
     return table((), [*rows, ["reference", tag("b", reference)]], "sentences")

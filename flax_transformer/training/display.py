@@ -54,8 +54,9 @@ class Display:
 
     def validation(self, step: int, scores: Scores, best: bool) -> None:
         verdict = "  (best so far)" if best else ""
-        figures = f"validation loss {scores.valid_loss:.3f}, BLEU {scores.bleu:.1f}"
-        note(f"step {step:,}: {figures}{verdict}")
+        note(f"step {step:,}: {'mean ' * bool(scores.sets)}validation {_figures(scores)}{verdict}")
+        for name, own in scores.sets.items():
+            note(printable(f"  {name}: {_figures(own)}"))
         for sample in scores.samples:
             note(printable(f"    {sample['source'][:100]}  →  {sample['translation'][:100]}"))
 
@@ -68,3 +69,7 @@ class Display:
             left = (new["seconds"] - self._first[0]) * (1 - progress) / (progress - self._first[1])
             status += f"  {speed:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
         return status
+
+
+def _figures(scores: Scores) -> str:
+    return f"loss {scores.valid_loss:.3f}, BLEU {scores.bleu:.1f}"

@@ -1,15 +1,19 @@
 """Loss, BLEU and sample translations on held-out pairs."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
 
 import jax
 import numpy as np
 
 from flax_transformer.config import TrainConfig
-from flax_transformer.data.batches import Batch, Layout, fill_batch
-from flax_transformer.data.packing import choose_shape, pack
-from flax_transformer.data.summary import Pair
+from flax_transformer.data.batches import Layout, fill_batch
+from flax_transformer.data.directions import Direction, ValidationSet
+from flax_transformer.data.packing import Shape, choose_shape, pack
+from flax_transformer.data.tokenizing.tasks import steered
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, written
 from flax_transformer.data.tokenizing.tokens import encode_pairs
 from flax_transformer.decoding.bleu import bleu
@@ -27,40 +31,90 @@ BATCH_TOKENS = 4096
 _summed_loss = jax.jit(batch_loss, static_argnames=("model", "smoothing"))
 
 
-class Scores(NamedTuple):
+@dataclass(frozen=True)
+class Scores:
+    """Of one validation set; or the means over several, with each one's own in `sets`."""
+
     valid_loss: float
     bleu: float
     samples: list[dict[str, Any]]
+    sets: Mapping[str, "Scores"] = field(default_factory=dict)
 
     @property
     def rank(self) -> list[float]:
         """Higher is better: BLEU, then loss. Below 1, BLEU is only noise."""
         return [self.bleu if self.bleu >= 1 else 0.0, -self.valid_loss]
 
+    def _asdict(self) -> dict[str, Any]:
+        """For a row of the metrics. A set's keys are such as `bleu/en:de`."""
+        row: dict[str, Any] = {"valid_loss": self.valid_loss, "bleu": self.bleu}
+        for name, own in self.sets.items():
+            row |= {f"valid_loss/{name}": own.valid_loss, f"bleu/{name}": own.bleu}
+        return row | {"samples": self.samples}
+
 
 class Validator:
-    """Scores weights on at most `valid_pairs` of `pairs`, always the same ones."""
+    """Scores weights on at most `valid_pairs` of each set, always the same ones."""
 
     def __init__(
-        self, model: Transformer, tokenizer: Tokenizer, pairs: Sequence[Pair], config: TrainConfig
+        self,
+        model: Transformer,
+        tokenizers: Mapping[Direction, Tokenizer],
+        sets: Sequence[ValidationSet],
+        config: TrainConfig,
     ) -> None:
-        self.model = model.clone(fast=FastPaths())
-        self.tokenizer, self.smoothing = tokenizer, config.label_smoothing
-        self.search = SearchConfig(beam=1, cut_short=True)
-        order = np.random.default_rng(0).permutation(len(pairs))[: config.valid_pairs].tolist()
-        self.tokens = encode_pairs([pairs[i] for i in order], tokenizer, model.config.max_length)
-        if too_long := len(self.tokens.skipped):
-            warn(f"{too_long} validation pairs are too long, and are not scored")
-        self.pairs = [pairs[i] for i in np.delete(order, self.tokens.skipped).tolist()]
-        self.size = int(self.tokens.lengths.sum())
-        self.batches = self._packed() if self.pairs else []
+        scorers = (SetScorer(model, tokenizers[each.direction], each, config) for each in sets)
+        self.scorers = [each for each in scorers if each.pairs]
+        self.pairs = [pair for each in self.scorers for pair in each.pairs]
+        self.size = sum(each.size for each in self.scorers)
+        if self.scorers:
+            # One shape and one width for all, since a compile costs more than the padding does.
+            lengths = np.concatenate([each.tokens.lengths for each in self.scorers])
+            shape = choose_shape(lengths, min(BATCH_TOKENS, self.size))
+            for each in self.scorers:
+                each.lay_out(shape, width=int(lengths[:, 0].max()))
 
     def __call__(self, params: Params) -> Scores:
         params = jax.device_put(params)
+        sets = {each.name: each(params) for each in self.scorers}
+        if len(sets) == 1:
+            return sets.popitem()[1]
+        samples = [
+            sample | {"set": name}
+            for name, own in sets.items()
+            for sample in own.samples[: math.ceil(SAMPLES / len(sets))]
+        ]
+        loss = fmean(own.valid_loss for own in sets.values())
+        return Scores(loss, fmean(own.bleu for own in sets.values()), samples, sets)
+
+
+class SetScorer:
+    """Scores weights on one validation set, in the direction of its `tokenizer`."""
+
+    def __init__(
+        self, model: Transformer, tokenizer: Tokenizer, valid: ValidationSet, config: TrainConfig
+    ) -> None:
+        self.model = model.clone(config=steered(model.config, tokenizer), fast=FastPaths())
+        self.name, self.tokenizer, self.smoothing = valid.name, tokenizer, config.label_smoothing
+        self.search, pairs = SearchConfig(beam=1, cut_short=True), valid.pairs
+        order = np.random.default_rng(0).permutation(len(pairs))[: config.valid_pairs].tolist()
+        self.tokens = encode_pairs([pairs[i] for i in order], tokenizer, model.config.max_length)
+        if too_long := len(self.tokens.skipped):
+            warn(f"{too_long} validation pairs are too long, and are not scored ({self.name})")
+        self.pairs = [pairs[i] for i in np.delete(order, self.tokens.skipped).tolist()]
+        self.size = int(self.tokens.lengths.sum())
+
+    def lay_out(self, shape: Shape, width: int) -> None:
+        """Pack the pairs in `shape` for the loss. Search will pad their sources to `width`."""
+        rows = pack(self.tokens.lengths, shape.source, shape.target)
+        layouts = [Layout(rows[i : i + shape.rows], shape) for i in range(0, len(rows), shape.rows)]
+        self.batches = [fill_batch(self.tokens, layout, self.model.config) for layout in layouts]
+        self.width = width
+
+    def __call__(self, params: Params) -> Scores:
         sources, references = zip(*self.pairs, strict=True)
-        # One width for all, since a compile costs more than the padding does.
-        width = int(self.tokens.lengths[:, 0].max())
-        found = search_all(self.model, params, self.tokenizer.encode(sources), self.search, width)
+        ids = self.tokenizer.encode(sources)
+        found = search_all(self.model, params, ids, self.search, self.width)
         translations = [written(self.tokenizer, best.ids).strip() for (best,) in found]
         samples = [
             {"source": sources[i], "reference": references[i], "translation": translations[i]}
@@ -72,10 +126,3 @@ class Validator:
     def loss(self, params: Params) -> float:
         sums = [_summed_loss(self.model, params, batch, self.smoothing) for batch in self.batches]
         return float(np.sum(jax.device_get(sums), dtype=float) / self.tokens.lengths[:, 1].sum())
-
-    def _packed(self) -> list[Batch]:
-        lengths = self.tokens.lengths
-        shape = choose_shape(lengths, min(BATCH_TOKENS, self.size))
-        rows = pack(lengths, shape.source, shape.target)
-        layouts = [Layout(rows[i : i + shape.rows], shape) for i in range(0, len(rows), shape.rows)]
-        return [fill_batch(self.tokens, layout, self.model.config) for layout in layouts]

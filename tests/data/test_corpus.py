@@ -83,9 +83,9 @@ def test_each_pair_that_fits_is_tokenized_once_and_in_order(read, bytewise, monk
 
 def test_long_pairs_are_accounted_for_whether_held_out_or_not(read, bytewise):
     pairs = [(a + "!" * 20 * (n % 2), b) for n, (a, b) in enumerate(numbered(200))]
-    _, _, training, valid = split = split_validation(read("a.tsv", raw(pairs)), None)
+    *_, training, valid = split = split_validation(read("a.tsv", raw(pairs)), None)
     assert any("!" in source for source, _ in valid)
-    kept = usable_pairs(split, tokenize(training, bytewise, 20), bytewise, 20)
+    kept = usable_pairs(split, tokenize(training, bytewise, 20).skipped, bytewise, 20)
     assert list(kept) == pairs[::2]
     assert "200 read, 100 kept, 100 dropped" in account(kept)
     assert "too long: 100 (lines 2, 4, 6, 8, 10, …)" in account(kept)

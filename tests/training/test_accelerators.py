@@ -12,6 +12,7 @@ import flax_transformer as ft
 from flax_transformer import device
 from flax_transformer.config import TrainConfig
 from flax_transformer.data import Batch, train_tokenizer
+from flax_transformer.data.directions import Direction, ValidationSet
 from flax_transformer.decoding import buckets
 from flax_transformer.decoding.continuous import SearchShape, admit_and_search, search_continuously
 from flax_transformer.model.fast_paths import FastPaths
@@ -60,13 +61,15 @@ def test_the_search_lowers_to_a_loop_over_a_donated_cache(platform, beam, random
 
 def test_the_validation_loss_is_not_rounded_to_tf32_on_a_gpu(monkeypatch):
     pairs, seen = [("a", "b")], []
-    validator = validation.Validator(
-        MODEL, train_tokenizer(pairs, 264), pairs, TrainConfig(valid_pairs=1)
+    tokenizers, valid = (
+        {Direction(): train_tokenizer(pairs, 264)},
+        ValidationSet("", Direction(), pairs),
     )
+    validator = validation.Validator(MODEL, tokenizers, [valid], TrainConfig(valid_pairs=1))
     monkeypatch.setattr(device, "on_cpu", lambda: False)
     precision = jax.default_matmul_precision
     monkeypatch.setattr(validation, "_summed_loss", lambda *_: seen.append(precision.value) or 1)
-    validator.loss({})
+    validator.scorers[0].loss({})
     assert seen == ["float32"]
 
 

@@ -1,8 +1,9 @@
 """A corpus as token ids: written once, then memory-mapped."""
 
+import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, compress
+from itertools import accumulate, chain, compress
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxtyping import Int
 
 from flax_transformer.data.cache import cache_key, cached, map_array
 from flax_transformer.data.corpus import Corpus, Positions
+from flax_transformer.data.directions import turned
 from flax_transformer.data.progress import progress
 from flax_transformer.data.splitting import Split, restored
 from flax_transformer.data.summary import Drop, Pair
@@ -47,11 +49,38 @@ class TokenizedPairs:
         return both[:source], both[source:]
 
 
-def tokenize(corpus: Corpus, tokenizer: Tokenizer, max_length: int) -> TokenizedPairs:
-    """`encode_pairs` for a whole corpus, by way of the cache."""
+@dataclass(frozen=True, eq=False)
+class JoinedPairs(TokenizedPairs):
+    """The pairs of several parts, one part after another. The ids stay with the parts."""
+
+    parts: Sequence[TokenizedPairs] = ()
+    firsts: Sequence[int] = ()  # the index of each part's first pair
+
+    def __getitem__(self, index: int) -> tuple[Ids, Ids]:
+        part = bisect.bisect(self.firsts, index) - 1
+        return self.parts[part][index - self.firsts[part]]
+
+
+def joined(parts: Sequence[TokenizedPairs]) -> TokenizedPairs:
+    if len(parts) == 1:
+        return parts[0]
+    nothing, lengths = np.zeros(0, np.int64), np.concatenate([part.lengths for part in parts])
+    firsts = list(accumulate(map(len, parts[:-1]), initial=0))
+    return JoinedPairs(nothing, nothing, lengths, parts=parts, firsts=firsts)
+
+
+def tokenize(
+    corpus: Corpus, tokenizer: Tokenizer, max_length: int, backwards: bool = False
+) -> TokenizedPairs:
+    """`encode_pairs` for a whole corpus, by way of the cache. `backwards` swaps the sides."""
     dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.int32
-    key = cache_key(corpus.fingerprint, files_of(tokenizer), max_length)
-    folder = cached("tokens", key, lambda into: _write(into, corpus, tokenizer, max_length, dtype))
+    key = cache_key(corpus.fingerprint, files_of(tokenizer), max_length, backwards)
+
+    def write(folder: Path) -> None:
+        chunks = map(turned, _chunks(corpus)) if backwards else _chunks(corpus)
+        _write(folder, chunks, len(corpus), tokenizer, max_length, dtype)
+
+    folder = cached("tokens", key, write)
     return TokenizedPairs(
         map_array(folder / "ids.bin", dtype),
         map_array(folder / "starts.bin", np.int64),
@@ -60,13 +89,13 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, max_length: int) -> Tokenized
     )
 
 
-def usable_pairs(split: Split, pairs: TokenizedPairs, tokenizer: Tokenizer, limit: int) -> Corpus:
-    """The training pairs and any that were held out, less those that are too long.
+def usable_pairs(split: Split, skipped: Positions, tokenizer: Tokenizer, limit: int) -> Corpus:
+    """The training pairs but the `skipped`, and any that were held out and are not too long.
 
     Its summary is the final account, the same whichever pairs were held out.
     """
     held = encode_pairs(split.whole.take(split.held), tokenizer, limit)
-    too_long = np.union1d(restored(pairs.skipped, split.held), split.held[held.skipped])
+    too_long = np.union1d(restored(skipped, split.held), split.held[held.skipped])
     return split.whole.without(too_long, Drop.TOO_LONG)
 
 
@@ -81,7 +110,12 @@ def encode_pairs(pairs: Sequence[Pair], tokenizer: Tokenizer, max_length: int) -
 
 
 def _write(
-    folder: Path, corpus: Corpus, tokenizer: Tokenizer, max_length: int, dtype: type
+    folder: Path,
+    chunks: Iterator[list[Pair]],
+    count: int,
+    tokenizer: Tokenizer,
+    max_length: int,
+    dtype: type,
 ) -> None:
     position = written = 0
     with (
@@ -89,9 +123,9 @@ def _write(
         (folder / "starts.bin").open("wb") as starts,
         (folder / "lengths.bin").open("wb") as lengths,
         (folder / "skipped.bin").open("wb") as skipped,
-        progress("tokenizing", len(corpus), "pairs") as advance,
+        progress("tokenizing", count, "pairs") as advance,
     ):
-        for chunk in _chunks(corpus):
+        for chunk in chunks:
             block = encode_pairs(chunk, tokenizer, max_length)
             skipped.write((block.skipped + position).tobytes())
             ids.write(block.ids.astype(dtype).tobytes())
