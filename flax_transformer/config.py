@@ -241,7 +241,7 @@ class TrainConfig:
     remat: bool = setting(False, "Redo each layer in the backward pass, to save memory.")
     shard_weights: bool = setting(False, "Split weights and optimizer state over the devices.")
     eval_every: int | None = setting(None, "Validate every this many steps.")
-    valid_pairs: int = setting(1000, "Most validation pairs scored while training.")
+    valid_pairs: int = setting(1000, "Most pairs of each validation set scored in training.")
     patience: int | None = setting(None, "Stop after this many validations with no gain.")
     checkpoint_every: int | None = setting(None, "Save a checkpoint every this many steps.")
     tensorboard: bool = setting(False, "Also write the metrics for TensorBoard.")

@@ -46,7 +46,7 @@ def parts_of(training: Corpus) -> list[Part]:
     ]
     for part in parts:
         if not len(part.corpus):
-            raise InputError(f"the filters leave no pair of {part.name}; leave out it, or them")
+            raise InputError(f"the filters leave no pair of {part.name}; leave that corpus out")
     return parts
 
 

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 TUNABLE = ("dropout", "inner_dropout")  # the model's settings that fine-tuning may change
 NARROW_FROM = 192  # the width from which narrower rows repay a second compile
-FEWEST_SCORED = 64  # pairs of a validation set, by default
+FEWEST_SCORED = 64  # sharing the time for validation leaves each set this many pairs
 
 
 @dataclass(frozen=True)
@@ -218,8 +218,8 @@ def _new_settings(text: PreparedText, rate: float, base: Tokenizer | None) -> di
     settings |= _text_settings(text, chosen)
     settings = defaults.default_settings(settings, text.pairs.lengths, rate, fine_tuning=bool(base))
     if "valid_pairs" in settings.keys() - chosen.keys():  # it is for each set, and time is short
-        shared = settings["valid_pairs"] // max(len(text.valid_sets), 1)
-        settings["valid_pairs"] = max(shared, FEWEST_SCORED)
+        total, sets = settings["valid_pairs"], max(len(text.valid_sets), 1)
+        settings["valid_pairs"] = max(total // sets, min(total, FEWEST_SCORED))
     return settings
 
 

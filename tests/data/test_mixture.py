@@ -145,6 +145,15 @@ def test_every_corpus_is_validated_on_sentences_that_no_direction_trains_on(corp
         assert trained.isdisjoint(itertools.chain(*pairs))
 
 
+def test_the_sets_share_the_default_time_for_validation(corpus):
+    def scored(sets, **settings):
+        request = Request([data], [valid] * sets, {"minutes": 10, "vocab_size": 300, **settings})
+        return prepare(request, 1e13).train.valid_pairs
+
+    data, valid = corpus("a", "en:de", range(30)), corpus("v", "en:de", [50])
+    assert [scored(1), scored(4), scored(20), scored(4, valid_pairs=300)] == [1000, 250, 64, 300]
+
+
 def test_a_corpus_with_nothing_to_hold_out_is_warned_of(corpus, capsys):
     data = [corpus("a", "en:de", range(100)), corpus("b", "en:fr", [500])]
     assert list(sets_of(data, weight=[1, 1])) == ["en:de"]
