@@ -83,7 +83,7 @@ class ModelConfig:
         "normal", "How embeddings start: deviation 1/sqrt(width), or Xavier-uniform."
     )
     max_length: int = setting(256, "Most tokens in a sentence.", least=2, below=2**31)
-    head_dim: int | None = None  # see `head_width`
+    head_size: int | None = None  # see `head_width`
     norm_eps: float = 1e-5
     relative_buckets: int = 32  # for the distances between tokens, with relative positions
     relative_distance: int = 128  # from which on all share the last bucket
@@ -102,7 +102,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         _check_fields(self)
-        if not self.head_dim and self.embed_dim % self.num_heads:
+        if not self.head_size and self.embed_dim % self.num_heads:
             raise InputError(
                 f"num_heads {self.num_heads} does not divide embed_dim {self.embed_dim}; "
                 "change --num-heads or --embed-dim"
@@ -124,7 +124,7 @@ class ModelConfig:
 
     @property
     def head_width(self) -> int:
-        return self.head_dim or self.embed_dim // self.num_heads
+        return self.head_size or self.embed_dim // self.num_heads
 
     @property
     def hidden_dim(self) -> int:

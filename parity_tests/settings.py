@@ -46,7 +46,7 @@ SETTINGS = {
     },
     "t5": {
         "num_layers": 1,
-        "head_dim": 6,
+        "head_size": 6,
         "norm": "rms",
         "norm_eps": 1e-6,
         "positions": "relative",

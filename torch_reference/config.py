@@ -32,7 +32,7 @@ class ModelConfig:
     output_bias: bool = False
     embed_init: Literal["normal", "xavier"] = "normal"
     max_length: int = 256
-    head_dim: int | None = None  # see `head_width`
+    head_size: int | None = None  # see `head_width`
     norm_eps: float = 1e-5
     relative_buckets: int = 32  # for the distances between tokens, with relative positions
     relative_distance: int = 128  # from which on all share the last bucket
@@ -50,7 +50,7 @@ class ModelConfig:
     translates: bool = True  # or it may do another job, and gets its text whole and as typed
 
     def __post_init__(self) -> None:
-        if self.num_heads < 1 or (not self.head_dim and self.embed_dim % self.num_heads):
+        if self.num_heads < 1 or (not self.head_size and self.embed_dim % self.num_heads):
             raise ValueError(
                 f"num_heads {self.num_heads} does not divide embed_dim {self.embed_dim}"
             )
@@ -70,7 +70,7 @@ class ModelConfig:
 
     @property
     def head_width(self) -> int:
-        return self.head_dim or self.embed_dim // self.num_heads
+        return self.head_size or self.embed_dim // self.num_heads
 
     @property
     def hidden_dim(self) -> int:

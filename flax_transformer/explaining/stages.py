@@ -19,10 +19,12 @@ from flax_transformer.errors import InputError
 from flax_transformer.interop.twin import build_twin, torch_path
 from flax_transformer.model.attention import MultiHeadAttention
 from flax_transformer.model.embeddings import PositionalEncoding
+from flax_transformer.model.positions import rotate
 from flax_transformer.model.transformer import Transformer
 from flax_transformer.model.weights import Params
 
 ROOT = Path(__file__).parents[2]
+UNSHOWN = ("dropout", "softmax", "expand", "gate", "table", "query_norm", "key_norm")
 
 
 @jax.tree_util.register_dataclass
@@ -59,6 +61,8 @@ def describe_stages(
     members: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for path in calls:
         stack, *inner = path.split(".")
+        if inner[:1] == ["relative"]:  # each attention shows its own share of that bias
+            continue
         if inner and not inner[0].startswith("layers_"):
             members[stack, inner[0]].append(path)
         elif len(inner) > 1:  # `self_attention` goes with `self_residual`, and so on
@@ -92,21 +96,25 @@ def _stage(config: ModelConfig, params: Params, main: str, calls: Calls) -> dict
     tensors = {"input": calls[last].inputs[0][0]}
     described = inspect.getmodule(call.kind) if call.kind is MultiHeadAttention else call.kind
     formula = [str(described.__doc__).partition("\n")[0]]
+    if name == "feed_forward" and config.gated:
+        formula = ["(activation(x·W₀ + b₀) ⊙ (x·W₁ + b₁))·W₂ + b₂"]
     if last != main:
         formula.insert(0, f"x + {name}(norm(x))" if config.pre_norm else f"norm(x + {name}(x))")
     if call.kind is PositionalEncoding:
-        sum_ = "√width · " * config.scale_embeddings + "E[token] + P[position]"
+        adds = config.positions not in ("rotary", "relative")
+        sum_ = "√width · " * config.scale_embeddings + "E[token]" + " + P[position]" * adds
         formula.insert(0, f"norm({sum_})" if config.embed_norm else sum_)
         # What the module adds is what it makes of zeros, before any norm.
         weights = {"params": params[parents[0]].get(name, {})}
         bare = partial(PositionalEncoding(replace(config, embed_norm=False)).apply, train=False)
         added = jax.jit(bare)(weights, 0 * call.inputs[0], call.inputs[1])
-        tensors = {"embeddings": tensors["input"], "position vectors": np.asarray(added)[0]}
+        tensors = {"embeddings": tensors["input"]}
+        tensors |= {"position vectors": np.asarray(added)[0]} if adds else {}
     for path, each in calls.items():
         part = path.rpartition(".")[2]
         if path == f"{main}.contract":
             tensors["hidden"] = each.inputs[0][0]
-        if path not in (main, last) and part not in ("dropout", "softmax", "expand", "table"):
+        if path not in (main, last) and part not in UNSHOWN:
             tensors[part] = each.output[0]
 
     kinds = dict.fromkeys([call.kind, *(each.kind for each in reversed(calls.values()))])
@@ -121,6 +129,13 @@ def _stage(config: ModelConfig, params: Params, main: str, calls: Calls) -> dict
     if softmax := calls.get(f"{main}.softmax"):
         scores, mask = softmax.inputs
         stage["attention"] = {"scores": scores[0], "mask": mask[0, 0], "weights": softmax.output[0]}
+        _, context, _, _, places = call.inputs
+        stage["attention"] |= {} if places.bias is None else {"bias": places.bias}
+        # The page multiplies these two, so they are shown after any norm and rotation.
+        queries = tensors["query"].reshape(1, scores.shape[2], config.num_heads, -1).swapaxes(1, 2)
+        queries = calls[f"{main}.query_norm"].output if config.qk_norm else queries
+        for part, heads in ("query", rotate(queries, places.waves)), ("key", context.keys):
+            tensors[part] = np.asarray(heads)[0].swapaxes(0, 1).reshape(tensors[part].shape)
     return stage
 
 

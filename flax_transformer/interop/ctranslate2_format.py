@@ -33,7 +33,7 @@ _CHOICES = {
     "positions": ("sinusoidal", "learned", "fairseq", "relative"),
     "activation": _ACTIVATIONS,
     "norm": ("layer", "rms"),
-    **dict.fromkeys(["gated", "bias", "head_dim", "norm_eps"]),
+    **dict.fromkeys(["gated", "bias", "head_size", "norm_eps"]),
     **dict.fromkeys(["relative_buckets", "relative_distance"]),
 }
 
@@ -227,7 +227,7 @@ def _empty_spec(config: ModelConfig) -> Any:
         "relative_attention_bias": config.positions == "relative",
         "ffn_glu": config.gated,
         "rms_norm": config.norm == "rms",
-        "head_dim": config.head_dim,
+        "head_dim": config.head_size,
     }
     encoder = specs.TransformerEncoderSpec(config.num_layers, **shared)
     decoder = specs.TransformerDecoderSpec(config.decoder_layers, **shared)

@@ -70,7 +70,7 @@ T5 = Layout(
         "num_layers": "num_layers",
         "num_decoder_layers": "num_decoder_layers",
         "num_heads": "num_heads",
-        "head_dim": "d_kv",
+        "head_size": "d_kv",
         "ff_dim": "d_ff",
         "dropout": "dropout_rate",
         "max_length": "n_positions",

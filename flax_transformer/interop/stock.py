@@ -30,7 +30,7 @@ GATED = {"gelu": "gelu_python", "gelu_tanh": "gelu"}  # T5 reads gated-gelu as t
 # The settings that may be left out, and the properties that give their values.
 RESOLVED = {
     "num_decoder_layers": "decoder_layers",
-    "head_dim": "head_width",
+    "head_size": "head_width",
     "ff_dim": "hidden_dim",
     "inner_dropout": "inner_rate",
 }

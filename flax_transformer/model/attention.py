@@ -40,10 +40,7 @@ class MaskedSoftmax(nn.Module):
 
 
 class MultiHeadAttention(nn.Module):
-    """The `if`s that name fast paths swap in a faster form of the same numbers.
-
-    The compiler drops the unused one.
-    """
+    """Two `if`s swap in a faster form of the same numbers; the compiler drops the unused one."""
 
     embed_dim: int
     num_heads: int

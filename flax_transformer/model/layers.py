@@ -114,7 +114,7 @@ class DecoderLayer(nn.Module):
 
 
 def make_attention(config: ModelConfig, fast: FastPaths) -> MultiHeadAttention:
-    options = config.head_dim, config.bias, config.qk_norm
+    options = config.head_size, config.bias, config.qk_norm
     return MultiHeadAttention(config.embed_dim, config.num_heads, config.inner_rate, *options, fast)
 
 

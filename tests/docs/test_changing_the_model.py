@@ -69,7 +69,7 @@ def follow(session, folder):
         for line in shown.splitlines():
             assert line in output, output
         if command.startswith("train"):
-            weights = load_file(folder / "runs/rms/model/model.safetensors")
+            weights = load_file(folder / "runs/scale/model/model.safetensors")
             assert f"{sum(each.size for each in weights.values()):,} parameters" in output, output
             assert {name.rsplit(".")[-1] for name in weights if ".norm." in name} == {"scale"}
         yield status
@@ -83,8 +83,8 @@ def test_each_command_does_what_the_guide_says(clone):
         else:
             statuses += follow(text, clone)
     assert statuses == [1, 0, 0, 0, 0, 2]
-    assert json.loads((clone / "runs/rms/model/config.json").read_text())["norm"] == "rms"
-    assert not (clone / "rms-transformers").exists()
+    assert json.loads((clone / "runs/scale/model/config.json").read_text())["norm"] == "scale"
+    assert not (clone / "scale-transformers").exists()
 
 
 def test_the_linters_and_the_tests_still_pass_after_the_guide(clone):
@@ -100,7 +100,7 @@ def test_the_linters_and_the_tests_still_pass_after_the_guide(clone):
     for command in (
         ["make", "lint", f"VENV={sys.prefix}", f"--assume-old={sys.prefix}/.installed-dev"],
         [*pytest_, *reading_settings],
-        [*pytest_, "parity_tests/test_stages.py::test_every_stage_agrees[norm=rms]"],
+        [*pytest_, "parity_tests/test_stages.py::test_every_stage_agrees[norm=scale]"],
         [*pytest_, "parity_tests", "-k", "a_new_norm or said_to_have"],
     ):
         status, output = run(clone, *command)

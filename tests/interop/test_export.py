@@ -37,7 +37,7 @@ SETTINGS = {
     },
     "m2m_100": {"positions": "fairseq", "activation": "gelu_tanh", "renormalize": True},
     # Its factors are powers of 2 at these widths, so it too comes back to the same bytes.
-    "t5": T5 | {"embed_dim": 16, "head_dim": 4, "gated": True, "activation": "gelu"},
+    "t5": T5 | {"embed_dim": 16, "head_size": 4, "gated": True, "activation": "gelu"},
 }
 
 

@@ -16,7 +16,7 @@ VARIANTS = [
     {"num_layers": 1, "src_vocab_size": 31, "positions": "learned", "max_length": 70},
     {"num_layers": 1, "tie_embeddings": False, "output_bias": True, "embed_norm": True},
     {"num_layers": 1, "src_vocab_size": 31, "tie_embeddings": False, "final_norm": False},
-    {"num_layers": 1, "positions": "relative", "norm": "rms", "bias": False, "head_dim": 5},
+    {"num_layers": 1, "positions": "relative", "norm": "rms", "bias": False, "head_size": 5},
     {"num_layers": 1, "positions": "rotary", "qk_norm": True, "gated": True},
 ]
 

@@ -137,7 +137,7 @@ def miniature(subject: Subject) -> Subject:
     order = sorted(set(special.values()))
     sizes: dict[str, Any] = dict(SMALL_MODEL, num_layers=1, num_decoder_layers=None, ff_dim=None)
     sizes["src_vocab_size"] += config.src_vocab_size != config.tgt_vocab_size
-    sizes["head_dim"] = config.head_dim and SMALL_HEAD
+    sizes["head_size"] = config.head_size and SMALL_HEAD
     sizes["output_vocab_size"] = config.output_vocab_size and SMALL_OUTPUT
     sizes |= {name: order.index(value) for name, value in special.items()}
     return fresh_subject(replace(config, **sizes), subject.seed)

@@ -26,6 +26,7 @@ function attentionView(stage, state) {
   const vectors = { query: ofHead("query", query), key: ofHead("key", key) };
   vectors.product = vectors.query.map((value, i) => value * vectors.key[i]);
   const [dot, score] = [sum(vectors.product), scores[head][query][key]];
+  const bias = stage.attention.bias ? `add ${fixed(unpack(stage.attention.bias)[head][query][key], 2)} for the key's distance, ` : "";
   const numbers = Object.entries(vectors).map(([name, values]) =>
     [name, ...values.map((value) => el("td", { style: `background: ${colour((0.7 * value) / largest(values))}` }, fixed(value, 2)))]);
   const softmax = columns.map((label, k) => [
@@ -45,7 +46,7 @@ function attentionView(stage, state) {
       text("ol",
         text("li", `Multiply the query and the key, which have ${width} numbers each.`, text("div.vectors", table([], numbers))),
         text("li", "The products add up to ", text("b", fixed(dot, 2)), "."),
-        text("li", `Divide by √${width}, and the score is `, text("b", fixed(score, 2)), "."),
+        text("li", `Divide by √${width}, ${bias}and the score is `, text("b", fixed(score, 2)), "."),
         text("li", mask[query][key] ? "The mask lets this query see this key." : "The mask hides this key, so its score counts as −∞."),
         text("li", "Softmax divides exp(score) by its sum over the keys: the weight is ", text("b.weight", percent(weights[head][query][key])), ".",
           table(["Key", "Score", "Weight"], softmax))))),

@@ -1,7 +1,7 @@
 // The diagram of the model, and the chosen stage: its formula, its tensors and its code.
 const KINDS = {
   tokens: ["Tokens", "The tokenizer cuts the text into pieces, and gives each its number in the vocabulary."],
-  positions: ["Embeddings + positions", "Each token picks a row of a learned table, and a vector for its place in the sentence is added."],
+  positions: ["Embeddings + positions", "Each token picks a row of a learned table. A vector for its place in the sentence is added, unless the positions are rotary or relative and act in attention."],
   self_attention: ["Self-attention", "Each token gathers from the tokens of its own sentence. In the decoder, it sees none that come after it."],
   cross_attention: ["Cross-attention", "The queries come from the translation, and the keys and values from the encoder's output. This is the only way in which the source reaches the translation."],
   feed_forward: ["Feed-forward", "Each token passes alone through a small network."],
@@ -13,8 +13,8 @@ const TENSORS = { // in the order in which they are shown
   embeddings: "E[token]: each token's row of the table",
   "position vectors": "P: one vector for each place",
   norm: "norm(x)",
-  query: "Q, with the heads side by side",
-  key: "K, with the heads side by side",
+  query: "Q as it is multiplied, with the heads side by side",
+  key: "K as it is multiplied, with the heads side by side",
   value: "V, with the heads side by side",
   output: "weights·V, with the heads joined and mixed",
   hidden: "after the activation",
@@ -112,7 +112,7 @@ function stageDetails(stage, state) {
       facts.halved && " To keep this page small, the tensors are rounded to half precision."),
     text("div.tensors", shown.map((name) => tensorView(name, stage, chosenRow(stage, state)))),
     text("h3", "Its code"),
-    text("p.hint", "These are the lines that ran.", stage.attention && " Each “if” of the Flax attention swaps in a faster form of the same numbers."),
+    text("p.hint", "These are the lines that ran.", stage.attention && " Two “if”s of the Flax attention swap in a faster form of the same numbers."),
     stage.code.map((code, i) =>
       el("details", { open: !i }, text("summary", code.title), text("div.two.code", side(code, "Flax"), side(code, "PyTorch")))),
   ];
