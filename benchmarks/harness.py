@@ -98,15 +98,18 @@ def take_turns(turns: Mapping[str, Callable[[], Result]], rounds: int) -> dict[s
 
 
 @contextmanager
-def peer(python: str, module: str, name: str, /, **arguments: Any) -> Iterator[Callable[..., Any]]:
+def peer(
+    python: str, module: str, name: str, tune_memory: bool = True, /, **arguments: Any
+) -> Iterator[Callable[..., Any]]:
     """Start a class of `benchmarks.peers`; yield a function that calls its methods by name."""
     alike = {"OMP_NUM_THREADS": str(device.cpu_cores()), "PYTHONWARNINGS": "ignore"}
     if jax.default_backend() == "cpu":
         alike["CUDA_VISIBLE_DEVICES"] = ""
+    alike |= KEEP_FREED_MEMORY if tune_memory else {}
     with subprocess.Popen(
         [python, "-m", "benchmarks.peers", module, name],
         cwd=ROOT,
-        env=os.environ | alike | KEEP_FREED_MEMORY,
+        env=os.environ | alike,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

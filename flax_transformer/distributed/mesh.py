@@ -68,13 +68,13 @@ class Placement:
         )
         return each(weights, rows).sum()
 
-    def put_state(self, state: Any) -> Any:
+    def put_state(self, state: Any, donated: bool = True) -> Any:
         """Process 0's arrays, from its host to the devices of all."""
 
         def put(array: np.ndarray) -> jax.Array:
             if jax.process_count() > 1:
                 array = multihost_utils.broadcast_one_to_all(array)
-            return _put(np.asarray(array), self.of_weight(array.shape))
+            return _put(np.asarray(array), self.of_weight(array.shape), donated)
 
         return jax.tree.map(put, state)
 
@@ -94,5 +94,7 @@ def to_host(tree: Any) -> Any:
     return jax.tree.map(fetch, tree)
 
 
-def _put(array: np.ndarray, layout: NamedSharding) -> jax.Array:
-    return jax.make_array_from_callback(array.shape, layout, lambda part: np.array(array[part]))
+def _put(array: np.ndarray, layout: NamedSharding, donated: bool = True) -> jax.Array:
+    """A CPU may share the array's memory, so what a step writes over is copied first."""
+    own = np.array if donated else np.asarray
+    return jax.make_array_from_callback(array.shape, layout, lambda part: own(array[part]))

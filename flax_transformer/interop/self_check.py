@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from flax_transformer import device
 from flax_transformer.config import BANNED_LOGIT, ModelConfig
 from flax_transformer.data.tokenizing.tasks import prompted
 from flax_transformer.data.tokenizing.tokenizer import written
@@ -59,7 +60,8 @@ def self_check(saved: SavedModel, copy: Copy, texts: Sequence[str] = SENTENCES) 
     pairs = [*zip(sources, outputs, strict=False), *zip(sources, labels, strict=True)]
     if any(max(ids, default=0) >= config.num_outputs for _, ids in pairs):
         return Verdict(False, [f"{copy.library} wrote a token that only sources may hold"])
-    ours = _our_logits(saved, pairs)
+    with device.spare_memory():  # the other library is about to load the weights too
+        ours = _our_logits(saved, pairs)
 
     gaps = [_gap(config, copy, *pair, logits) for pair, logits in zip(pairs, ours, strict=True)]
     difference = float(np.max(gaps))

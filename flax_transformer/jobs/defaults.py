@@ -23,8 +23,13 @@ PARAMETERS_PER_TOKEN = 12  # of the corpus; a larger model only memorises it
 RATES = {"adamw": 3e-3, "muon": 6.5e-3}  # at width 128
 OWN_MODEL_RATE = 0.3  # for fine-tuning a model made here, as a share of the rate that it had
 PRETRAINED_RATE = 2e-3  # for any other, as a share of its kernels' typical value
-PRETRAINED: dict[str, Any] = {"optimizer": "adamw", "variation": 0.0, "weight_decay": 0.01}
-LORA = {"optimizer": "adamw", "lr": 2e-3, "weight_decay": 0.01}
+PRETRAINED: dict[str, Any] = {
+    "optimizer": "adamw",
+    "weight_decay": 0.01,
+    "variation": 0.0,
+    "label_smoothing": 0.0,  # T5 had none, and would spend a short run on flattening its logits
+}
+LORA = {"optimizer": "adamw", "lr": 1.5e-3, "weight_decay": 0.01}
 FINE_TUNING_DROPOUT = 0.1  # at most, unless the base was trained here with more
 FINE_TUNING_BATCH = 1024  # at least; on fewer tokens, moving the weights takes much of a step
 INHERITED = ("optimizer", "inner_dropout", "variation", "weight_decay", "label_smoothing")

@@ -10,7 +10,7 @@ from flax_transformer.model.counts import count_parameters
 from flax_transformer.model.weights import Params
 from flax_transformer.training.budget import Budget, LoopState
 from flax_transformer.training.loop import Loop
-from flax_transformer.training.step import TrainState, blank_weights, init_state
+from flax_transformer.training.step import TrainState, init_state
 from flax_transformer.training.stepper import LESS_MEMORY, Stepper, training_model
 
 LORA_BYTES = 8  # for each parameter: the frozen weight and the merged one
@@ -28,17 +28,10 @@ def new_state(prepared: Prepared, params: Params | None = None) -> TrainState:
     return init_state(params, config)
 
 
-def make_stepper(
-    prepared: Prepared,
-    arrays: TrainState,
-    stop: list[int] | None = None,
-    frozen: Params | None = None,
-) -> Stepper:
-    """Every process calls this at the same time. All get process 0's `arrays` and `frozen`."""
+def make_stepper(prepared: Prepared, arrays: TrainState, stop: list[int] | None = None) -> Stepper:
+    """Every process calls this at the same time. All get process 0's `arrays`."""
     config = prepared.schedule
-    model = training_model(prepared.model, config)
-    frozen = (frozen or blank_weights(model)) if config.lora else None
-    return Stepper(model, config, arrays, stop, frozen=frozen)
+    return Stepper(training_model(prepared.model, config), config, arrays, stop)
 
 
 def make_loop(

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from flax_transformer import device, runs
 from flax_transformer.data.batches import Position
+from flax_transformer.data.tokenizing.extension import grown
 from flax_transformer.errors import InputError, note, warn
+from flax_transformer.interop.convert import open_pretrained
 from flax_transformer.jobs import reporting, workers
 from flax_transformer.jobs.defaults import fine_tuning_settings
 from flax_transformer.jobs.prepare import Prepared, on_top_of, prepare
@@ -14,16 +16,12 @@ from flax_transformer.jobs.seen import sentences_after, sentences_seen
 from flax_transformer.jobs.setup import make_loop, make_stepper, new_state
 from flax_transformer.jobs.upgrade import upgraded
 from flax_transformer.model import Transformer
-from flax_transformer.model.weights import Params
 from flax_transformer.training.budget import LoopState, extend
 from flax_transformer.training.checkpoints import has_checkpoint, restore_checkpoint
 from flax_transformer.training.lora import merged
 from flax_transformer.training.signals import deferred_stop
 from flax_transformer.training.step import TrainState, blank_state
 from flax_transformer.training.stepper import LESS_MEMORY
-from flax_transformer.translator import load_checked
-
-Start = tuple[TrainState, LoopState, Params | None]  # the last is LoRA's frozen weights
 
 
 @device.explaining_memory(LESS_MEMORY)
@@ -32,21 +30,22 @@ def train_in(run: Path, request: Request, started: float) -> None:
     device.check_not_forked()
     device.warn_of_unused_gpu()
     _check_saved_model(run)
-    base = load_checked(request.init_from) if request.init_from and not request.settings else None
+    base = (
+        open_pretrained(request.init_from) if request.init_from and not request.settings else None
+    )
     request, prepared = _prepare(run, request, base)
     reporting.announce(run, prepared)
 
     with deferred_stop() as stop:
-        arrays, state, frozen = _restore(run, prepared) or _start(run, prepared, base)
+        arrays, state = _restore(run, prepared) or _start(run, prepared, base)
         del base
         _fit_budget(run, prepared, state)
         runs.write_record(run, request.record())
         position = None if state.finished else Position(state.epoch, state.batch)
         workers.brief(run, request, prepared.tokenizer, position)
         if not state.finished:
-            with device.spare_memory():
-                stepper = make_stepper(prepared, arrays, stop, frozen)
-                del arrays, frozen
+            stepper = make_stepper(prepared, arrays, stop)
+            del arrays
             loop = make_loop(run, prepared, stepper, state, started)
             loop.train(prepared.pairs, prepared.batches)
             reporting.sum_up(run, prepared, state)
@@ -85,35 +84,36 @@ def _prepare(run: Path, request: Request, base: runs.SavedModel | None) -> tuple
     return replace(request, checksums=runs.architecture_checksums(run)), prepared
 
 
-def _restore(run: Path, prepared: Prepared) -> Start | None:
+def _restore(run: Path, prepared: Prepared) -> tuple[TrainState, LoopState] | None:
     model = Transformer(prepared.model)
     restored = restore_checkpoint(run / runs.STATE, lambda: blank_state(model, prepared.train))
     if restored is None:
         return None
     arrays, state = restored[0], LoopState(**restored[1])
-    frozen = runs.read_frozen(run) if prepared.train.lora else None
     if not runs.has_weights(run):
-        runs.write_weights(run, merged(frozen, arrays.params) if frozen else arrays.params)
+        lora, trained = prepared.train.lora, arrays.params
+        runs.write_weights(run, merged(runs.read_frozen(run), trained) if lora else trained)
         note(f"the model's weights were missing; they are now those of step {state.step:,}")
         if state.was_better_before:
             warn(f"step {state.best_step:,} had validated better, and its weights are gone")
             state.best_step, state.best_rank = state.step, None
-    return arrays, state, frozen
+    return arrays, state
 
 
-def _start(run: Path, prepared: Prepared, base: runs.SavedModel | None) -> Start:
+def _start(
+    run: Path, prepared: Prepared, base: runs.SavedModel | None
+) -> tuple[TrainState, LoopState]:
     if runs.has_begun(run):
         note("there is no checkpoint yet; starting again from step 0")
     params, lora = None, prepared.train.lora
     if lora and runs.has_frozen(run) and not base:
         params = runs.read_frozen(run)
     elif prepared.request.init_from:
-        base = base or load_checked(prepared.request.init_from)
-        params = base.params
+        base = base or open_pretrained(prepared.request.init_from)
+        params = grown(base.params, base.tokenizer, prepared.tokenizer, prepared.model)
         if lora:
             runs.write_frozen(run, params)
-    state = LoopState(budget=budget_of(prepared.settings))
-    return new_state(prepared, params), state, params if lora else None
+    return new_state(prepared, params), LoopState(budget=budget_of(prepared.settings))
 
 
 def _fit_budget(run: Path, prepared: Prepared, state: LoopState) -> None:

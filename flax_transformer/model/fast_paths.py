@@ -19,6 +19,7 @@ class FastPaths:
     remat: bool = False  # keep only each layer's input, and redo the layer in the backward pass
     bf16_products: bool = False  # round the factors of each product with weights, as a CPU needs
     transposed: bool = False  # the weights are as `transposed_weights` gives them
+    laid_out: bool = False  # transpose in memory for each kernel's gradient, as a CPU needs
 
 
 def fused_attention(

@@ -2,6 +2,7 @@
 
 XLA uses the processor's bf16 units only if the result is float32 and no transpose is folded into
 the product. Otherwise it widens the factors without a word, as it would in autodiff's products.
+In float32, a transpose folded into the left factor, as in a kernel's gradient, halves the speed.
 """
 
 import jax
@@ -19,7 +20,10 @@ def product(x: Tokens, kernel: Float[Array, "_ _"], fast: FastPaths) -> Outputs:
     if fast.transposed:
         # XLA repacks the right factor for each product, and in search the tokens are the smaller.
         return _matmul(kernel, _laid_out(x.astype(kernel.dtype).T)).T
-    return bf16_product(x, kernel) if fast.bf16_products else x @ kernel.astype(x.dtype)
+    if fast.bf16_products:
+        return bf16_product(x, kernel)
+    kernel = kernel.astype(x.dtype)
+    return laid_out_product(x, kernel) if fast.laid_out else x @ kernel
 
 
 def bf16_matmul(
@@ -41,15 +45,26 @@ def _forward(x: Array, kernel: Array) -> tuple[Array, tuple]:
 
 
 def _backward(factors: tuple, d_y: Array) -> tuple[Array, Array]:
-    (x, kernel), d_y = factors, _rounded(d_y)
+    return _gradients(factors, _rounded(d_y))
+
+
+def _gradients(factors: tuple, d_y: Array) -> tuple[Array, Array]:
+    x, kernel = factors
     d_x = _matmul(d_y, kernel, transposed=True)
     # The left factor must be transposed in memory, so that should be the narrower one.
     if x.size <= d_y.size:
         return d_x, _matmul(_laid_out(x.T), d_y)
-    return d_x, _matmul(_laid_out(d_y.T), x).T
+    return d_x, _laid_out(_matmul(_laid_out(d_y.T), x).T)  # or each reader would transpose it
+
+
+@jax.custom_vjp
+def laid_out_product(x: Tokens, kernel: Float[Array, "inputs outputs"]) -> Outputs:
+    """x·kernel, with nothing rounded. Only the way to the kernel's gradient differs."""
+    return x @ kernel
 
 
 bf16_product.defvjp(_forward, _backward)
+laid_out_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _gradients)
 
 
 def _matmul(left: Array, right: Array, transposed: bool = False) -> Array:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -48,11 +48,13 @@ class Loop:
         feed = stepper.feed(pairs, batches, Position(state.epoch, state.batch))
         with self.display, closing(self.metrics), closing(feed):
             for ready in feed:
+                self._load_frozen()
                 if not self._compiled(ready.shape):
                     stepper.announce("skip")
                     continue
                 if budget.fine_tuning and self._at_start:
                     self._score_start()
+                    self._load_frozen()
                 self._step(ready)
                 budget.advance(state, self._reserve())
 
@@ -63,6 +65,11 @@ class Loop:
                         break
         stepper.announce("finish")
 
+    def _load_frozen(self) -> None:
+        if self.config.lora and not self.stepper.frozen:
+            with device.spare_memory():
+                self.stepper.freeze(runs.read_frozen(self.run))
+
     def _score_start(self) -> None:
         """The weights to beat. In their row, which has no batch, `loss` is `valid_loss`."""
         self._at_start = False
@@ -72,14 +79,13 @@ class Loop:
 
     def _pause(self, row: dict[str, Any], validate: bool) -> None:
         """Record `row`, with a validation's scores if one is due, and save."""
-        with device.spare_memory():
+        with device.spare_memory() if self.config.lora else nullcontext():
             arrays, weights = self.stepper.fetch()
-            if validate:
-                scores = self._validate(weights)
-                row = {"loss": scores.get("valid_loss")} | row | scores
-            self.metrics.add(row)
-            self._save(arrays, weights)
-            del arrays, weights
+        if validate:
+            scores = self._validate(weights)
+            row = {"loss": scores.get("valid_loss")} | row | scores
+        self.metrics.add(row)
+        self._save(arrays, weights)
 
     def _compiled(self, shape: Shape) -> bool:
         """Compile the step for `shape`, unless the clock has no time left for that."""

@@ -16,6 +16,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
 from flax_transformer.config import ModelConfig, TrainConfig
+from flax_transformer.model.products import product
 from flax_transformer.model.weights import Params
 
 DOWN, UP = ("down", "kernel"), ("up", "kernel")
@@ -46,8 +47,8 @@ def applying(updates: Params) -> AbstractContextManager:
         if context.method_name != "__call__":
             return y
         if (down := flat.get(module.path + DOWN)) is not None:
-            x, up = args[0].reshape(-1, len(down)), flat[module.path + UP]
-            return y + (x @ down.astype(x.dtype) @ up.astype(x.dtype)).reshape(y.shape)
+            thin = product(args[0].reshape(-1, len(down)), down, module.fast)
+            return y + product(thin, flat[module.path + UP], module.fast).reshape(y.shape)
         if (rows := flat.get((*module.path, "embedding"))) is not None:
             return (
                 y + jax.nn.one_hot(args[0] - (module.num_embeddings - len(rows)), len(rows)) @ rows

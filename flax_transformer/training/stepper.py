@@ -1,7 +1,7 @@
 """The training state on its devices, and the compiled steps that move it on.
 
 With several processes, all must run the same programs in the same order. So process 0 announces
-each compile, step, skipped batch and fetch, and the others repeat it in `obey`.
+each compile, step, skipped batch, freeze and fetch, and the others repeat it in `obey`.
 """
 
 from collections import deque
@@ -25,7 +25,7 @@ from flax_transformer.model import Transformer
 from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.weights import Params
 from flax_transformer.training.lora import merged
-from flax_transformer.training.step import StepMetrics, TrainState, train_step
+from flax_transformer.training.step import StepMetrics, TrainState, blank_weights, train_step
 
 PREFETCH = 2  # batches
 LESS_MEMORY = (
@@ -49,7 +49,9 @@ def training_model(sizes: ModelConfig, config: TrainConfig) -> Transformer:
     dtype = device.compute_dtype(config.precision)
     fused = config.fused_attention and device.has_cudnn(dtype, sizes.head_width)
     rounded = device.rounds_products(config.precision)
-    return Transformer(sizes, dtype, FastPaths("cudnn" if fused else None, config.remat, rounded))
+    laid_out = device.on_cpu() and sizes.embed_dim > device.EIGEN_UP_TO
+    fast = FastPaths("cudnn" if fused else None, config.remat, rounded, laid_out=laid_out)
+    return Transformer(sizes, dtype, fast)
 
 
 class Stepper:
@@ -60,18 +62,20 @@ class Stepper:
         state: TrainState,
         stop: list[int] | None = None,
         devices: Sequence[Any] | None = None,
-        frozen: Params | None = None,
     ) -> None:
-        """A signal's number in any process's `stop` reaches the `stop` of all.
-
-        With LoRA, `frozen` holds the model's weights.
-        """
+        """A signal's number in any process's `stop` reaches the `stop` of all."""
         self.model, self.config = model, config
         self.stop = [] if stop is None else stop
         self.placement = Placement.on(devices or jax.devices(), config.shard_weights)
         self.compiled: dict[Shape, jax.stages.Compiled] = {}
         hosts.exchange()
-        self.state, self.frozen = self.placement.put_state((state, frozen))
+        self.state = self.placement.put_state(state)
+        self.frozen: Params | None = None
+
+    def freeze(self, weights: Params) -> None:
+        """Hold the weights that LoRA updates, for compiles and steps until the next `fetch`."""
+        self.announce("freeze")
+        self.frozen = self.placement.put_state(weights, donated=False)
 
     def feed(
         self, pairs: TokenizedPairs, batches: Batches, start: Position
@@ -105,12 +109,13 @@ class Stepper:
         return metrics
 
     def fetch(self) -> tuple[TrainState, Params]:
-        """The state and the model's whole weights, as NumPy arrays."""
+        """The state and the model's whole weights, as NumPy arrays.
+
+        LoRA's merged weights replace the frozen ones, since a validation leaves no room for both.
+        """
         self.announce("fetch")
-        state = to_host(self.state)
-        if not self.frozen:
-            return state, state.params
-        return state, to_host(merged(self.frozen, self.state.params))
+        state, frozen, self.frozen = to_host(self.state), self.frozen, None
+        return state, to_host(merged(frozen, self.state.params)) if frozen else state.params
 
     def obey(self, feed: Iterator[Ready]) -> None:
         while True:
@@ -121,6 +126,8 @@ class Stepper:
                     self.step(next(feed), progress)
                 case ["skip"]:
                     next(feed)
+                case ["freeze"]:
+                    self.freeze(blank_weights(self.model))
                 case ["fetch"]:
                     self.fetch()
                 case ["finish"]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from flax_transformer.model.fast_paths import bernoulli, swapped_scores, unrounded_logits
-from flax_transformer.model.products import bf16_product
+from flax_transformer.model.products import bf16_product, laid_out_product
 
 draw = np.random.default_rng(0).standard_normal
 
@@ -41,15 +41,18 @@ def test_logits_from_bf16_factors_are_not_rounded_to_bf16():
 
 
 @pytest.mark.parametrize("outputs", [7, 19])
-def test_a_bf16_product_and_its_gradients_round_their_factors_and_nothing_else(outputs):
+@pytest.mark.parametrize(
+    ("form", "dtype"), [(bf16_product, jnp.bfloat16), (laid_out_product, "f4")]
+)
+def test_a_product_and_its_gradients_round_their_factors_and_nothing_else(form, dtype, outputs):
     x, kernel, above = (draw(shape, np.float32) for shape in ((5, 16), (16, outputs), (5, outputs)))
 
     @jax.jit
     def products(x, kernel):
-        y, backward = jax.vjp(bf16_product, x, kernel)
+        y, backward = jax.vjp(form, x, kernel)
         return y, *backward(above)
 
     found = products(x, kernel)
-    x, kernel, d_y = (each.astype(jnp.bfloat16).astype("f8") for each in (x, kernel, above))
+    x, kernel, d_y = (each.astype(dtype).astype("f8") for each in (x, kernel, above))
     for each, expected in zip(found, (x @ kernel, d_y @ kernel.T, x.T @ d_y), strict=True):
         np.testing.assert_allclose(each, expected, atol=1e-5)

@@ -38,7 +38,7 @@ def test_updates_give_the_loss_and_the_gradients_of_the_merged_model(random_para
     assert all(np.any(gradient) for gradient in jax.tree.leaves(found))
 
 
-@pytest.mark.parametrize("fast", [FastPaths(), FastPaths(bf16_products=True)])
+@pytest.mark.parametrize("fast", [FastPaths(laid_out=True), FastPaths(bf16_products=True)])
 def test_no_product_in_a_step_has_the_shape_of_a_frozen_weight(random_params, fast):
     model = create_model(VOCAB, VOCAB, **SIZES).clone(fast=fast)
     weights = random_params(model)
