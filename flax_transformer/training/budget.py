@@ -9,6 +9,7 @@ from flax_transformer.errors import InputError
 FEWEST_STEPS_BETWEEN = 50
 MOST_STEPS_BETWEEN = 5000
 CHECKPOINT_SECONDS = 300
+COPYING_BLEU = 5  # a model that only copies its source may score this, by the names and numbers
 
 
 def validations_in(config: TrainConfig, fine_tuning: bool = False) -> int:
@@ -41,6 +42,14 @@ class LoopState:
     finished: bool = False
     clock: float = 0.0  # the progress by `minutes` alone
     budget: dict[str, float] | None = None  # of which the progress is a share
+
+    def is_beaten_by(self, rank: list[float]) -> bool:
+        """A rank is BLEU, then minus the loss. A start that only copies yields to a lower loss."""
+        if self.best_rank is None or rank > self.best_rank:
+            return True
+        return (
+            not self.best_step and self.best_rank[0] < COPYING_BLEU and rank[1] > self.best_rank[1]
+        )
 
     @property
     def was_better_before(self) -> bool:

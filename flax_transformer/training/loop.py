@@ -132,7 +132,7 @@ class Loop:
             with self._timed("validation"):
                 scores = self.validator(params)
             self._check_finite(scores.valid_loss)
-            best = state.best_rank is None or scores.rank > state.best_rank
+            best = state.is_beaten_by(scores.rank)
             self.display.validation(state.step, scores, best)
         state.validated_step, state.validated_progress = state.step, state.progress
         state.validations_since_best += 1
@@ -149,7 +149,7 @@ class Loop:
                 "no step validated better than the starting weights, so those are kept; try a "
                 f"larger budget with --resume, or a new run with an --lr below {self.config.lr:g}"
             )
-        return scores._asdict() if scores else {}
+        return scores._asdict() | {"best": best} if scores else {}
 
     def _save(self, arrays: TrainState, weights: Params) -> None:
         """Save a checkpoint, and the weights if they are the best or none has been scored yet.

@@ -48,16 +48,26 @@ def batch_loss(
     with lora.applying(updates) if updates else nullcontext():
         x = bound.features(batch.src, batch.tgt, train, batch.src_segments, batch.tgt_segments)
 
+    # The kernel would be a transposed copy of the table. Only the table's gradient repays that.
+    (kernel, bias), as_table = (
+        bound.output_weights(),
+        bool(updates) and not model.fast.bf16_products,
+    )
+
     def of_tokens(weights: tuple, tokens: tuple) -> Array:
-        (x, labels, real), (of_all, of_new) = tokens, weights
-        logits = model.project_to_outputs(x, *of_all)
+        (x, labels, real), (matrix, bias, of_new) = tokens, weights
+        logits = model.project_to_outputs(x, matrix.T if as_table else matrix, bias)
         if of_new:
             more = model.project_to_outputs(x, *of_new)
             logits += jnp.pad(more, [(0, 0), (logits.shape[1] - more.shape[1], 0)])
         return summed_loss(logits, labels, real, smoothing)
 
     loss = partial(sum_in_chunks, of_tokens)
-    weights = bound.output_weights(), lora.output_updates(updates or {}, model.config)
+    weights = (
+        kernel.T if as_table else kernel,
+        bias,
+        lora.output_updates(updates or {}, model.config),
+    )
     rows = x, batch.labels, batch.tgt_segments > 0
     return placement.sum_over_rows(loss, weights, rows) if placement else loss(weights, rows)
 

@@ -122,6 +122,20 @@ def test_two_processes_resume_after_one_is_killed(start_two, recipe, tmp_path, a
     assert not elsewhere.exists()
 
 
+@pytest.mark.slow
+def test_lora_in_two_processes_gives_the_losses_of_one(start_two, recipe, unbroken, tmp_path):
+    recipe = {"data": recipe["data"], "init_from": unbroken, "lora": 2, "steps": 4, "lr": 0.01}
+    recipe |= {"batch_tokens": 1024, "eval_every": 2}
+    for process in start_two(*options_of(recipe), "--out", tmp_path / "two", "--shard-weights"):
+        ends_with(0, process)
+    ft.train(out=tmp_path / "one", **recipe)
+    for name in "loss", "valid_loss":
+        two, one = (
+            [row.get(name, 0) for row in read_metrics(tmp_path / n)] for n in ("two", "one")
+        )
+        np.testing.assert_allclose(two, one, rtol=1e-4)
+
+
 def test_other_pairs_in_one_process_stop_both(start_two, recipe, tmp_path):
     (tmp_path / "other.tsv").write_text("a b\tc d\ne f\tg h\ni j\tk l\n")
     options = *options_of(recipe), "--out", tmp_path / "run"

@@ -124,3 +124,12 @@ def test_fine_tuning_a_run_keeps_its_optimizer_and_its_dropout():
 def test_the_rate_for_a_pretrained_model_follows_the_size_of_its_weights():
     assert tuned(0.5)["lr"] == pytest.approx(10 * tuned(0.05)["lr"])
     assert tuned(0.5, lora=4)["lr"] == tuned(0.05, lora=4)["lr"]
+
+
+@pytest.mark.parametrize(
+    ("step", "bleu", "loss", "beaten"),
+    [(0, 1.3, 3.0, True), (0, 1.3, 6.0, False), (0, 20, 3.0, False), (50, 1.3, 3.0, False)],
+)
+def test_only_a_start_that_cannot_translate_yields_to_a_lower_loss(step, bleu, loss, beaten):
+    state = LoopState(best_step=step, best_rank=[bleu, -5.0])
+    assert state.is_beaten_by([0.0, -loss]) == beaten
