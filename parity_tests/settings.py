@@ -58,7 +58,13 @@ SETTINGS = {
         "tie_embeddings": False,
         "share_inputs": True,
     },
-    "rotary": {"num_layers": 1, "positions": "rotary", "qk_norm": True, "gated": True},
+    "rotary": {
+        "num_layers": 1,
+        "positions": "rotary",
+        "qk_norm": True,
+        "gated": True,
+        "bias": False,
+    },
 }
 
 

@@ -227,7 +227,7 @@ def buckets_never_widen(patch):
     )
 
 
-@fault("decoder.layers.0.cross_attention.key.bias", "weight, round trip", "t5")
+@fault(f"{FIRST_LAYER}.self_attention.query.bias", "weight, round trip", "t5")
 def attention_keeps_its_biases(patch):
     wrap(patch, layers, "make_attention", lambda real, config: real(replace(config, bias=True)))
 

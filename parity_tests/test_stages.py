@@ -124,7 +124,7 @@ def test_cached_decoding_agrees_with_uncached(setting):
 
 @each_setting
 def test_third_parties_agree(setting):
-    places = agreeing(setting, "torch.nn").get("value, torch.nn.Transformer", set())
+    places = agreeing(setting).get("value, torch.nn.Transformer", set())
     compared = places >= {"encoder.layers.0", "encoder", "decoder"}
     assert compared == (setting in CLASSIC_SETTINGS)  # test_transformers.py has the others
     assert len(agreeing(setting, "schedule")["rate, transformers"]) == 3

@@ -31,7 +31,7 @@ NAMES = {
 
 @pytest.fixture(scope="module")
 def subject():
-    return subject_for("rotary", norm="rms", bias=False, activation="silu")
+    return subject_for("rotary", norm="rms", activation="silu")
 
 
 @pytest.fixture(scope="module")

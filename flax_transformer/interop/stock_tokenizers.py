@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ def read_tokenizer(folder: Path, config: ModelConfig, settings: Mapping[str, Any
     else:
         loaded = _loaded(folder)
         task = _task(loaded, config, settings.get("task_specific_params") or {})
+        task = replace(task, tidy=_tidies(loaded))
         tokenizer = tasks.with_task(_fast(loaded, folder, task), task, folder)
         # A special token may lack a row: bart-large-cnn has none for <mask>.
         silent = {each.content for each in loaded.added_tokens_decoder.values() if each.special}
@@ -111,6 +113,12 @@ def _task(loaded: Any, config: ModelConfig, t5_tasks: Mapping[str, Any]) -> task
         loaded.tgt_lang
     )
     return tasks.Task(code_of.get(loaded.src_lang), target, "", {}, tags, LAYOUTS[kind], kind)
+
+
+def _tidies(loaded: Any) -> bool:
+    """transformers passes over this setting for a BPE."""
+    model = getattr(getattr(loaded, "backend_tokenizer", None), "model", None)
+    return bool(loaded.clean_up_tokenization_spaces) and isinstance(model, models.Unigram)
 
 
 def _fast(loaded: Any, folder: Path, task: tasks.Task) -> FastTokenizer:

@@ -1,5 +1,7 @@
 """T5, M2M100, NLLB and mBART: small random models in their published layouts, and real T5s."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -78,6 +80,17 @@ def test_t5s_languages_choose_its_prefix_for_every_sentence(cli, t5, tmp_path):
     for options, named in (["--to", "fr"], "it has"), (["--from", "zh"], "no language 'zh'"):
         result = cli("translate", tmp_path / "plain", "I read.", *options)
         assert result.status == 2 and named in result.err
+
+
+def test_spaces_are_tidied_as_in_transformers_until_the_model_is_trained(t5, tmp_path):
+    folder, text = shutil.copytree(t5[0], tmp_path / "t5"), "I read . He reads ? a ' b it 's"
+    settings = '{"extra_ids": 0, "clean_up_tokenization_spaces": true}'
+    (folder / "tokenizer_config.json").write_text(settings)
+    ours, theirs = open_pretrained(folder).tokenizer, AutoTokenizer.from_pretrained(folder)
+    (ids,) = ours.encode([text], target=True)
+    assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+    assert " ." not in ours.decode(ids)
+    assert " ." in tasks.for_directions(ours, [("en", "de")], None).decode(ids)
 
 
 def test_a_literal_end_token_stays_text_in_t5(t5):

@@ -18,6 +18,7 @@ from flax_transformer.errors import InputError, note
 Direction = tuple[str | None, str | None]
 
 TYPED_TAG = re.compile(r">>(\S+?)<<")
+LOOSE_SPACE = re.compile(r" ([.?!,]|n't|'(?:m|s|ve|re))| (') ")
 M2M100_FILES = ("sentencepiece.bpe.model", "vocab.json")  # which its class in transformers reads
 
 
@@ -37,6 +38,7 @@ class Task:
     tags: Mapping[str, str] = field(default_factory=dict)  # a language → its token
     layout: Literal["typed", "first", "last"] = "typed"
     stock_class: str | None = None  # the tokenizer in transformers that writes this layout
+    tidy: bool = False  # drop spaces before punctuation, as T5's does there; training ends this
 
 
 class TaskTokenizer:
@@ -74,7 +76,8 @@ class TaskTokenizer:
         return encoded if target else [ids + tag for ids in encoded]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.bare.decode(ids)
+        text = self.bare.decode(ids)
+        return LOOSE_SPACE.sub(r"\1\2", text) if self.task.tidy else text
 
     def token_bytes(self, ids: Sequence[int], target: bool = False) -> list[bytes]:
         return self.bare.token_bytes(ids, target)
@@ -87,9 +90,9 @@ class TaskTokenizer:
         write_json(folder / TASK_FILE, asdict(self.task))
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
-        if self.task.stock_class:
-            path = folder / "tokenizer_config.json"
-            write_json(path, read_json(path) | self._stock_settings())
+        path = folder / "tokenizer_config.json"
+        settings = read_json(path) | {"clean_up_tokenization_spaces": self.task.tidy}
+        write_json(path, settings | self._stock_settings() if self.task.stock_class else settings)
 
     def _stock_settings(self) -> dict[str, Any]:
         task = self.task

@@ -11,6 +11,7 @@ import numpy as np
 from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Layout, PackedBatches, Position, read_from
 from flax_transformer.data.packing import Shape
+from flax_transformer.interop.classic import novel_settings
 from flax_transformer.model.weights import Params
 from flax_transformer.parity.report import Check
 from flax_transformer.parity.twin.precision import computing_in, threads_for
@@ -43,8 +44,8 @@ class Lockstep:
 
 def long_run(subject: Subject, recipe: TrainConfig = RECIPE) -> Lockstep:
     """200 steps on two batches in turn, which are few enough to learn in that time."""
-    if subject.config.gated:  # it learns them sooner, and then Adam's jitter parts two right models
-        recipe = replace(recipe, lr=recipe.lr / 3)
+    if novel_settings(subject.config):  # T5's training is chaotic at the usual rate, and at a third
+        recipe = replace(recipe, lr=recipe.lr / 10)
     rows = [[index] for index in range(2 * SHAPE.rows)]
     layouts = [Layout(rows[step % 2 :: 2], SHAPE) for step in range(STEPS)]
     return _train(subject, recipe, layouts, f"{STEPS} steps", quick_step)

@@ -28,6 +28,7 @@ from torch_reference.model.dropout import Dropout
 # Over 512 target slots, and an odd number, so that the fused loss cuts them into unequal chunks.
 SHAPE = Shape(rows=13, source=32, target=41)
 LATE = 0.9  # progress at which the rate is low enough to leave trained weights sound
+MOST_NUDGES = 100
 KINK_MARGIN = 1e-5  # a share of the largest input, and far above float32's rounding
 
 
@@ -90,7 +91,7 @@ def _replay(mask: np.ndarray, x: torch.Tensor) -> torch.Tensor:
 
 
 def _clear_of_kinks(subject: Subject, layout: Layout) -> Subject:
-    """Raise a few biases slightly, until no ReLU's input in this batch is within rounding of 0.
+    """Nudge a few units' weights, until no ReLU's input in this batch is within rounding of 0.
 
     The compiled step shows nothing of its inside, so its gates cannot be shared with the twin.
     """
@@ -100,12 +101,15 @@ def _clear_of_kinks(subject: Subject, layout: Layout) -> Subject:
         if not values.feeds_relu(call, subject.config):
             return result
         ids = batch.src if call.name.startswith("encoder") else batch.labels
-        inputs = result[ids != subject.config.pad_id]
-        margin, raised = KINK_MARGIN * inputs.abs().max(), torch.zeros_like(inputs[0])
-        while (near := ((inputs + raised).abs() < margin).any(0)).any():
-            raised += 2 * margin * near
-        twin.get_parameter(f"{call.name}.bias").add_(raised)
-        return result + raised
+        linear: Any = twin.get_submodule(call.name)
+        x, real = torch.tensor(call.inputs[0]).to(result), ids != subject.config.pad_id
+        margin = KINK_MARGIN * result[real].abs().max()
+        raising = x[real] / x[real].square().sum(-1, keepdim=True)  # each token's own input by 1
+        for _ in range(MOST_NUDGES):
+            if not (near := linear.forward(x[real]).abs() < margin).any():
+                break
+            linear.weight += 2 * margin * near.T.to(x) @ raising
+        return linear.forward(x)
 
     with torch.no_grad(), record_torch(twin, shift):
         twin(batch.src, batch.tgt)
