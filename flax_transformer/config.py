@@ -233,7 +233,9 @@ class TrainConfig:
     adam_eps: float = setting(1e-9, "Added to Adam's denominator.", least=POSITIVE)
     weight_decay: float = setting(0.01, "AdamW's decay, on every weight.", least=0)
     clip_norm: float = setting(1.0, "Largest gradient norm; 0 for no clipping.", least=0)
-    label_smoothing: float = fraction(0.1, "Probability spread over all that the model may write.")
+    label_smoothing: float = fraction(
+        0.1, "Probability spread over all that the model may write; 0 for a pretrained model."
+    )
     precision: Precision = setting(  # noqa: RUF009
         "auto", "Precision of products; auto is bf16 on a processor that has it."
     )
