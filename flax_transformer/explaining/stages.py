@@ -125,7 +125,7 @@ def _stage(config: ModelConfig, params: Params, main: str, calls: Calls) -> dict
         and file.name not in ("dropout.py", "linear.py")
     ]
     tensors["result"] = calls[last].output[0]
-    stage = {"path": main, "formula": formula, "tensors": tensors, "code": code}
+    stage: dict[str, Any] = {"path": main, "formula": formula, "tensors": tensors, "code": code}
     if softmax := calls.get(f"{main}.softmax"):
         scores, mask = softmax.inputs
         stage["attention"] = {"scores": scores[0], "mask": mask[0, 0], "weights": softmax.output[0]}

@@ -122,6 +122,9 @@ def _read(source: str) -> tuple[runs.SavedModel, Verdict]:
 def _kept_validation(run: Path) -> dict[str, Any]:
     """The scores and samples of the weights that were kept, if they were trained here."""
     rows = [row for row in runs.read_metrics(run) if row.get("samples")]
+    if kept := [row for row in rows if row.get("best")]:
+        return kept[-1]
+    # Format 1 does not mark them.
     return max(
         rows, key=lambda row: (row["bleu"] * (row["bleu"] >= 1), -row["valid_loss"]), default={}
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from flax_transformer.data.readers.header import script_of
-from flax_transformer.data.tokenizing.tasks import prompted
+from flax_transformer.data.tokenizing.tasks import prompted, task_of
 from flax_transformer.model.counts import count_parameters
 from flax_transformer.runs import SavedModel
 
@@ -80,6 +80,11 @@ def write(saved: SavedModel, to: str, validation: dict[str, Any], folder: Path) 
         )
     if len(codes) == 2:
         header["language"], languages = codes, "It translates from `{}` to `{}`.".format(*codes)
+    if (task := task_of(saved.tokenizer)).target and not config.language_pair:
+        languages = f"As set up here, it translates from `{task.source}` to `{task.target}`."
+        if task.layout == "typed" and task.tags:
+            tags = ", ".join(f"`{tag}`" for tag in task.tags.values())
+            languages = f"Begin each text with the tag of the language to write: {tags}."
     example = prompted(saved.tokenizer, samples[0]["source"] if samples else "Good morning.")
     usage = USAGE[to]
     if to == "ctranslate2" and config.forced_first_id is not None:
