@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 import flax_transformer as ft
+from flax_transformer.cli.languages import From, To, load_directed
 from flax_transformer.cli.options import Run
 
 
@@ -13,6 +14,8 @@ def command(
     target: Annotated[
         str | None, typer.Option(help="Show attention for this translation, not the model's own.")
     ] = None,
+    source_language: From = None,
+    target_language: To = None,
     out: Annotated[Path, typer.Option(help="The page to write.", metavar="PAGE.html")] = Path(
         "attention.html"
     ),
@@ -23,5 +26,5 @@ def command(
 
     check_destination(out)
     ft.tune_process()
-    maps = ft.load(run).attention_maps(text, target)
+    maps = load_directed(run, source_language, target_language).attention_maps(text, target)
     print(attention_page(maps, out, given_target=target is not None))

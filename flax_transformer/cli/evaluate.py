@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import flax_transformer as ft
-from flax_transformer.cli.languages import From, To
+from flax_transformer.cli.languages import From, To, load_directed
 from flax_transformer.cli.options import (
     AsJson,
     Beam,
@@ -59,14 +59,14 @@ def command(
         parts = runs.own_paths(run) + (runs.own_paths(against) if against else [])
         _check_destination(hypotheses, local_paths(source), parts)
     ft.tune_process()
-    translators = [ft.load(each) for each in (run, against) if each]
     corpus = read_corpus(run, source, settings)
+    languages = source_language, target_language
+    translators = [load_directed(each, *languages, corpus) for each in (run, against) if each]
     # Line n here is line n of the corpus, so warnings name it; one with no usable pair is blank.
     places, lines = corpus.whole_column("number") - 1, [""] * corpus.stores[0].numbers().max()
     for place, (text, _) in zip(places, corpus, strict=True):
         lines[place] = text
     options: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "split": split}
-    options |= {"source_language": source_language, "target_language": target_language}
     written = [each.translate(lines, precision=precision, **options) for each in translators]
     ours, *other = ([each[place] for place in places] for each in written)
     found = evaluate(ours, [reference for _, reference in corpus], *other)

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 import flax_transformer as ft
+from flax_transformer.cli.languages import From, To, load_directed
 from flax_transformer.cli.options import Run
 
 
@@ -13,6 +14,8 @@ def command(
     target: Annotated[
         str | None, typer.Option(help="Follow this translation, and see where the model disagrees.")
     ] = None,
+    source_language: From = None,
+    target_language: To = None,
     out: Annotated[Path, typer.Option(help="The page to write.", metavar="PAGE.html")] = Path(
         "explain.html"
     ),
@@ -22,4 +25,4 @@ def command(
 
     check_destination(out)
     ft.tune_process()
-    print(ft.explain(ft.load(run), text, target).save(out))
+    print(ft.explain(load_directed(run, source_language, target_language), text, target).save(out))

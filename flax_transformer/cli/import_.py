@@ -20,9 +20,10 @@ def command(
     ] = None,
 ) -> None:
     """Turn a checkpoint of transformers, or an export, into a run."""
+    from flax_transformer.data.directions import Direction
     from flax_transformer.interop.convert import import_model
 
-    verdict = import_model(source, out, (source_language, target_language), prefix)
+    verdict = import_model(source, out, Direction(source_language, target_language), prefix)
     for line in verdict.lines:
         note(line)
     if not verdict.ok:

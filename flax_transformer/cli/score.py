@@ -9,7 +9,7 @@ import typer
 
 import flax_transformer as ft
 from flax_transformer.cli.evaluate import READING, read_corpus
-from flax_transformer.cli.languages import From, To
+from flax_transformer.cli.languages import From, To, load_directed
 from flax_transformer.cli.options import Run, with_settings
 
 BLOCK = 4096  # pairs
@@ -25,8 +25,8 @@ def command(
 ) -> None:
     """Print each pair's log-probability as a JSON line, in order, for filtering a corpus."""
     ft.tune_process()
-    translator = ft.load(run)._directed(source_language, target_language)
     corpus = read_corpus(run, source, settings)
+    translator = load_directed(run, source_language, target_language, corpus)
     pairs, kept = iter(corpus), set(corpus.whole_column("number").tolist())
     numbers = iter(corpus.stores[0].numbers().tolist())
     while block := list(islice(numbers, BLOCK)):

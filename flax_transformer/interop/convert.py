@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from flax_transformer import runs
+from flax_transformer.data.directions import Direction
 from flax_transformer.data.json_objects import read_json
 from flax_transformer.data.tokenizing import tasks
-from flax_transformer.errors import InputError, require
+from flax_transformer.errors import InputError, note, require
 from flax_transformer.interop import (
     ctranslate2_format,
     from_transformers,
@@ -40,9 +41,7 @@ def export_run(run: str | Path, to: str, out: str | Path, quantization: str = "f
     return fill_folder(Path(out), partial(_export, Path(run), to, quantization))
 
 
-def import_model(
-    source: str, out: Path, direction: tasks.Direction = (None, None), prefix: str | None = None
-) -> Verdict:
+def import_model(source: str, out: Path, direction: Direction, prefix: str | None) -> Verdict:
     """Make the run `out` from a folder or a Hub id, unless it fails its check."""
 
     def write(run: Path) -> Verdict:
@@ -50,6 +49,8 @@ def import_model(
         tokenizer = tasks.directed(tokenizer, *direction, config.language_pair)
         tokenizer = tokenizer if prefix is None else tasks.prefixed(tokenizer, prefix)
         if verdict.ok:
+            if told := tasks.describe(tokenizer):
+                note(f"unless --from and --to say otherwise, {told}")
             runs.create_run(
                 run, runs.SavedModel(tasks.steered(config, tokenizer), params, tokenizer)
             )

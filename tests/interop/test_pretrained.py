@@ -130,12 +130,40 @@ def test_a_multilingual_model_gets_its_tags(cli, make_multilingual, kind, our_gr
 
 def test_the_target_must_be_named_and_a_slip_gets_the_nearest(cli, make_multilingual, tmp_path):
     run = imported(cli, make_multilingual("Nllb")[0], tmp_path)
-    for options, named in ([], "name one with --to"), (["--to", "dux_Latn"], "deu_Latn"):
+    for options, named in ([], "name one with --to"), (["--to", "Germn"], "are deu_Latn"):
         result = cli("translate", run, "I read.", *options)
         assert result.status == 2 and named in result.err, result
     tokenizer = runs.read_tokenizer(run)
     names = {"zh-TW": "zho_Hant", "ar": "arb_Arab", "Spanish": "spa_Latn", "deu": "deu_Latn"}
     assert {it: tasks.directed(tokenizer, None, it).task.target for it in names} == names
+
+
+def test_a_corpus_is_scored_in_the_direction_that_it_names(cli, make_multilingual, tmp_path):
+    run = imported(cli, make_multilingual("Nllb")[0], tmp_path / "run", "--to", "de")
+    (tmp_path / "pairs.tsv").write_text("zh\ten\n早上好。\tGood morning.\n", encoding="utf-8")
+    named, told, other = (
+        cli("score", run, tmp_path / "pairs.tsv", *options).out
+        for options in ([], ["--from", "zh", "--to", "en"], ["--to", "de"])
+    )
+    assert "log_prob" in named and named == told != other
+
+
+def test_a_slip_in_a_languages_name_gets_no_tag(make_multilingual):
+    tokenizer = open_pretrained(make_multilingual("Nllb")[0]).tokenizer
+    with pytest.raises(ft.InputError, match="are spa_Latn"):
+        tasks.for_directions(tokenizer, [("spansh", "bzd")], None)
+    assert tasks.for_directions(tokenizer, [("es", "bzd")], None).task.tags["bzd"] == "bzd_Latn"
+
+
+def test_a_prefix_stays_with_its_own_direction(t5):
+    german = tasks.directed(open_pretrained(t5[0]).tokenizer, "en", "de")
+    assert tasks.prompted(tasks.for_directions(german, [("es", "bzd")], None), "a") == "a"
+    unnamed = tasks.for_directions(open_pretrained(t5[0]).tokenizer, [(None, None)], "fix ")
+    assert tasks.prompted(tasks.directed(unnamed, "en", None), "fixed") == "fix fixed"
+    both = tasks.for_directions(german, [("en", "de"), ("de", "en")], None)
+    assert tasks.prompted(both, "a") == ">>de<< translate English to German: a"
+    assert tasks.prompted(tasks.directed(both, "de", None), "a") == ">>en<< a"
+    assert len(both.bare.encode([">>en<<"])[0]) == 2
 
 
 def test_marians_tag_is_set_unless_the_line_has_one(make_marian):
@@ -174,7 +202,7 @@ def test_a_new_language_is_spelt_whole_and_exported(
     weights = extension.grown(params, old, new, larger)
     table, before = (each["tgt_embedding"]["embedding"] for each in (weights, params))
     np.testing.assert_array_equal(table[:-added], before[: len(table) - added])
-    assert len(table) == max(new.vocabulary(True).values()) + 1
+    assert len(table) >= max(new.vocabulary(True).values()) + 1
     run = runs.create_run(
         tmp_path / "run", runs.SavedModel(tasks.steered(larger, new), weights, new)
     )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 _NAMES = tomllib.loads(Path(__file__).with_name("names.toml").read_text(encoding="utf-8"))
 _ROLE_OF = {word: role for role, words in _NAMES["roles"].items() for word in words.split()}
 _LANGUAGES = [names.split() for names in _NAMES["languages"].split(";")]
-_LANGUAGE_OF = {name: names[0] for names in _LANGUAGES for name in names}
+LANGUAGE_OF = {name: names[0] for names in _LANGUAGES for name in names}
 _USUAL_TAG = re.compile(r"([a-z]{2,3})((?:[-_](?:[a-z]{2}|han[st]|latn|cyrl|arab|deva|\d{3}))+)")
 _ANY_TAG = re.compile(r"[a-z]{2,3}([-_][a-z0-9]{1,8})*")
 
@@ -41,8 +41,8 @@ def label_of(written: str) -> Label:
     if not name or len(name) > 40 or re.search("[.!?。！？]$", name):
         return Label()
     tag = _USUAL_TAG.fullmatch(name)
-    if tag and tag[1] in _LANGUAGE_OF and not name.endswith("_id"):
-        return Label(_LANGUAGE_OF[tag[1]], None, tag[2][1:].replace("_", "-"), certain=True)
+    if tag and tag[1] in LANGUAGE_OF and not name.endswith("_id"):
+        return Label(LANGUAGE_OF[tag[1]], None, tag[2][1:].replace("_", "-"), certain=True)
 
     name, _, remark = name.replace("（", "(").partition("(")
     words = re.findall(r"\d+|[^\s\d_\-/:#.]+", name)
@@ -55,7 +55,7 @@ def label_of(written: str) -> Label:
     varieties = [word for word, role in zip(words, roles, strict=True) if role == "variety"]
     variety = " ".join([remark.strip(" )）"), *varieties]).strip()
     side = next((role for role in roles if role in ("source", "target")), None)
-    language = _LANGUAGE_OF.get("-".join(rest))
+    language = LANGUAGE_OF.get("-".join(rest))
     if language or not rest:
         about = Label(role="about", certain=True)
         return about if "about" in roles else Label(language, side, variety, certain=True)

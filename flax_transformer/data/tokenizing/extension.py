@@ -9,14 +9,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from flax_transformer.config import ModelConfig
 from flax_transformer.data.summary import Pair
 from flax_transformer.data.tokenizing.tasks import bare, rewrapped, task_of
-from flax_transformer.data.tokenizing.tokenizer import NewPiece, Tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Extensible, NewPiece, Tokenizer
 
 LEAST_COUNT = 40  # of a longer piece; a rarer one could not be learnt
 MOST_PIECES = 500
@@ -29,15 +29,16 @@ Word = tuple[str, ...]
 
 def unknown_rate(tokenizer: Tokenizer, texts: Sequence[str], target: bool) -> float:
     """The share of tokens, end tokens aside, that stand for text which the vocabulary lacks."""
-    plain: Any = bare(tokenizer)
+    plain = cast(Extensible, bare(tokenizer))
     encoded, unknown = plain.encode(texts, target), plain.unknown_id(target)
-    return sum(ids.count(unknown) for ids in encoded) / max(sum(len(ids) - 1 for ids in encoded), 1)
+    return sum(id == unknown for id in chain(*encoded)) / max(
+        sum(len(ids) - 1 for ids in encoded), 1
+    )
 
 
 def extended(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Tokenizer:
     """With the characters that these pairs need, and the frequent pieces that hold them."""
-    original: Any = bare(tokenizer)
-    plain = original
+    plain = original = cast(Extensible, bare(tokenizer))
     for target, texts in zip((False, True), zip(*pairs, strict=True), strict=True):
         if missing := original.missing(texts, target):
             plain = plain.with_pieces([NewPiece((it,), RARE) for it in sorted(missing)], target)
@@ -48,13 +49,14 @@ def extended(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Tokenizer:
 def resized(config: ModelConfig, old: Tokenizer, new: Tokenizer) -> tuple[ModelConfig, int]:
     """The config for the `new` vocabulary, and how many of each table's last rows are new.
 
-    Spare rows, which no token had, are dropped.
+    Spare rows, which no token had, are dropped. Both sides get as many new ones.
     """
-    sizes, added = [config.src_vocab_size, config.tgt_vocab_size], 0
-    for target in False, True:
-        if (count := _count(new, target)) > (before := _count(old, target)):
-            sizes[target], added = count, max(added, count - min(before, sizes[target]))
-    return replace(config, src_vocab_size=sizes[0], tgt_vocab_size=sizes[1]), added
+    if _is_unchanged(old, new):
+        return config, 0
+    source = min(config.src_vocab_size, _count(old, False))
+    target = min(config.tgt_vocab_size, _count(old, True))
+    added = max(_count(new, False) - source, _count(new, True) - target)
+    return replace(config, src_vocab_size=source + added, tgt_vocab_size=target + added), added
 
 
 def grown(params: dict[str, Any], old: Tokenizer, new: Tokenizer, config: ModelConfig) -> dict:
@@ -63,8 +65,6 @@ def grown(params: dict[str, Any], old: Tokenizer, new: Tokenizer, config: ModelC
     def grow(table: np.ndarray, target: bool) -> np.ndarray:
         rows = config.tgt_vocab_size if target else config.src_vocab_size
         kept = np.asarray(table)[: _count(old, target)]
-        if _count(new, target) == _count(old, target):
-            return table
         known = {token: id for token, id in old.vocabulary(target).items() if id < len(kept)}
         tokens = {id: token for token, id in new.vocabulary(target).items()}
         old_tags = [known[tag] for tag in task_of(old).tags.values() if tag in known]
@@ -76,7 +76,7 @@ def grown(params: dict[str, Any], old: Tokenizer, new: Tokenizer, config: ModelC
 
         return np.concatenate([kept, [start(tokens.get(id, "")) for id in range(len(kept), rows)]])
 
-    if all(_count(new, side) == _count(old, side) for side in (False, True)):
+    if _is_unchanged(old, new):
         return params
     tables = {
         name: {"embedding": grow(module["embedding"], name != "src_embedding")}
@@ -85,6 +85,10 @@ def grown(params: dict[str, Any], old: Tokenizer, new: Tokenizer, config: ModelC
     }
     bias = {"output_bias": grow(params["output_bias"], True)} if config.output_bias else {}
     return params | tables | bias
+
+
+def _is_unchanged(old: Tokenizer, new: Tokenizer) -> bool:
+    return all(_count(new, target) == _count(old, target) for target in (False, True))
 
 
 def _count(tokenizer: Tokenizer, target: bool) -> int:

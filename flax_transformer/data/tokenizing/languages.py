@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
-from flax_transformer.data.readers.labels import label_of
+from flax_transformer.data.readers.labels import LANGUAGE_OF, label_of
 from flax_transformer.errors import InputError, require
 
 SHOWN = 8  # codes in a message
@@ -34,7 +34,9 @@ def known_language(name: str, codes: Iterable[str], option: str) -> str:
         raise InputError(f"{option} must be a language's code, such as de, not {name!r}")
     if found := find_language(name, codes):
         return found
-    nearest = difflib.get_close_matches(name, codes, SHOWN, cutoff=0)
+    meant = difflib.get_close_matches(name.lower(), LANGUAGE_OF, 2, cutoff=0.75)  # such as Germn
+    by_name = filter(None, (find_language(each, codes) for each in meant))
+    nearest = dict.fromkeys([*by_name, *difflib.get_close_matches(name, codes, SHOWN, cutoff=0)])
     listed = "it has" if len(codes) <= SHOWN else f"the nearest of its {len(codes)} are"
     raise InputError(
         f"the model has no language {name!r} for {option}; {listed} {', '.join(nearest)}"

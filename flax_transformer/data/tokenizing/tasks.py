@@ -7,17 +7,17 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from flax_transformer.config import ModelConfig
+from flax_transformer.data.directions import Direction
 from flax_transformer.data.json_objects import read_json, write_json
 from flax_transformer.data.tokenizing.languages import find_language, known_language, tag_like
-from flax_transformer.data.tokenizing.tokenizer import TASK_FILE, Tokenizer
-from flax_transformer.errors import InputError, note
+from flax_transformer.data.tokenizing.tokenizer import TASK_FILE, Extensible, Tokenizer
+from flax_transformer.errors import InputError, note, warn
 
-Direction = tuple[str | None, str | None]
-
-TYPED_TAG = re.compile(r">>(\S+?)<<")
+TYPED_TAG = re.compile(r">>(\S+?)<< *")
+CODE = re.compile(r"[a-z]{2,3}([-_]\w+)*")
 LOOSE_SPACE = re.compile(r" ([.?!,]|n't|'(?:m|s|ve|re))| (') ")
 M2M100_FILES = ("sentencepiece.bpe.model", "vocab.json")  # which its class in transformers reads
 
@@ -52,13 +52,12 @@ class TaskTokenizer:
     def prompted(self, text: str) -> str:
         """The source as the model reads it. A prefix or tag that it has already is not added."""
         task = self.task
-        prefixes = filter(None, map(str.strip, [task.prefix, *task.directions.values()]))
-        if text.startswith(tuple(prefixes)):
-            return text
         tag = task.layout == "typed" and task.tags.get(task.target or "")
-        if tag and not TYPED_TAG.match(text):
-            return f"{tag} {task.prefix}{text}"
-        return task.prefix + text
+        opening = f"{tag} " if tag else ""
+        if tag and (typed := TYPED_TAG.match(text)):
+            opening, text = typed[0], text[typed.end() :]
+        has_prefix = text.startswith(tuple(filter(None, [task.prefix, *task.directions.values()])))
+        return opening + ("" if has_prefix else task.prefix) + text
 
     def tag_ids(self, target: bool) -> list[int]:
         """One side's tag, if the layout has one and its language is known."""
@@ -156,6 +155,8 @@ def directed(
     if source is None and target is None:
         return tokenizer
     task = task_of(tokenizer)
+    if task.prefix and not (task.source or target):  # its prefix is for languages left unnamed
+        return tokenizer
     directions = task.directions or ({trained: task.prefix} if trained else {})
     known = [
         (one or None, other or None) for one, _, other in (d.partition(":") for d in directions)
@@ -181,7 +182,23 @@ def directed(
 
 
 def prefixed(tokenizer: Tokenizer, prefix: str) -> Tokenizer:
-    return rewrapped(tokenizer, bare(tokenizer), replace(task_of(tokenizer), prefix=prefix))
+    """With this prefix for its present direction."""
+    task = task_of(tokenizer)
+    directions = {**task.directions, _key(task.source, task.target): prefix}
+    return rewrapped(
+        tokenizer, bare(tokenizer), replace(task, prefix=prefix, directions=directions)
+    )
+
+
+def describe(tokenizer: Tokenizer) -> str:
+    """How a source and a target reach the model; empty if they get no prefix and no tag."""
+    if not isinstance(tokenizer, TaskTokenizer):
+        return ""
+    task = tokenizer.task
+    if task.layout == "typed":
+        return f"each source begins with {it!r}" if (it := tokenizer.prompted("")) else ""
+    source, target = (task.tags.get(it or "", "none") for it in (task.source, task.target))
+    return f"the source's tag is {source}, and the target's is {target}"
 
 
 def for_directions(
@@ -201,6 +218,8 @@ def for_directions(
         if not tagged[side]:
             return find_language(name, [key.split(":")[side] for key in task.directions]) or name
         if not (found := name if name in tags else find_language(name, task.tags)):
+            if task.tags and not CODE.fullmatch(name):  # a slip, and no new language
+                known_language(name, task.tags, "--languages")
             tags[found := name] = tag_like(name, next(iter(tags.values()), ">>en<<"))
             if task.tags:
                 note(f"the model has no tag for {name}, so it gets a new one: {tags[name]}")
@@ -211,10 +230,13 @@ def for_directions(
         raise InputError("this model needs its languages named; add --languages SRC:TGT")
     if task.layout == "last" and len({target for _, target in resolved}) > 1:
         raise InputError("mBART is fine-tuned into one language at a time; mBART-50 takes several")
+    if prefix and len(targets) > 1:
+        warn(f"every direction gets the prefix {prefix!r}; leave it out if it names a language")
+    inherited = "" if task.target else task.prefix  # or it is another direction's
     for key in (_key(*direction) for direction in resolved):
-        trained[key] = task.directions.get(key, task.prefix) if prefix is None else prefix
+        trained[key] = task.directions.get(key, inherited) if prefix is None else prefix
 
-    new_bare: Any = bare(tokenizer)
+    new_bare = cast(Extensible, bare(tokenizer))
     if new := [tag for tag in tags.values() if tag not in task.tags.values()]:
         new_bare = new_bare.with_tags(new, typed=task.layout == "typed")
     others = {key: text for key, text in task.directions.items() if key not in trained}

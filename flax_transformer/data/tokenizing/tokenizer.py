@@ -78,6 +78,18 @@ class Tokenizer(Protocol):
         """Write files that `load_tokenizer` and `transformers.AutoTokenizer` load."""
 
 
+class Extensible(Tokenizer, Protocol):
+    """A tokenizer with no task, to which fine-tuning can add tokens."""
+
+    def unknown_id(self, target: bool) -> int | None: ...
+
+    def missing(self, texts: Sequence[str], target: bool) -> set[str]: ...
+
+    def with_pieces(self, pieces: Sequence[NewPiece], target: bool) -> "Extensible": ...
+
+    def with_tags(self, tags: Sequence[str], typed: bool) -> "Extensible": ...
+
+
 def written(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     """The text of a model's output. Its table may have spare rows, which stand for no text."""
     return tokenizer.decode([id for id in ids if id < tokenizer.vocab_size])
