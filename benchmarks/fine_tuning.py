@@ -48,6 +48,7 @@ def compare(
             feed = stepper.feed(prepared.pairs, prepared.batches, Position())
             usual = (it for it in stack.enter_context(closing(feed)) if it.shape == shape)
             stepping.warm_up(stepper, usual, [shape])
+            stepping.speed(stepper, usual, 0)  # the heap is still growing in a second step
             turns[f"ours/{what}"] = partial(stepping.speed, stepper, usual, seconds)
 
             alike = for_peers(prepared) | {"name": name, "folder": folder, "bf16": bf16}

@@ -1,6 +1,7 @@
 """The machine under JAX: what it is, and what it can do."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator, Mapping
@@ -169,11 +170,15 @@ def spare_memory() -> Iterator[None]:
 
     Those gaps would stay resident beside them, so they go back to the system, before and after.
     """
-    glibc = platform.libc_ver()[0] == "glibc"
-    trim = ctypes.CDLL(None).malloc_trim if glibc else lambda _: None
-    trim(0)
+    _release_memory()
     yield
-    trim(0)
+    _release_memory()
+
+
+def _release_memory() -> None:
+    gc.collect()  # only then does JAX let go of the NumPy arrays whose memory it shared
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _host_memory() -> float:

@@ -51,10 +51,11 @@ def _backward(factors: tuple, d_y: Array) -> tuple[Array, Array]:
 def _gradients(factors: tuple, d_y: Array) -> tuple[Array, Array]:
     x, kernel = factors
     d_x = _matmul(d_y, kernel, transposed=True)
-    # The left factor must be transposed in memory, so that should be the narrower one.
-    if x.size <= d_y.size:
+    # The left factor must be transposed in memory. If that is d_y, so must the result be, and XLA
+    # does so once for each of the optimizer's three passes.
+    if x.size <= d_y.size + 3 * kernel.size:
         return d_x, _matmul(_laid_out(x.T), d_y)
-    return d_x, _laid_out(_matmul(_laid_out(d_y.T), x).T)  # or each reader would transpose it
+    return d_x, _matmul(_laid_out(d_y.T), x).T
 
 
 @jax.custom_vjp

@@ -45,7 +45,9 @@ def test_logits_from_bf16_factors_are_not_rounded_to_bf16():
     ("form", "dtype"), [(bf16_product, jnp.bfloat16), (laid_out_product, "f4")]
 )
 def test_a_product_and_its_gradients_round_their_factors_and_nothing_else(form, dtype, outputs):
-    x, kernel, above = (draw(shape, np.float32) for shape in ((5, 16), (16, outputs), (5, outputs)))
+    x, kernel, above = (
+        draw(shape, np.float32) for shape in ((50, 16), (16, outputs), (50, outputs))
+    )
 
     @jax.jit
     def products(x, kernel):
