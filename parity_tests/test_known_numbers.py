@@ -101,6 +101,17 @@ def test_test_weights_have_no_zeros_ones_or_equal_axes_to_hide_behind():
     assert len(set(sizes)) == len(sizes)
 
 
+def test_relative_positions_start_by_favouring_near_tokens():
+    settings = {"embed_dim": 8, "num_heads": 4, "num_layers": 1, "positions": "relative"}
+    model, twin = create_model(5, 5, **settings), torch_reference.create_model(5, 5, **settings)
+    in_flax = to_torch(model.config, init_params(model))
+    encoder, decoder = (f"{stack}.relative.table.weight" for stack in ("encoder", "decoder"))
+    for name in encoder, decoder:
+        assert_allclose(in_flax[name], twin.get_parameter(name).detach(), atol=1e-6)
+    assert_allclose(in_flax[decoder][2], [0, 1, 1.5, 1.75])  # two tokens back
+    assert_allclose(in_flax[encoder][[1, 17]], [[2, 0, 2, 1.5], [0, 2, 1.5, 2]])  # before, after
+
+
 def test_a_tied_table_gets_the_sum_of_its_three_gradients():
     subject = subject_for("default")
     tied = subject.twin("float64").cpu()

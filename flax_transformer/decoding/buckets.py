@@ -27,6 +27,7 @@ MOST_THREADS = 4
 RANGES = {"length_penalty": (0, 10), "temperature": (1e-9, 1e9), "top_p": (1e-9, 1)}
 CPU_SLOTS, GPU_SLOTS = 4096, 32_768  # for the sources of a greedy batch
 MEMORY_SHARE = 0.25  # of the device's, for all searches at once
+MOST_COPIED = 2e9  # bytes of weights; a copy of NLLB's would not leave it within 8 GB
 LESS_MEMORY = "lower --beam or --batch-size"
 CPU_ROWS = 64  # of a greedy batch; more multiply no faster
 
@@ -137,7 +138,7 @@ def fastest_form(
     if device.resolve_precision(search.precision) == "bf16":
         fast = replace(model.fast, bf16_products=rounded)
         model = model.clone(dtype=device.compute_dtype("bf16"), fast=fast)
-    fits = sum(each.nbytes for each in jax.tree.leaves(params)) < _search_memory()
+    fits = sum(each.nbytes for each in jax.tree.leaves(params)) < min(_search_memory(), MOST_COPIED)
     if not (rounded or (device.on_cpu() and sentences > FEW and fits)):
         return model, params
     transposed = model.clone(fast=replace(model.fast, transposed=True))

@@ -53,6 +53,19 @@ def distance_buckets(count: int, farthest: int) -> Int[np.ndarray, " distance"]:
     return buckets.astype(int).clip(max=count - 1)
 
 
+def near_tokens_first(config: ModelConfig, causal: bool) -> Float[np.ndarray, "buckets heads"]:
+    """A bias to start from, which falls with the distance: steeply in the first heads.
+
+    Where both sides are seen, the heads take turns to favour the token before and the one after.
+    """
+    count, head = config.relative_buckets // (1 if causal else 2), np.arange(config.num_heads)
+    buckets = distance_buckets(count, config.relative_distance)
+    apart, rank = np.searchsorted(buckets, np.arange(count))[:, None], head
+    if not causal:
+        apart, rank = abs(np.vstack([-apart, apart]) - np.where(head % 2, 1, -1)), head // 2 * 2
+    return np.maximum(2 - apart / 16 ** (rank / config.num_heads), -6)
+
+
 class RelativeBias(nn.Module):
     """B[bucket(key's position − query's)], which every layer adds to its scores, as in T5."""
 
@@ -60,8 +73,8 @@ class RelativeBias(nn.Module):
     causal: bool  # or else later keys get the second half of the buckets
 
     def setup(self) -> None:
-        shape = self.config.relative_buckets, self.config.num_heads
-        self.table = nn.Embed(*shape, embedding_init=nn.initializers.normal(1.0))
+        start = near_tokens_first(self.config, self.causal)
+        self.table = nn.Embed(*start.shape, embedding_init=nn.initializers.constant(start))
 
     def __call__(self, offsets: Int[Array, "queries keys"]) -> Float[Array, "heads queries keys"]:
         count = self.config.relative_buckets // (1 if self.causal else 2)

@@ -114,11 +114,8 @@ def extend(state: LoopState, config: TrainConfig, corpus_pairs: int) -> None:
             f"{state.seconds / 60:.1f} minutes, so that budget leaves it nothing; raise --{limit}"
         )
     state.clock, state.progress = clock, max(counted, clock)
-    state.validated_progress, state.validations_since_best, state.finished = (
-        state.progress,
-        0,
-        False,
-    )
+    state.validated_progress, state.validations_since_best = state.progress, 0
+    state.finished = False
 
 
 def _counted(state: LoopState, config: TrainConfig, corpus_pairs: int) -> float:

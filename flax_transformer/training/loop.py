@@ -149,7 +149,7 @@ class Loop:
                 "no step validated better than the starting weights, so those are kept; try a "
                 f"larger budget with --resume, or a new run with an --lr below {self.config.lr:g}"
             )
-        return scores._asdict() | {"best": best} if scores else {}
+        return scores.as_row() | {"best": best} if scores else {}
 
     def _save(self, arrays: TrainState, weights: Params) -> None:
         """Save a checkpoint, and the weights if they are the best or none has been scored yet.

@@ -49,10 +49,8 @@ def batch_loss(
         x = bound.features(batch.src, batch.tgt, train, batch.src_segments, batch.tgt_segments)
 
     # The kernel would be a transposed copy of the table. Only the table's gradient repays that.
-    (kernel, bias), as_table = (
-        bound.output_weights(),
-        bool(updates) and not model.fast.bf16_products,
-    )
+    as_table = bool(updates) and not model.fast.bf16_products
+    kernel, bias = bound.output_weights()
 
     def of_tokens(weights: tuple, tokens: tuple) -> Array:
         (x, labels, real), (matrix, bias, of_new) = tokens, weights
@@ -63,11 +61,8 @@ def batch_loss(
         return summed_loss(logits, labels, real, smoothing)
 
     loss = partial(sum_in_chunks, of_tokens)
-    weights = (
-        kernel.T if as_table else kernel,
-        bias,
-        lora.output_updates(updates or {}, model.config),
-    )
+    of_new = lora.output_updates(updates or {}, model.config)
+    weights = kernel.T if as_table else kernel, bias, of_new
     rows = x, batch.labels, batch.tgt_segments > 0
     return placement.sum_over_rows(loss, weights, rows) if placement else loss(weights, rows)
 

@@ -45,8 +45,8 @@ class Scores:
         """Higher is better: BLEU, then loss. Below 1, BLEU is only noise."""
         return [self.bleu if self.bleu >= 1 else 0.0, -self.valid_loss]
 
-    def _asdict(self) -> dict[str, Any]:
-        """For a row of the metrics. A set's keys are such as `bleu/en:de`."""
+    def as_row(self) -> dict[str, Any]:
+        """For the metrics. A set's keys are such as `bleu/en:de`."""
         row: dict[str, Any] = {"valid_loss": self.valid_loss, "bleu": self.bleu}
         for name, own in self.sets.items():
             row |= {f"valid_loss/{name}": own.valid_loss, f"bleu/{name}": own.bleu}

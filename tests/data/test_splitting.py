@@ -139,7 +139,10 @@ def test_a_chain_of_fine_tunings_remembers_its_past_and_resumes_without_it(
 ):
     def prepared(name, data, base):
         (run := tmp_path / name).mkdir()
-        return train._prepare(run, Request([data], [], {"steps": 1}, base))
+        request = Request([data], [], {"steps": 1}, base)
+        request, ready = train._prepare(run, request, runs.load_model(base))
+        runs.write_record(run, request.record())
+        return request, ready
 
     first = ft.data.read_pairs(tiny_corpus)
     second, third = builtin_pairs("en-zh", True)[400:700], builtin_pairs("en-zh", True)[700:]
@@ -152,4 +155,4 @@ def test_a_chain_of_fine_tunings_remembers_its_past_and_resumes_without_it(
 
     shutil.rmtree(tmp_path / "second")
     saved = Request(**runs.read_record(tmp_path / "third") | {"data": request.data})
-    assert train._prepare(tmp_path / "third", saved)[1].split.valid == last.split.valid
+    assert train._prepare(tmp_path / "third", saved, None)[1].split.valid == last.split.valid

@@ -36,6 +36,10 @@ def t5(make_t5):
     return make_t5(task_specific_params=T5_TASKS)
 
 
+def slow(*kinds):
+    return [pytest.param(kind, marks=pytest.mark.slow) for kind in kinds]
+
+
 def imported(cli, folder, out, *options):
     result = cli("import", folder, "--out", out, *options)
     assert result.status == 0, result
@@ -98,7 +102,7 @@ def test_a_literal_end_token_stays_text_in_t5(t5):
     assert tokenizer.encode(["a </s> b"])[0].count(tokenizer.eos_id) == 1
 
 
-@pytest.mark.parametrize("kind", CODES)
+@pytest.mark.parametrize("kind", ["Nllb", "MBart", *slow("M2M100", "MBart50")])
 def test_a_multilingual_model_gets_its_tags(cli, make_multilingual, kind, our_greedy, tmp_path):
     folder, model, tokenizer = make_multilingual(kind)
     run = imported(cli, folder, tmp_path / "run", "--from", "German", "--to", "zh")
@@ -173,14 +177,7 @@ def test_marians_tag_is_set_unless_the_line_has_one(make_marian):
 
 
 @pytest.mark.parametrize(
-    "kind",
-    [
-        *("T5", "Marian", "M2M100"),
-        *(
-            pytest.param(it, marks=pytest.mark.slow)
-            for it in ("separate", "Nllb", "MBart50", "MBart")
-        ),
-    ],
+    "kind", ["T5", "M2M100", *slow("Marian", "separate", "Nllb", "MBart50", "MBart")]
 )
 def test_a_new_language_is_spelt_whole_and_exported(
     t5, make_marian, make_multilingual, kind, tmp_path

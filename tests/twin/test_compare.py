@@ -44,7 +44,10 @@ def test_a_fresh_model_trains_in_lockstep_on_real_text(tiny_corpus):
 
 def test_a_difference_exits_with_1_and_is_named(monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
-    monkeypatch.setattr(twin_norm.LayerNorm.__init__, "__defaults__", (1e-6,))
+    right = twin_norm.LayerNorm.__init__
+    monkeypatch.setattr(
+        twin_norm.LayerNorm, "__init__", lambda it, width, _: right(it, width, 1e-6)
+    )
     result = compare("--num-layers", 1)
     assert result.exit_code == 1
     assert result.stdout.split()[:5] == ["place", "what", "error", "tolerance", "verdict"]

@@ -52,6 +52,19 @@ def distance_buckets(count: int, farthest: int) -> Tensor:  # [distance]
     return buckets.long().clip(max=count - 1)
 
 
+def near_tokens_first(config: ModelConfig, causal: bool) -> Tensor:  # [buckets, heads]
+    """A bias to start from, which falls with the distance: steeply in the first heads.
+
+    Where both sides are seen, the heads take turns to favour the token before and the one after.
+    """
+    count, head = config.relative_buckets // (1 if causal else 2), torch.arange(config.num_heads)
+    buckets = distance_buckets(count, config.relative_distance)
+    apart, rank = torch.searchsorted(buckets, torch.arange(count))[:, None], head
+    if not causal:
+        apart, rank = abs(torch.vstack([-apart, apart]) - (2 * (head % 2) - 1)), head // 2 * 2
+    return (2 - apart / 16 ** (rank / config.num_heads)).clip(min=-6)
+
+
 class RelativeBias(nn.Module):
     """B[bucket(key's position − query's)], which every layer adds to its scores, as in T5."""
 
@@ -59,7 +72,7 @@ class RelativeBias(nn.Module):
         super().__init__()
         self.config = config
         self.causal = causal  # or else later keys get the second half of the buckets
-        self.table = nn.Embedding(config.relative_buckets, config.num_heads)
+        self.table = nn.Embedding.from_pretrained(near_tokens_first(config, causal), freeze=False)
 
     def forward(self, offsets: Tensor) -> Tensor:  # [queries, keys] → [heads, queries, keys]
         count = self.config.relative_buckets // (1 if self.causal else 2)
