@@ -74,7 +74,8 @@ class RelativeBias(nn.Module):
 
     def setup(self) -> None:
         start = near_tokens_first(self.config, self.causal)
-        self.table = nn.Embed(*start.shape, embedding_init=nn.initializers.constant(start))
+        buckets, heads = start.shape
+        self.table = nn.Embed(buckets, heads, embedding_init=nn.initializers.constant(start))
 
     def __call__(self, offsets: Int[Array, "queries keys"]) -> Float[Array, "heads queries keys"]:
         count = self.config.relative_buckets // (1 if self.causal else 2)
