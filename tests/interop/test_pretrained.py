@@ -1,5 +1,6 @@
 """T5, M2M100, NLLB and mBART: small random models in their published layouts, and real T5s."""
 
+import json
 import shutil
 
 import numpy as np
@@ -244,9 +245,9 @@ def test_a_published_t5_translates_as_in_transformers(
     prefix, sources = "translate English to German: ", [source for source, _ in pairs[:40]]
     assert_same_model(run, model, tokenizer, [(prefix + it, it) for it in sources], greedy=False)
     batch = tokenizer([prefix + it for it in sources], padding=True, return_tensors="pt")
-    theirs = tokenizer.batch_decode(
-        model.generate(**batch, max_length=99), skip_special_tokens=True
-    )
+    theirs = tokenizer.batch_decode(model.generate(**batch, **GREEDY), skip_special_tokens=True)
+    config = run / "model" / "config.json"  # flan-t5-small can loop, so both get the same limit
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"longest_output": 40}))
     assert ft.load(run).translate(sources, 1, source_language="en", target_language="de") == theirs
     for to in ("transformers", "ctranslate2"):
         ft.export(run, to, tmp_path / to)
