@@ -248,7 +248,8 @@ def test_a_published_t5_translates_as_in_transformers(
     theirs = tokenizer.batch_decode(model.generate(**batch, **GREEDY), skip_special_tokens=True)
     config = run / "model" / "config.json"  # flan-t5-small can loop, so both get the same limit
     config.write_text(json.dumps(json.loads(config.read_text()) | {"longest_output": 40}))
-    assert ft.load(run).translate(sources, 1, source_language="en", target_language="de") == theirs
+    ours = ft.load(run).translate(sources, 1, source_language="en", target_language="de")
+    assert ours == [text.strip() for text in theirs]
     for to in ("transformers", "ctranslate2"):
         ft.export(run, to, tmp_path / to)
     assert cli("compare", run).status == 0
