@@ -39,7 +39,7 @@ def compare(
             chosen: dict[str, Any] = {"minutes": 10, "prefix": prefix, "lora": rank}
             chosen = fine_tuning_settings(base.params, None, on_top_of(base.config, chosen))
             request = Request([data], [], chosen, name)
-            prepared = prepare(request, device.nominal_flops(), base.tokenizer)
+            prepared = prepare(request, device.training_rate(), base.tokenizer)
             params = grown(base.params, base.tokenizer, prepared.tokenizer, prepared.model)
             stepper = make_stepper(prepared, new_state(prepared, params))
             if rank:

@@ -80,11 +80,11 @@ def shares(work: Callable[[], Any], program: str) -> dict[str, float]:
 
 
 def of_training(
-    splits: Splits, size: str | None, precision: Precision, nominal_flops: float
+    splits: Splits, size: str | None, precision: Precision, rate: float
 ) -> dict[str, float]:
     chosen: dict[str, Any] = settings_for(size) if size else {"minutes": 5}
     prepared = prepare(
-        Request([splits.train], [splits.valid], chosen | {"precision": precision}), nominal_flops
+        Request([splits.train], [splits.valid], chosen | {"precision": precision}), rate
     )
     model, config = training_model(prepared.model, prepared.train), prepared.train
     stepper = Stepper(model, config, init_state(init_params(model, 0), config))
@@ -131,13 +131,14 @@ def main() -> None:
     options = parser.parse_args()
     if options.model not in (None, *SIZES) if options.work == "train" else not options.model:
         parser.error(f"train takes no size, or one of {', '.join(SIZES)}; search takes a run")
-    nominal_flops = device.CPU_CORE_FLOPS * device.cpu_cores()
+    cores = device.cpu_cores()
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     tune_process()
+    rate = cores * device.training_rate()
     try:
         splits = Splits.of(options.corpus)
         if options.work == "train":
-            found = of_training(splits, options.model, options.precision, nominal_flops)
+            found = of_training(splits, options.model, options.precision, rate)
         else:
             found = of_search(splits, options.model, options.precision)
     except InputError as error:

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 import flax_transformer as ft
 from benchmarks.harness import ROOT, Splits, for_peers, peer, table
 from flax_transformer import device, runs
+from flax_transformer.config import CLASSIC_FORM
 from flax_transformer.decoding.bleu import bleu
 from flax_transformer.decoding.buckets import SearchConfig
 from flax_transformer.decoding.sentences import translate_lines
@@ -29,12 +30,12 @@ OURS = "flax-transformer"
 
 
 def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[str, Any]:
-    """Peers get our tokenizer, and the sizes and rates that we would pick for AdamW in `minutes`.
+    """Peers get our tokenizer, and the sizes and rates that we pick for their model and AdamW.
 
     Their clock starts at their first step; ours covers the whole command, with empty caches.
     """
-    chosen = {"minutes": minutes, "optimizer": "adamw"}
-    prepared = prepare(Request([splits.train], [splits.valid], chosen), device.nominal_flops())
+    chosen = {"minutes": minutes, "optimizer": "adamw", **CLASSIC_FORM}
+    prepared = prepare(Request([splits.train], [splits.valid], chosen), device.training_rate())
     shared, tokenizer, slots = for_peers(prepared), prepared.tokenizer, prepared.train.batch_tokens
     sources, references = zip(*splits.test_pairs(), strict=True)
     times = [60 * minutes * share for share in SNAPSHOTS]

@@ -23,6 +23,7 @@ from benchmarks import decoding, quality, training
 from benchmarks.growing import grown
 from benchmarks.harness import SIZES, Splits, Spread, uncached
 from flax_transformer import device, runs, tune_process
+from flax_transformer.config import CLASSIC_FORM
 from flax_transformer.errors import InputError, note
 
 PARTS = ("training", "decoding", "quality", "long")
@@ -130,6 +131,7 @@ def trained(splits: Splits, size: str, steps: int, folder: Path) -> Path:
             "vocab_size": sizes["vocab_size"],
             "max_length": 128,
             "valid_pairs": 16,
+            **CLASSIC_FORM,
         }
         with TemporaryDirectory(dir=folder) as scratch:  # so that only a finished run is kept
             settings |= {"valid": splits.valid, "steps": steps, "eval_every": steps}

@@ -16,6 +16,7 @@ from benchmarks import stepping
 from benchmarks.harness import SIZES, Spread, for_peers, peer, ratio, table_of, take_turns
 from benchmarks.timing import per_second
 from flax_transformer import device
+from flax_transformer.config import CLASSIC_FORM
 from flax_transformer.data.batches import Position
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
@@ -29,6 +30,7 @@ from flax_transformer.training.stepper import Stepper, training_model
 PEERS = ("release", "tutorial", "tuned", "compiled")
 # AdamW on every side, so that all do the same arithmetic. Size 128 is the exception.
 RECIPE = {"optimizer": "adamw", "lr": 3e-4, "dropout": 0.1, "max_length": 128, "epochs": 10}
+RECIPE |= CLASSIC_FORM  # which every peer has
 SLOTS = {"cpu": 4096, "gpu": 32_768}  # in a batch
 FIVE_MINUTES = {"optimizer": "muon", "batch_tokens": 1536}  # PyTorch keeps to the cheaper AdamW
 
@@ -46,7 +48,7 @@ def compare(
     We and tuned PyTorch take bf16 if the device has it. On such a CPU both also run in float32.
     """
     chosen, bf16 = settings_for(size), device.resolve_precision("auto") == "bf16"
-    prepared = prepare(Request([data], [], chosen), device.nominal_flops())
+    prepared = prepare(Request([data], [], chosen), device.training_rate())
     config, lengths = prepared.train, prepared.pairs.lengths
     model = training_model(prepared.model, config)
     models = {"ours": model}

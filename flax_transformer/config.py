@@ -45,7 +45,7 @@ POSITIVE = math.ulp(0)
 Precision = Literal["auto", "float32", "bf16"]
 
 BEAM = 4  # of `translate` and `evaluate`
-LENGTH_PENALTY = 1.0
+LENGTH_PENALTY = 1.0  # of a model that has not had one fitted
 BANNED_LOGIT = -1e4  # of a token that is never written; float16 holds it, and 0 times it is 0
 STATE_BYTES = 16  # for each parameter: the weight, its gradient and Adam's two moments, in float32
 
@@ -95,6 +95,7 @@ class ModelConfig:
     forced_first_id: int | None = None  # BART's first output is always <s>
     output_ratio: float = 2.0  # see `output_limit`
     longest_output: int | None = None  # see `greedy_limit`
+    length_penalty: float = LENGTH_PENALTY  # beam search divides by the length to this power
     no_repeat_ngram: int | None = None  # no run of this many tokens is written twice
     renormalize: bool = False  # search shares out the probability of the tokens that it bans
     language_pair: str | None = None  # such as en:zh, if the corpus named its languages
@@ -244,6 +245,9 @@ class TrainConfig:
     shard_weights: bool = setting(False, "Split weights and optimizer state over the devices.")
     eval_every: int | None = setting(None, "Validate every this many steps.")
     valid_pairs: int = setting(1000, "Most pairs of each validation set scored in training.")
+    keep_by: Literal["bleu", "chrf", "loss"] = setting(
+        "bleu", "The validation score that picks the weights to keep."
+    )
     patience: int | None = setting(None, "Stop after this many validations with no gain.")
     checkpoint_every: int | None = setting(None, "Save a checkpoint every this many steps.")
     tensorboard: bool = setting(False, "Also write the metrics for TensorBoard.")
@@ -266,15 +270,27 @@ SETTINGS = {
     if each.metadata
 }
 
+# What `train` changes in the classic Transformer, unless only that could be exported.
+T5_FORM: dict[str, Any] = {
+    "positions": "relative",
+    "norm": "rms",
+    "bias": False,
+    "gated": True,
+    "activation": "silu",
+}
+CLASSIC_FORM = {name: SETTINGS[name].default for name in T5_FORM}
+
 # `train` fits these to the corpus and the budget, by the rules of `jobs/defaults.py`. Their
 # defaults above serve `create_model` and a loop of one's own.
 BY_RULE = (
     *("vocab_size", "embed_dim", "num_layers", "num_heads", "ff_dim", "dropout", "inner_dropout"),
-    *("batch_tokens", "optimizer", "lr", "weight_decay", "valid_pairs", "variation"),
+    *("batch_tokens", "optimizer", "lr", "weight_decay", "valid_pairs", "variation", "keep_by"),
+    *T5_FORM,
 )
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tutorial": {
+        **CLASSIC_FORM,
         "embed_dim": 512,
         "num_layers": 6,
         "num_heads": 8,
@@ -292,6 +308,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "weight_decay": 0.01,
         "clip_norm": 0.0,
         "label_smoothing": 0.1,
+        "keep_by": "bleu",
         "epochs": 10,
     },
 }

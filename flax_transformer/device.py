@@ -2,11 +2,15 @@
 
 import ctypes
 import gc
+import math
 import os
 import platform
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import jax
@@ -15,9 +19,10 @@ from jax.typing import DTypeLike
 
 from flax_transformer.errors import InputError, install_hint, warn
 
-# Rough rates of a small model's training, in FLOP/s. They only pick default sizes.
-CPU_CORE_FLOPS = 13e9
+# These give a small model's rough rate of training, which only picks default sizes.
 GPU_FLOPS = {"float32": 2e12, "bf16": 2e13}
+CPU_SHARE = 0.4  # of the rate of one of its products
+TIMED_SIZE, TIMED_SECONDS = 256, 0.2
 
 BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
 
@@ -48,10 +53,28 @@ def cpu_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def nominal_flops() -> float:
-    if on_cpu():
-        return CPU_CORE_FLOPS * cpu_cores() * jax.process_count()
-    return GPU_FLOPS[resolve_precision("auto")] * jax.device_count()
+@cache
+def training_rate() -> float:
+    """FLOPs a second, by which `minutes` become sizes.
+
+    A CPU is timed, and the result rounded to a power of √2 so that most runs get the same. A GPU
+    is not, since its peak says little of a small model.
+    """
+    if not on_cpu():
+        return GPU_FLOPS[resolve_precision("auto")] * jax.device_count()
+    rate = CPU_SHARE * _product_rate() * jax.process_count()
+    return 2 ** (round(2 * math.log2(rate)) / 2)
+
+
+def _product_rate() -> float:
+    """That of a small float32 product. A large one gains from wide vectors far more than a step."""
+    rows, matrix = jnp.ones((128 * cpu_cores(), TIMED_SIZE)), jnp.ones((TIMED_SIZE, TIMED_SIZE))
+    times: list[float] = []
+    while sum(times[1:]) < TIMED_SECONDS:  # the first product also compiles
+        began = time.perf_counter()
+        (rows @ matrix).block_until_ready()
+        times.append(time.perf_counter() - began)
+    return 2 * rows.size * TIMED_SIZE / median(times[1:])
 
 
 def resolve_precision(precision: str) -> str:

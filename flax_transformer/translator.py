@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_transformer import device, runs
-from flax_transformer.config import BEAM, LENGTH_PENALTY, Precision
+from flax_transformer.config import BEAM, Precision
 from flax_transformer.data.pairs import sides_of
 from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
@@ -90,7 +90,7 @@ class Translator:
         beam: int | None = None,
         *,
         batch_size: int | None = None,
-        length_penalty: float = LENGTH_PENALTY,
+        length_penalty: float | None = None,
         **options: Any,
     ) -> list[str]:
         """One translation for each text, with the options of `search`. A `beam` of 1 is greedy."""
@@ -104,7 +104,7 @@ class Translator:
         *,
         beam: int | None = None,
         batch_size: int | None = None,
-        length_penalty: float = LENGTH_PENALTY,
+        length_penalty: float | None = None,
         split: bool | None = None,
         source_language: str | None = None,
         target_language: str | None = None,
@@ -119,8 +119,9 @@ class Translator:
     ) -> list[list[Translation]]:
         """Each text's `n_best` translations, best first, each with a `.text` and a `.score`.
 
-        The beam is by default 4, or `n_best` if that is wider. A text is `split` into sentences
-        unless the model is an imported BART, Pegasus or T5. `sample` draws a translation instead.
+        The beam is by default 4, or `n_best` if that is wider, and the `length_penalty` is the
+        model's own. A text is `split` into sentences unless the model is an imported BART, Pegasus
+        or T5. `sample` draws a translation instead.
         The two languages choose the prefix or the tags of a model that knows several.
         A `precision` of "bf16" or "auto" is faster, but lets the batch decide a near tie.
         """
@@ -131,6 +132,8 @@ class Translator:
             raise InputError("--temperature, --top-k, --top-p and --seed need --sample")
         if beam is None:
             beam = 1 if sample else max(BEAM, n_best) if isinstance(n_best, int) else BEAM
+        if length_penalty is None:
+            length_penalty = self.model.config.length_penalty
         how: dict[str, Any] = {"sampling": sampling if sample else None, "precision": precision}
         search = SearchConfig(beam, n_best, length_penalty, batch_size, **how)
         if isinstance(texts, str):
@@ -189,7 +192,8 @@ class Translator:
         model, tokenizer = self.model, self.tokenizer
         source = self._encode(text, target=False)
         if target is None:
-            outputs = search_all(model, self.params, [source], SearchConfig())[0][0].ids
+            search = SearchConfig(length_penalty=model.config.length_penalty)
+            outputs = search_all(model, self.params, [source], search)[0][0].ids
         else:
             outputs = self._encode(target, target=True)
         inputs = [model.config.start_id, *outputs[:-1]]

@@ -44,6 +44,7 @@ class ModelConfig:
     forced_first_id: int | None = None  # BART's first output is always <s>
     output_ratio: float = 2.0  # see `output_limit`
     longest_output: int | None = None  # see `greedy_limit`
+    length_penalty: float = 1.0  # beam search divides by the length to this power
     no_repeat_ngram: int | None = None  # no run of this many tokens is written twice
     renormalize: bool = False  # search shares out the probability of the tokens that it bans
     language_pair: str | None = None  # such as en:zh, if the corpus named its languages

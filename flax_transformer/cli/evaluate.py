@@ -17,7 +17,7 @@ from flax_transformer.cli.options import (
     Split,
     with_settings,
 )
-from flax_transformer.config import BEAM, LENGTH_PENALTY, DataConfig, gather_settings
+from flax_transformer.config import BEAM, DataConfig, gather_settings
 from flax_transformer.errors import InputError, note, warn
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def command(
     source_language: From = None,
     target_language: To = None,
     beam: Beam = BEAM,
-    length_penalty: LengthPenalty = LENGTH_PENALTY,
+    length_penalty: LengthPenalty = None,
     split: Split = None,
     precision: Precision = "float32",
     against: Annotated[

@@ -17,8 +17,11 @@ Command = Callable[..., None]
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 LengthPenalty = Annotated[
-    float,
-    typer.Option(help="A hypothesis's log-probability is divided by its length to this power."),
+    float | None,
+    typer.Option(
+        help="A hypothesis's log-probability is divided by its length to this power. "
+        "[default: the model's]"
+    ),
 ]
 Beam = Annotated[int, typer.Option(help="Hypotheses kept at each step; 1 is greedy.")]
 Split = Annotated[
@@ -53,7 +56,7 @@ class Job:
 
 OPTIONS = {each.name: each for each in fields(Job)} | SETTINGS
 
-SAVING = ("eval_every", "valid_pairs", "patience", "checkpoint_every", "tensorboard")
+SAVING = ("eval_every", "valid_pairs", "keep_by", "patience", "checkpoint_every", "tensorboard")
 DEVICES = ("precision", "fused_attention", "remat", "shard_weights", "accumulate")
 # The panels of a long --help. An option stands in the first that names it.
 PANELS: dict[str, Iterable[str]] = {

@@ -18,7 +18,7 @@ import typer
 import flax_transformer as ft
 from flax_transformer.cli.languages import From, To
 from flax_transformer.cli.options import LengthPenalty, Precision, Run, Split
-from flax_transformer.config import BEAM, LENGTH_PENALTY
+from flax_transformer.config import BEAM
 from flax_transformer.errors import InputError
 
 BLOCK = 4096  # lines that are sorted by length and translated before the next are read
@@ -44,7 +44,7 @@ def command(
     n_best: Annotated[
         int | None, typer.Option(help="Print this many translations with scores, as JSON lines.")
     ] = None,
-    length_penalty: LengthPenalty = LENGTH_PENALTY,
+    length_penalty: LengthPenalty = None,
     split: Split = None,
     sample: Annotated[
         bool, typer.Option("--sample", help="Draw each token by its probability; do not search.")

@@ -52,6 +52,12 @@ def bleu(translations: Sequence[str], references: Sequence[str]) -> tuple[float,
     return score, str(metric.get_signature())
 
 
+def chrf(translations: Sequence[str], references: Sequence[str]) -> float:
+    from sacrebleu import CHRF
+
+    return CHRF().corpus_score(_composed(translations), [_composed(references)]).score
+
+
 def evaluate(
     translations: Sequence[str], references: Sequence[str], against: Sequence[str] | None = None
 ) -> Evaluation:
@@ -72,7 +78,7 @@ def evaluate(
     return Evaluation(
         bleu=score,
         bleu_interval=(max(score - margin, 0.0), max(min(score + margin, 100.0), score)),
-        chrf=CHRF().corpus_score(found, [wanted]).score,
+        chrf=chrf(found, wanted),
         chrf_plus_plus=CHRF(word_order=2).corpus_score(found, [wanted]).score,
         exact=fmean(a.split() == b.split() for a, b in zip(found, wanted, strict=True)),
         signature=str(signatures["BLEU"]),

@@ -126,10 +126,10 @@ def beam_step(
 
     # A sum can only fall, and is divided by the limit at most, so `hopeless` is exact. Waiting for
     # it would double the work: stop also when a beam's worth have ended and the best live one lags.
+    # It lags the best that has ended, so that `n_best` never changes which comes first.
     endings = rows.endings + jnp.sum(ended > worst, 1, dtype=jnp.int32)
-    to_beat = finished.scores[:, -1]
-    hopeless = _score(best, rows.limit, length_penalty)[:, 0] <= to_beat
-    lagging = _score(best, length, length_penalty)[:, 0] <= to_beat
+    hopeless = _score(best, rows.limit, length_penalty)[:, 0] <= finished.scores[:, -1]
+    lagging = _score(best, length, length_penalty)[:, 0] <= finished.scores[:, 0]
     done = hopeless | (lagging & (endings >= beam)) | (length >= rows.limit)
     ancestors = _take(visible, parents)
     after = Rows(length, rows.limit, done, last, alive, finished, endings, ancestors, rows.seed)

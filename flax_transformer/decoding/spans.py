@@ -14,7 +14,8 @@ URL = rf"(?i:(?<![a-z])(?:[a-z]{{3,5}}://|www\.)){IN_URL}+(?<![.,:;?!'])"
 ADDRESS = rf"(?<![{LETTER}.+\-])[{LETTER}.+\-]+@[{LETTER}\-]+(?:\.[{LETTER}\-]+)+"
 PLACEHOLDER = (  # {{name}}, {name}, ${name}, %{name}; %s, %1$s, %(name)s, %.2f, %1; &amp;
     r"\{\{[^{}]*\}\}|[$%]?\{ ?[^{}\s]* ?\}"
-    r"|(?<!\d)%(?:(?:\d+\$|\(\w+\))?[-+#]?\d*(?:\.\d+)?l{0,2}[sdifuxXr@]|\d(?!\d))|&#?\w+;"
+    r"|(?<!\d)%(?:(?:\d+\$|\(\w+\))?[-+#]?\d*(?:\.\d+)?l{0,2}[sdifuxXr@]|\d(?!\d))"
+    r"|&(?!apos;|quot;|#3[49];)#?\w+;"  # a translation may drop a quote or an apostrophe
 )
 TAG = r"</?[A-Za-z][\w:.\-]*(?:\s[^<>]*=[^<>]*|\s)?/?>"
 EMOJI = r"(?:(?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|[\d#*]\uFE0F)\X)+"

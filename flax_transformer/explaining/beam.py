@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_transformer.config import BEAM, LENGTH_PENALTY
+from flax_transformer.config import BEAM
 from flax_transformer.decoding.search import Hypotheses, Rows, beam_step, start_rows
 from flax_transformer.model.transformer import Cache, Transformer
 from flax_transformer.model.weights import Params
@@ -55,9 +55,9 @@ def _step(
         alive = rows.alive._replace(scores=jnp.where(beam, rows.alive.scores, -jnp.inf))
         finished = rows.finished._replace(scores=rows.finished.scores - jnp.inf)
         alone = rows._replace(alive=alive, finished=finished)
-        after, _ = beam_step(model, params, alone, cache, LENGTH_PENALTY)
+        after, _ = beam_step(model, params, alone, cache, model.config.length_penalty)
         return jax.tree.map(lambda x: x[0, 0], {"continued": after.alive, "ended": after.finished})
 
     outcomes = jax.vmap(unrivalled)(jnp.eye(BEAM, dtype=bool))
-    after, next_cache = beam_step(model, params, rows, cache, LENGTH_PENALTY)
+    after, next_cache = beam_step(model, params, rows, cache, model.config.length_penalty)
     return after, next_cache, outcomes | {"kept": jax.tree.map(lambda x: x[0], after.alive)}

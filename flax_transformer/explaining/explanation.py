@@ -53,8 +53,9 @@ def explain_sentence(translator: Translator, text: str, target: str | None) -> E
     given = [] if target is None else translator._encode(target, target=True)
 
     drafts: list[Draft] = []
+    search = SearchConfig(length_penalty=model.config.length_penalty)
     ((translation,),) = translate_lines(
-        model, params, tokenizer, [text], SearchConfig(), observe=drafts.extend
+        model, params, tokenizer, [text], search, observe=drafts.extend
     )
     searched = [draft for draft in drafts if draft.parts]
     if not searched:

@@ -20,7 +20,7 @@ CLASSIC = {
     *("pre_norm", "final_norm", "embed_norm", "tie_embeddings", "scale_embeddings", "output_bias"),
     *("pad_id", "start_id", "eos_id", "forced_first_id", "output_ratio", "longest_output"),
     *("no_repeat_ngram", "language_pair", "translates", "output_vocab_size"),
-    *("share_inputs", "renormalize"),
+    *("share_inputs", "renormalize", "length_penalty"),
 }
 
 

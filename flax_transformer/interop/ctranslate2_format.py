@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from flax_transformer.config import BANNED_LOGIT, BEAM, LENGTH_PENALTY, ModelConfig
+from flax_transformer.config import BANNED_LOGIT, BEAM, ModelConfig
 from flax_transformer.data.json_objects import read_json, write_json
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from flax_transformer.decoding.search import banned_ids
@@ -108,7 +108,7 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
     spec.save(str(folder))
     options = {
         "beam_size": BEAM,
-        "length_penalty": LENGTH_PENALTY,
+        "length_penalty": config.length_penalty,
         "no_repeat_ngram_size": config.no_repeat_ngram or 0,
         "min_decoding_length": 0,
         "max_decoding_length": config.greedy_limit,

@@ -203,6 +203,7 @@ def _report_generation(settings: dict[str, Any], config: ModelConfig) -> None:
     ours: dict[str, list] = {
         "max_length": [config.greedy_limit, config.greedy_limit + 1],
         "num_beams": [BEAM],
+        "length_penalty": [config.length_penalty],
         "no_repeat_ngram_size": [config.no_repeat_ngram],
         "bad_words_ids": [[[config.pad_id]]],
         "suppress_tokens": [[config.pad_id], banned_ids(config), banned_ids(config) + unwritten],

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flax_transformer.config import BEAM, LENGTH_PENALTY, ModelConfig
+from flax_transformer.config import BEAM, ModelConfig
 from flax_transformer.data.json_objects import read_json, write_json
 from flax_transformer.decoding.search import banned_ids
 from flax_transformer.errors import warn
@@ -44,7 +44,7 @@ def generation_settings(config: ModelConfig) -> dict[str, Any]:
     unwritten = [] if has_bias else [*range(config.num_outputs, config.tgt_vocab_size)]
     return {
         "num_beams": BEAM,
-        "length_penalty": LENGTH_PENALTY,
+        "length_penalty": config.length_penalty,
         "no_repeat_ngram_size": config.no_repeat_ngram or 0,
         "decoder_start_token_id": config.start_id,
         "eos_token_id": config.eos_id,

@@ -1,25 +1,25 @@
 """Default sizes for a corpus, a device and a budget. docs/training.md explains the rule.
 
-It uses nominal speeds and never a measurement, so the same command always picks the same sizes.
+The device's speed counts only under `minutes`, so any other budget always gets the same sizes.
 """
 
 import bisect
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
-from flax_transformer.config import BUDGETS, ModelConfig, settings_of
+from flax_transformer.config import BUDGETS, CLASSIC_FORM, T5_FORM, ModelConfig, settings_of
+from flax_transformer.errors import InputError
 from flax_transformer.jobs.request import Request, check_has_base
 
 # Width, and layers in each stack.
-SIZES = ((64, 2), (96, 2), (128, 2), (192, 2), (256, 3), (384, 4), (512, 6), (1024, 6))
+SIZES = ((64, 2), (96, 2), (128, 2), (192, 3), (256, 3), (384, 4), (512, 6), (1024, 6))
 THIN_UP_TO = 192  # these widths learn more in the time with a feed-forward of 2 × the width
-SEEN_PER_PARAMETER = 1.5  # tokens trained on, repeats included
-PARAMETERS_PER_TOKEN = 12  # of the corpus; a larger model only memorises it
 RATES = {"adamw": 3e-3, "muon": 6.5e-3}  # at width 128
 OWN_MODEL_RATE = 0.3  # for fine-tuning a model made here, as a share of the rate that it had
 PRETRAINED_RATE = 2e-3  # for any other, as a share of its kernels' typical value
@@ -111,10 +111,11 @@ def default_settings(
         return min(counted, _flops(chosen["minutes"], flops_per_second) / flops_per_token)
 
     def too_large(model: ModelConfig) -> bool:
-        most = min(tokens_seen(model) / SEEN_PER_PARAMETER, PARAMETERS_PER_TOKEN * corpus_tokens)
-        return count_parameters(model) > most
+        epochs = tokens_seen(model) / corpus_tokens
+        return count_parameters(model) > corpus_tokens * _parameters_per_token(epochs)
 
-    candidates = [_model(width, layers, chosen) for width, layers in SIZES]
+    form = {} if fine_tuning else _form(chosen)
+    candidates = [_model(width, layers, form | dict(chosen)) for width, layers in SIZES]
     model = candidates[max(bisect.bisect_left(candidates, True, key=too_large) - 1, 0)]
     seen = tokens_seen(model)
     by_steps = "steps" in chosen and seen == counted
@@ -124,7 +125,7 @@ def default_settings(
     dropout = _dropout(seen / corpus_tokens)
     if fine_tuning:  # a model learns under its own dropout, and much more would undo that
         dropout = max(min(dropout, FINE_TUNING_DROPOUT), chosen.get("least_dropout", 0.0))
-    defaults = {
+    defaults = form | {
         "embed_dim": model.embed_dim,
         "num_layers": model.num_layers,
         "num_heads": model.num_heads,
@@ -149,6 +150,11 @@ def default_settings(
     return defaults | dict(chosen)
 
 
+def default_keep_by(scored_pairs: int, corpus_pairs: int) -> str:
+    """BLEU rests on matches of four words, which few pairs or a weak model leave to chance."""
+    return "bleu" if scored_pairs >= 500 and corpus_pairs >= 20_000 else "chrf"
+
+
 def default_no_repeat_ngram(targets: Sequence[Sequence[int]], corpus_pairs: int) -> int | None:
     """The shortest run of tokens that few of a sample of targets hold twice, as any loop does.
 
@@ -167,6 +173,19 @@ def _repeats(ids: Sequence[int], n: int) -> bool:
     return len(set(ngrams)) < len(ngrams)
 
 
+def _form(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """T5's form, unless it would keep a choice from being exported that the classic one allows."""
+    from flax_transformer.interop.stock import family_of
+
+    def exports(form: dict[str, Any]) -> bool:
+        settings = {**form, **chosen, "embed_dim": 2, "num_heads": 1}  # any sizes that fit
+        with suppress(InputError):
+            return bool(family_of(ModelConfig(**settings_of(ModelConfig, settings))))
+        return False
+
+    return CLASSIC_FORM if exports(CLASSIC_FORM) and not exports(T5_FORM) else T5_FORM
+
+
 def _model(width: int, layers: int, chosen: Mapping[str, Any]) -> ModelConfig:
     if "num_heads" in chosen:
         width = math.ceil(width / chosen["num_heads"]) * chosen["num_heads"]
@@ -178,6 +197,8 @@ def _model(width: int, layers: int, chosen: Mapping[str, Any]) -> ModelConfig:
     sizes = {"embed_dim": width, "num_layers": layers, "num_heads": heads}
     if "embed_dim" not in chosen and width <= THIN_UP_TO:
         sizes["ff_dim"] = 2 * width
+    if chosen.get("gated"):  # a gate is a third matrix, so two thirds have as many weights
+        sizes["ff_dim"] = 16 * math.ceil(sizes.get("ff_dim", 4 * width) / 24)
     return ModelConfig(**sizes | settings_of(ModelConfig, chosen))
 
 
@@ -199,6 +220,11 @@ def _batch_for_tokens(tokens: float) -> int:
 
 def _batch_for_steps(steps: int) -> int:
     return int(np.clip(_power_of_2(steps / 2), 1024, 16_384))
+
+
+def _parameters_per_token(epochs: float) -> float:
+    """For each of the corpus's. Repeats teach less and less, and too large a model memorises."""
+    return min(epochs / 1.5, 1.1 * math.sqrt(epochs), 12)
 
 
 def _dropout(epochs: float) -> float:

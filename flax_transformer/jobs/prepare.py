@@ -220,7 +220,9 @@ def _new_settings(text: PreparedText, rate: float, base: Tokenizer | None) -> di
     if "valid_pairs" in settings.keys() - chosen.keys():  # it is for each set, and time is short
         total, sets = settings["valid_pairs"], max(len(text.valid_sets), 1)
         settings["valid_pairs"] = max(total // sets, min(total, FEWEST_SCORED))
-    return settings
+    most = settings.get("valid_pairs", TrainConfig.valid_pairs)
+    scored = sum(min(len(each.pairs), most) for each in text.valid_sets)
+    return {"keep_by": defaults.default_keep_by(scored, len(text.pairs))} | settings
 
 
 def _text_settings(text: PreparedText, chosen: Mapping[str, Any]) -> dict[str, Any]:

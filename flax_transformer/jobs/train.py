@@ -76,7 +76,7 @@ def _prepare(run: Path, request: Request, base: runs.SavedModel | None) -> tuple
         chosen, tokenizer = on_top_of(base.config, chosen), base.tokenizer
         chosen = fine_tuning_settings(base.params, request_behind(request.init_from), chosen)
         seen = sentences_seen(request.init_from)
-    prepared = prepare(replace(request, chosen=chosen), device.nominal_flops(), tokenizer, seen)
+    prepared = prepare(replace(request, chosen=chosen), device.training_rate(), tokenizer, seen)
     if not request.settings:
         runs.write_architecture(run, prepared.model, prepared.tokenizer)
         runs.write_sentences(run, sentences_after(prepared.split.training, seen))

@@ -1,5 +1,6 @@
 """Every process but the first: it gets the run's settings, reads the corpus, and steps along."""
 
+import math
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -39,7 +40,7 @@ def work(data: list[Any], valid: list[Any], stop: list[int]) -> Path:
         tokenizer = load_tokenizer(Path(folder))
     record |= {"data": data or record["data"], "valid": valid or record["valid"]}
     try:
-        prepared = prepare(Request(**record), device.nominal_flops(), tokenizer)
+        prepared = prepare(Request(**record), math.inf, tokenizer)
     except InputError as error:
         raise InputError(f"every process needs the same pairs as process 0, but {error}") from error
 

@@ -39,7 +39,7 @@ TIMED_SECONDS = 8  # of steps; long enough to average out a machine's jitter
 def run_trial(request: Request, timed: bool) -> tuple[Workload, Costs | None]:
     """Without `timed`, this only fills the caches. A model that does not fit has no costs."""
     tune_process()
-    prepared = prepare(request, device.nominal_flops())
+    prepared = prepare(request, device.training_rate())
     if not timed:
         device.warn_of_unused_gpu()
         note("\n".join([*prepared.kept.summary.lines(), "compiling, then timing a few real steps"]))

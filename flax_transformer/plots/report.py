@@ -43,7 +43,7 @@ def report_page(runs: Sequence[RunHistory], path: str | Path) -> Path:
             heading("Validation sets"),
             "The scores above are the means over these sets. The best mean chooses the weights.",
             table(
-                ["", "BLEU at the best mean", "Best BLEU", "Last BLEU", "Last loss"],
+                ["", "BLEU of the kept weights", "Best BLEU", "Last BLEU", "Last loss"],
                 sets,
                 "numbers",
             ),
@@ -97,7 +97,8 @@ def _set_rows(run: RunHistory, named: bool) -> list[list[str]]:
     for name in set_names(run.metrics):
         rows = [row for row in run.metrics if f"bleu/{name}" in row]
         bleu, loss = column(rows, f"bleu/{name}"), column(rows, f"valid_loss/{name}")
-        scores = [f"{it:.1f}" for it in (bleu[column(rows, "bleu").argmax()], bleu.max(), bleu[-1])]
+        kept = max((i for i, row in enumerate(rows) if row.get("best")), default=-1)
+        scores = [f"{it:.1f}" for it in (bleu[kept], bleu.max(), bleu[-1])]
         table_rows.append([f"{run.name}: " * named + name, *scores, f"{loss[-1]:.3f}"])
     return table_rows
 

@@ -31,6 +31,7 @@ from flax_transformer.runs.saved_model import (
     verify_architecture,
     write_architecture,
     write_frozen,
+    write_length_penalty,
     write_weights,
 )
 from flax_transformer.runs.sentences import read_sentences, write_sentences

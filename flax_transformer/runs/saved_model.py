@@ -27,7 +27,7 @@ TOKENIZER_FILES = ("tokenizer*.json", "*vocab.json", "*.spm")
 # The weights mean the same under any value of these, so a user may edit them in config.json.
 EDITABLE = (
     *("max_length", "output_ratio", "longest_output", "dropout", "inner_dropout"),
-    *("no_repeat_ngram", "language_pair", "translates"),
+    *("length_penalty", "no_repeat_ngram", "language_pair", "translates"),
 )
 
 
@@ -42,6 +42,13 @@ def write_architecture(run: Path, config: ModelConfig, tokenizer: Tokenizer) -> 
     with files.saving(run / "model"):
         tokenizer.save(run / "model")
     files.write_json(run / CONFIG, asdict(config))
+
+
+def write_length_penalty(run: Path, penalty: float) -> None:
+    """A config of format 1 has none, and stays as it is."""
+    settings, _ = files.read_json(run / CONFIG)
+    if "length_penalty" in settings:
+        files.write_json(run / CONFIG, settings | {"length_penalty": penalty})
 
 
 def write_weights(run: Path, params: Mapping[str, Any]) -> None:

@@ -9,7 +9,6 @@ from flax_transformer.errors import InputError
 FEWEST_STEPS_BETWEEN = 50
 MOST_STEPS_BETWEEN = 5000
 CHECKPOINT_SECONDS = 300
-COPYING_BLEU = 5  # a model that only copies its source may score this, by the names and numbers
 
 
 def validations_in(config: TrainConfig, fine_tuning: bool = False) -> int:
@@ -38,18 +37,17 @@ class LoopState:
     validated_progress: float = 0.0
     best_rank: list[float] | None = None
     best_step: int = 0
+    only_copies: bool = False  # the best are starting weights that cannot translate these pairs
     validations_since_best: int = 0
     finished: bool = False
     clock: float = 0.0  # the progress by `minutes` alone
     budget: dict[str, float] | None = None  # of which the progress is a share
 
     def is_beaten_by(self, rank: list[float]) -> bool:
-        """A rank is BLEU, then minus the loss. A start that only copies yields to a lower loss."""
+        """A rank is a score, then minus the loss."""
         if self.best_rank is None or rank > self.best_rank:
             return True
-        return (
-            not self.best_step and self.best_rank[0] < COPYING_BLEU and rank[1] > self.best_rank[1]
-        )
+        return self.only_copies and rank[1] > self.best_rank[1]
 
     @property
     def was_better_before(self) -> bool:

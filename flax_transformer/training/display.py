@@ -72,4 +72,4 @@ class Display:
 
 
 def _figures(scores: Scores) -> str:
-    return f"loss {scores.valid_loss:.3f}, BLEU {scores.bleu:.1f}"
+    return f"loss {scores.valid_loss:.3f}, BLEU {scores.bleu:.1f}, chrF {scores.chrf:.1f}"

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,14 @@ from flax_transformer.model.weights import Params
 from flax_transformer.training.budget import Budget, LoopState
 from flax_transformer.training.checkpoints import save_checkpoint
 from flax_transformer.training.display import Display
+from flax_transformer.training.length_penalty import FEWEST_PAIRS, MOST_PAIRS, fit_length_penalty
 from flax_transformer.training.metrics import MetricsWriter
 from flax_transformer.training.step import StepMetrics, TrainState
 from flax_transformer.training.stepper import Ready, Stepper
 from flax_transformer.training.validation import Validator
 
 EXIT_SECONDS = 4  # for the report and the interpreter's exit
+COPYING_BLEU = 5  # a model that only copies its source may score this, by the names and numbers
 
 
 class Loop:
@@ -85,7 +88,19 @@ class Loop:
             scores = self._validate(weights)
             row = {"loss": scores.get("valid_loss")} | row | scores
         self.metrics.add(row)
+        if self.state.finished and self._fits_length:
+            self._fit_length(weights)
         self._save(arrays, weights)
+
+    @property
+    def _fits_length(self) -> bool:
+        """A fine-tuning keeps its base's penalty, since its search is slow for its budget."""
+        return len(self.validator.pairs) >= FEWEST_PAIRS and not self.budget.fine_tuning
+
+    def _fit_length(self, latest: Params) -> None:
+        best = runs.load_model(self.run).params if self.state.was_better_before else latest
+        penalty = fit_length_penalty(partial(self.validator.length_ratio, jax.device_put(best)))
+        runs.write_length_penalty(self.run, penalty)
 
     def _compiled(self, shape: Shape) -> bool:
         """Compile the step for `shape`, unless the clock has no time left for that."""
@@ -127,18 +142,19 @@ class Loop:
 
     def _validate(self, params: Params) -> dict[str, Any]:
         """Score the weights. With no pairs to score them on, the latest count as the best."""
-        state, scores, best = self.state, None, True
+        state, scores, rank, best = self.state, None, None, True
         if self.validator.pairs:
             with self._timed("validation"):
                 scores = self.validator(params)
             self._check_finite(scores.valid_loss)
-            best = state.is_beaten_by(scores.rank)
+            rank = scores.rank(self.config.keep_by)
+            best = state.is_beaten_by(rank)
             self.display.validation(state.step, scores, best)
         state.validated_step, state.validated_progress = state.step, state.progress
         state.validations_since_best += 1
         if best:
-            state.best_rank = scores.rank if scores else None
-            state.best_step, state.validations_since_best = state.step, 0
+            state.best_rank, state.best_step, state.validations_since_best = rank, state.step, 0
+            state.only_copies = bool(scores and not state.step and scores.bleu < COPYING_BLEU)
         stale = state.validations_since_best >= (self.config.patience or math.inf)
         if stale:
             note(f"stopping early: no gain since step {state.best_step:,} (--patience)")
@@ -168,11 +184,14 @@ class Loop:
                 runs.write_weights(self.run, weights)
 
     def _reserve(self) -> float:
-        """Seconds to keep for the steps under way, the last validation and the last save."""
+        """Seconds to keep for the steps under way, the last validation, the fit and the save."""
         took = self.took
         steps_worth = self.validator.size * self.state.step / self.state.tokens
         first_validation = took["compile"] + 8 + 3 * steps_worth * took["step"]
         ending = took.get("validation", first_validation) + took.get("save", 1)
+        if self._fits_length:  # a beam search compiles, and runs a few times
+            searched = steps_worth * min(MOST_PAIRS / len(self.validator.pairs), 1)
+            ending += took["compile"] / 2 + 12 * searched * took["step"]
         return 2 * took["step"] + 1.25 * ending + EXIT_SECONDS
 
     def _check_finite(self, value: float) -> None:

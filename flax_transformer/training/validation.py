@@ -1,30 +1,32 @@
-"""Loss, BLEU and sample translations on held-out pairs."""
+"""Loss, BLEU, chrF and sample translations on held-out pairs."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 import jax
 import numpy as np
 
-from flax_transformer.config import TrainConfig
+from flax_transformer.config import BEAM, TrainConfig
 from flax_transformer.data.batches import Layout, fill_batch
 from flax_transformer.data.directions import Direction, ValidationSet
 from flax_transformer.data.packing import Shape, choose_shape, pack
 from flax_transformer.data.tokenizing.tasks import steered
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, written
 from flax_transformer.data.tokenizing.tokens import encode_pairs
-from flax_transformer.decoding.bleu import bleu
+from flax_transformer.decoding.bleu import bleu, chrf
 from flax_transformer.decoding.buckets import SearchConfig, search_all
 from flax_transformer.device import without_tf32
 from flax_transformer.errors import warn
 from flax_transformer.model import Transformer
 from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.weights import Params
+from flax_transformer.training.length_penalty import MOST_PAIRS
 from flax_transformer.training.loss import batch_loss
 
+METRICS = ("valid_loss", "bleu", "chrf")
 SAMPLES = 3
 BATCH_TOKENS = 4096
 
@@ -37,19 +39,20 @@ class Scores:
 
     valid_loss: float
     bleu: float
+    chrf: float
     samples: list[dict[str, Any]]
     sets: Mapping[str, "Scores"] = field(default_factory=dict)
 
-    @property
-    def rank(self) -> list[float]:
-        """Higher is better: BLEU, then loss. Below 1, BLEU is only noise."""
-        return [self.bleu if self.bleu >= 1 else 0.0, -self.valid_loss]
+    def rank(self, keep_by: str) -> list[float]:
+        """Higher is better, and the loss decides a tie. Below 1, BLEU is only noise."""
+        scores = {"bleu": self.bleu if self.bleu >= 1 else 0.0, "chrf": self.chrf, "loss": 0.0}
+        return [scores[keep_by], -self.valid_loss]
 
     def as_row(self) -> dict[str, Any]:
         """For the metrics. A set's keys are such as `bleu/en:de`."""
-        row: dict[str, Any] = {"valid_loss": self.valid_loss, "bleu": self.bleu}
+        row = {key: getattr(self, key) for key in METRICS}
         for name, own in self.sets.items():
-            row |= {f"valid_loss/{name}": own.valid_loss, f"bleu/{name}": own.bleu}
+            row |= {f"{key}/{name}": getattr(own, key) for key in METRICS}
         return row | {"samples": self.samples}
 
 
@@ -84,8 +87,13 @@ class Validator:
             for name, own in sets.items()
             for sample in own.samples[: math.ceil(SAMPLES / len(sets))]
         ]
-        loss = fmean(own.valid_loss for own in sets.values())
-        return Scores(loss, fmean(own.bleu for own in sets.values()), samples, sets)
+        means = {key: fmean(getattr(own, key) for own in sets.values()) for key in METRICS}
+        return Scores(**means, samples=samples, sets=sets)
+
+    def length_ratio(self, params: Params, penalty: float) -> float:
+        """The characters that beam search writes for each of the references', over the sets."""
+        pairs = math.ceil(MOST_PAIRS / len(self.scorers))
+        return fmean(each.length_ratio(params, penalty, pairs) for each in self.scorers)
 
 
 class SetScorer:
@@ -113,14 +121,29 @@ class SetScorer:
 
     def __call__(self, params: Params) -> Scores:
         sources, references = zip(*self.pairs, strict=True)
-        ids = self.tokenizer.encode(sources)
-        found = search_all(self.model, params, ids, self.search, self.width)
-        translations = [written(self.tokenizer, best.ids).strip() for (best,) in found]
+        translations = self._translate(params, sources, self.search, self.width)
         samples = [
             {"source": sources[i], "reference": references[i], "translation": translations[i]}
             for i in range(min(SAMPLES, len(sources)))
         ]
-        return Scores(self.loss(params), bleu(translations, references)[0], samples)
+        scores = bleu(translations, references)[0], chrf(translations, references)
+        return Scores(self.loss(params), *scores, samples)
+
+    def length_ratio(self, params: Params, penalty: float, pairs: int) -> float:
+        """The longest sources are left out, since their width would set the cost of all."""
+        lengths = self.tokens.lengths[: len(self.pairs), 0]
+        width = int(np.quantile(lengths, 0.95))
+        usual = [self.pairs[i] for i in np.flatnonzero(lengths <= width)[:pairs]]
+        sources, references = zip(*usual, strict=True)
+        search = replace(self.search, beam=BEAM, length_penalty=penalty)
+        translations = self._translate(params, sources, search, width)
+        return sum(map(len, translations)) / sum(map(len, references))
+
+    def _translate(
+        self, params: Params, sources: Sequence[str], search: SearchConfig, width: int
+    ) -> list[str]:
+        found = search_all(self.model, params, self.tokenizer.encode(sources), search, width)
+        return [written(self.tokenizer, best.ids).strip() for (best,) in found]
 
     @without_tf32()
     def loss(self, params: Params) -> float:

@@ -88,10 +88,11 @@ def test_scores_are_the_exported_twins_log_probabilities(translator, tiny_run, p
     assert translator.score([]) == []
 
 
-def test_search_lists_the_best_first_and_agrees_with_translate(translator, pairs):
-    texts = [source for source, _ in pairs[:3]]
-    found = translator.search(texts, n_best=3)
-    assert [best.text for best, *_ in found] == translator.translate(texts)
+@pytest.mark.parametrize("penalty", [1, 2])
+def test_search_lists_the_best_first_and_agrees_with_translate(translator, pairs, penalty):
+    texts = [source for source, _ in pairs[:20]]
+    found = translator.search(texts, n_best=3, length_penalty=penalty)
+    assert [best.text for best, *_ in found] == translator.translate(texts, length_penalty=penalty)
     assert all(a.score >= b.score >= c.score for a, b, c in found)
 
 

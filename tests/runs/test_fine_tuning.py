@@ -90,9 +90,9 @@ def test_lora_needs_a_model_to_update(lora_recipe, tmp_path):
 def test_a_fine_tuning_that_only_gets_worse_keeps_its_start(
     unbroken, lora_recipe, tmp_path, monkeypatch, capsys
 ):
-    bleus = iter([9.0, 8.0])
+    scores = iter([(2.0, 9.0, 30.0), (1.0, 8.0, 29.0)])
     monkeypatch.setattr(
-        validation.Validator, "__call__", lambda *_: validation.Scores(1.0, next(bleus), [])
+        validation.Validator, "__call__", lambda *_: validation.Scores(*next(scores), [])
     )
     run = ft.train(out=tmp_path / "run", init_from=unbroken, **lora_recipe)
     kept, start = (runs.load_model(each).params for each in (run, unbroken))

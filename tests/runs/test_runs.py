@@ -173,17 +173,21 @@ def test_running_out_of_memory_names_the_option_to_lower(stopped, recipe, tmp_pa
         ft.train(out=stopped, resume=True)
 
 
-def test_patience_stops_a_run_and_the_best_model_is_kept(recipe, tmp_path, monkeypatch):
-    bleus, seen = iter([5.0, 9.0, 8.0, 7.0, 50.0]), []
+@pytest.mark.parametrize(("keep_by", "kept"), [("loss", 0), ("bleu", 1), ("chrf", 2)])
+def test_patience_stops_a_run_and_the_best_model_is_kept(
+    recipe, keep_by, kept, tmp_path, monkeypatch
+):
+    scores, seen = iter([(1, 5, 10), (2, 9, 20), (3, 8, 30), (4, 7, 25), (5, 50, 5)]), []
 
     def scripted(self, params):
         seen.append(jax.tree.map(np.array, params))
-        return validation.Scores(1.0, next(bleus), [])
+        return validation.Scores(*next(scores), [])
 
     monkeypatch.setattr(validation.Validator, "__call__", scripted)
-    run = ft.train(out=tmp_path / "run", **recipe | {"eval_every": 2, "patience": 2})
-    assert runs.read_metrics(run)[-1]["step"] == 8
-    jax.tree.map(np.testing.assert_array_equal, runs.load_model(run).params, seen[1])
+    changes = {"eval_every": 2, "patience": 2, "keep_by": keep_by}
+    run = ft.train(out=tmp_path / "run", **recipe | changes)
+    assert runs.read_metrics(run)[-1]["step"] == 2 * (kept + 3)
+    jax.tree.map(np.testing.assert_array_equal, runs.load_model(run).params, seen[kept])
 
 
 def test_epochs_see_each_pair_once_and_tensorboard_gets_the_numbers(recipe, tmp_path):

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from flax_transformer import device
-from flax_transformer.config import BY_RULE, SETTINGS, TrainConfig
+from flax_transformer.config import BY_RULE, SETTINGS, ModelConfig, TrainConfig, settings_of
 from flax_transformer.errors import InputError
+from flax_transformer.interop.stock import family_of
 from flax_transformer.jobs.defaults import default_settings, fine_tuning_settings
 from flax_transformer.jobs.request import Request
 from flax_transformer.training import budget
@@ -50,7 +51,23 @@ def test_default_sizes_grow_with_the_budget_until_the_corpus_is_too_small():
 
 
 def test_help_calls_automatic_just_the_settings_that_a_rule_fills_in():
-    assert sized(1000, minutes=1).keys() & SETTINGS.keys() == {*BY_RULE, "minutes"} - {"vocab_size"}
+    filled = sized(1000, minutes=1).keys() & SETTINGS.keys()
+    assert filled | {"vocab_size", "keep_by"} == {*BY_RULE, "minutes"}
+
+
+@pytest.mark.parametrize("budget", [{"steps": 900}, {"epochs": 9}])
+def test_only_minutes_make_the_sizes_depend_on_the_host(budget):
+    assert sized(50_000, 1e9, **budget) == sized(50_000, 1e13, **budget)
+    assert sized(50_000, 1e9, minutes=5) != sized(50_000, 1e13, minutes=5)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "family"),
+    [({}, "t5"), ({"activation": "relu"}, "t5"), ({"positions": "sinusoidal"}, "pegasus")],
+)
+def test_the_default_form_yields_to_a_choice_that_only_the_classic_one_exports(chosen, family):
+    config = ModelConfig(**settings_of(ModelConfig, sized(1000, steps=9, **chosen)))
+    assert family_of(config).model_type == family
 
 
 def test_defaults_fit_around_what_the_user_chose():
@@ -127,9 +144,8 @@ def test_the_rate_for_a_pretrained_model_follows_the_size_of_its_weights():
 
 
 @pytest.mark.parametrize(
-    ("step", "bleu", "loss", "beaten"),
-    [(0, 1.3, 3.0, True), (0, 1.3, 6.0, False), (0, 20, 3.0, False), (50, 1.3, 3.0, False)],
+    ("only_copies", "loss", "beaten"), [(True, 3.0, True), (True, 6.0, False), (False, 3.0, False)]
 )
-def test_only_a_start_that_cannot_translate_yields_to_a_lower_loss(step, bleu, loss, beaten):
-    state = LoopState(best_step=step, best_rank=[bleu, -5.0])
+def test_only_a_start_that_cannot_translate_yields_to_a_lower_loss(only_copies, loss, beaten):
+    state = LoopState(best_rank=[1.3, -5.0], only_copies=only_copies)
     assert state.is_beaten_by([0.0, -loss]) == beaten

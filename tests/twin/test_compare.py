@@ -58,11 +58,11 @@ def test_a_difference_exits_with_1_and_is_named(monkeypatch):
 def test_a_weight_that_is_not_a_number_is_named(tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "run")
     params = runs.load_model(run).params
-    params["decoder"]["norm"]["bias"] = np.full_like(params["decoder"]["norm"]["bias"], np.nan)
+    params["decoder"]["norm"]["scale"] = np.full_like(params["decoder"]["norm"]["scale"], np.nan)
     runs.write_weights(run, params)
     result = compare(run, "--json")
     assert result.exit_code == 1
-    assert json.loads(result.stdout)["first_difference"]["name"] == "decoder.norm.bias"
+    assert json.loads(result.stdout)["first_difference"]["name"] == "decoder.norm.weight"
 
 
 @pytest.mark.parametrize(

@@ -93,8 +93,9 @@ def _search_one(
         # A sum can only fall, and is divided by the limit at most, so `hopeless` is exact.
         endings += sum(total > alive_sums[-1].item() for total in ended)
         to_beat = finished[-1].score if len(finished) == n_best else -math.inf
+        best = finished[0].score if finished else -math.inf
         hopeless = alive_sums[0].item() / limit**length_penalty <= to_beat
-        lagging = alive_sums[0].item() / length**length_penalty <= to_beat
+        lagging = alive_sums[0].item() / length**length_penalty <= best
         if hopeless or (lagging and endings >= beam):
             break
     return finished
