@@ -41,6 +41,7 @@ SETTINGS = {
         "eos_id": 0,
         "output_ratio": 1.0,
         "longest_output": 8,
+        "length_penalty": 1.5,
         "renormalize": True,
         "language_pair": "en:zh",
     },

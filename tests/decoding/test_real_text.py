@@ -204,6 +204,12 @@ def test_signs_alone_and_bullets_need_no_model(fake):
     assert translator.translate(texts) == ["- x", "## x", "<p>• x</p>", "x", "x"]
 
 
+def test_an_escaped_quote_or_apostrophe_need_not_be_copied(fake, capsys):
+    translator = fake(lambda source: "x")
+    assert translator.translate(["Tom &apos;s &quot; no &#34;."]) == ["x"]
+    assert capsys.readouterr().err == ""
+
+
 def test_a_made_up_placeholder_is_avoided_or_reported(fake, capsys):
     translator = fake(lambda source: source if "{0}" in source else "50 %s &amp;")
     assert translator.translate(["It is 50% done.", "Hi."]) == ["It is 50% done.", "50 %s &amp;"]

@@ -51,14 +51,17 @@ def beam_search(
     limits: Sequence[int] | None = None,
     beam: int = 4,
     n_best: int = 1,
-    length_penalty: float = 1.0,
+    length_penalty: float | None = None,
 ) -> list[list[Hypothesis]]:
     """For each row, the `n_best` hypotheses that end within its limit, best first.
 
     At each step, every live hypothesis followed by the end token competes with the finished ones,
     and the `beam` likeliest other continuations stay alive. The search stops when no live one can
     win, or when `beam` endings have been among the likeliest and the best live one lags.
+    The `length_penalty` is by default the model's own.
     """
+    if length_penalty is None:
+        length_penalty = model.config.length_penalty
     if limits is None:
         limits = [model.config.output_limit(n) for n in model.real_tokens(src).sum(1).tolist()]
     return [
