@@ -20,7 +20,7 @@ PLACEHOLDER = (  # {{name}}, {name}, ${name}, %{name}; %s, %1$s, %(name)s, %.2f,
 TAG = r"</?[A-Za-z][\w:.\-]*(?:\s[^<>]*=[^<>]*|\s)?/?>"
 EMOJI = r"(?:(?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|[\d#*]\uFE0F)\X)+"
 # One digit is as good as a word, but a model may take a percent sign for a placeholder.
-NUMBER = r"(?<![A-Za-z0-9])[0-9](?:(?:[.,:]?[0-9])+%?|%)(?![A-Za-z0-9])"
+NUMBER = r"(?<![A-Za-z0-9]|&#)[0-9](?:(?:[.,:]?[0-9])+%?|%)(?![A-Za-z0-9])"
 
 SPAN = regex.compile("|".join([URL, ADDRESS, PLACEHOLDER, TAG, EMOJI, NUMBER]), regex.V1)
 MARKUP = regex.compile(f"{TAG}|{EMOJI}", regex.V1)  # spans that are not words of their sentence
