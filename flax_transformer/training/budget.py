@@ -9,6 +9,7 @@ from flax_transformer.errors import InputError
 FEWEST_STEPS_BETWEEN = 50
 MOST_STEPS_BETWEEN = 5000
 CHECKPOINT_SECONDS = 300
+COPYING_BLEU = 5  # a model that only copies its source may score this, by the names and numbers
 
 
 def validations_in(config: TrainConfig, fine_tuning: bool = False) -> int:
@@ -42,6 +43,11 @@ class LoopState:
     finished: bool = False
     clock: float = 0.0  # the progress by `minutes` alone
     budget: dict[str, float] | None = None  # of which the progress is a share
+
+    def record_best(self, rank: list[float] | None, bleu: float | None) -> None:
+        """This step's weights are the best. With no validation pairs they have no scores."""
+        self.best_rank, self.best_step, self.validations_since_best = rank, self.step, 0
+        self.only_copies = not self.step and bleu is not None and bleu < COPYING_BLEU
 
     def is_beaten_by(self, rank: list[float]) -> bool:
         """A rank is a score, then minus the loss."""

@@ -27,7 +27,6 @@ from flax_transformer.training.stepper import Ready, Stepper
 from flax_transformer.training.validation import Validator
 
 EXIT_SECONDS = 4  # for the report and the interpreter's exit
-COPYING_BLEU = 5  # a model that only copies its source may score this, by the names and numbers
 
 
 class Loop:
@@ -153,8 +152,7 @@ class Loop:
         state.validated_step, state.validated_progress = state.step, state.progress
         state.validations_since_best += 1
         if best:
-            state.best_rank, state.best_step, state.validations_since_best = rank, state.step, 0
-            state.only_copies = bool(scores and not state.step and scores.bleu < COPYING_BLEU)
+            state.record_best(rank, scores.bleu if scores else None)
         stale = state.validations_since_best >= (self.config.patience or math.inf)
         if stale:
             note(f"stopping early: no gain since step {state.best_step:,} (--patience)")

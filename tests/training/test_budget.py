@@ -144,8 +144,10 @@ def test_the_rate_for_a_pretrained_model_follows_the_size_of_its_weights():
 
 
 @pytest.mark.parametrize(
-    ("only_copies", "loss", "beaten"), [(True, 3.0, True), (True, 6.0, False), (False, 3.0, False)]
+    ("step", "bleu", "loss", "beaten"),
+    [(0, 1.3, 3.0, True), (0, 1.3, 6.0, False), (0, 20, 3.0, False), (50, 1.3, 3.0, False)],
 )
-def test_only_a_start_that_cannot_translate_yields_to_a_lower_loss(only_copies, loss, beaten):
-    state = LoopState(best_rank=[1.3, -5.0], only_copies=only_copies)
+def test_only_a_start_that_cannot_translate_yields_to_a_lower_loss(step, bleu, loss, beaten):
+    state = LoopState(step=step)
+    state.record_best([bleu, -5.0], bleu)
     assert state.is_beaten_by([0.0, -loss]) == beaten
