@@ -220,6 +220,7 @@ class TrainConfig:
     batch_tokens: int = setting(2048, "Source and target slots in one optimizer step.", least=8)
     batch_pairs: int | None = setting(None, "Pad batches of this many random pairs; do not pack.")
     variation: float = fraction(0.0, "Share of pairs varied in quotes, case and spans to copy.")
+    concatenation: float = fraction(0.0, "Chance that a pair continues the one before in its row.")
     accumulate: int = setting(1, "Cut each batch into this many parts, to save memory.")
     branch_init: float = setting(0.3, "Start each sublayer's last matrix at this scale.", least=0)
     optimizer: Literal["adamw", "muon"] = setting(
@@ -284,7 +285,8 @@ CLASSIC_FORM = {name: SETTINGS[name].default for name in T5_FORM}
 # defaults above serve `create_model` and a loop of one's own.
 BY_RULE = (
     *("vocab_size", "embed_dim", "num_layers", "num_heads", "ff_dim", "dropout", "inner_dropout"),
-    *("batch_tokens", "optimizer", "lr", "weight_decay", "valid_pairs", "variation", "keep_by"),
+    *("batch_tokens", "optimizer", "lr", "weight_decay", "valid_pairs", "keep_by"),
+    *("variation", "concatenation"),
     *T5_FORM,
 )
 
@@ -302,6 +304,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "vocab_size": 10_000,
         "batch_pairs": 128,
         "variation": 0.0,
+        "concatenation": 0.0,
         "optimizer": "adamw",
         "lr": 1e-3,
         "warmup": 0.1,

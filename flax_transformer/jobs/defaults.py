@@ -34,6 +34,7 @@ FINE_TUNING_DROPOUT = 0.1  # at most, unless the base was trained here with more
 FINE_TUNING_BATCH = 1024  # at least; on fewer tokens, moving the weights takes much of a step
 INHERITED = ("optimizer", "inner_dropout", "variation", "weight_decay", "label_smoothing")
 VARIATION = 0.15
+CONCATENATION = 0.5
 START_UP_SECONDS = 30
 DEFAULT_EPOCHS = 20
 BUILTIN_MINUTES = 2.5
@@ -125,6 +126,7 @@ def default_settings(
     dropout = _dropout(seen / corpus_tokens)
     if fine_tuning:  # a model learns under its own dropout, and much more would undo that
         dropout = max(min(dropout, FINE_TUNING_DROPOUT), chosen.get("least_dropout", 0.0))
+    is_repeated = seen / corpus_tokens >= 10 and not (fine_tuning or chosen.get("batch_pairs"))
     defaults = form | {
         "embed_dim": model.embed_dim,
         "num_layers": model.num_layers,
@@ -136,6 +138,7 @@ def default_settings(
         "longest_output": 8 * math.ceil(lengths[:, 1].max() / 8 + 1),
         "batch_tokens": min(batch, max(256, _power_of_2(corpus_tokens / 32))),
         "variation": VARIATION if model.translates else 0.0,
+        "concatenation": CONCATENATION if is_repeated and model.translates else 0.0,
         "optimizer": optimizer,
         "weight_decay": 0.2 if dropout else 0.05,
         "lr": _rounded(RATES[optimizer] * (128 / model.embed_dim) ** 0.75),

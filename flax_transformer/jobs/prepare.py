@@ -11,6 +11,7 @@ import numpy as np
 
 from flax_transformer.config import DataConfig, ModelConfig, TrainConfig, flag, settings_of
 from flax_transformer.data.batches import Batches, PaddedBatches, make_batches
+from flax_transformer.data.concatenation import Concatenation, concatenation_for, is_plain
 from flax_transformer.data.corpus import Corpus, Positions, open_corpus, spread
 from flax_transformer.data.directions import (
     Direction,
@@ -80,6 +81,7 @@ class Prepared(PreparedText):
     model: ModelConfig
     train: TrainConfig
     batches: Batches
+    concatenation: Concatenation | None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -131,7 +133,8 @@ def prepare(
     text = replace(text, pairs=joined(varied))
     draw = Sampler(list(map(len, varied)), text.draws, train.seed) if text.data.weight else None
     batches = make_batches(text.pairs.lengths, train, model.embed_dim >= NARROW_FROM, draw)
-    return Prepared(**vars(text), model=model, train=train, batches=batches)
+    longer = concatenation_for(text.split.training, text.tokenizer, model, train)
+    return Prepared(**vars(text), model=model, train=train, batches=batches, concatenation=longer)
 
 
 def prepare_text(
@@ -216,6 +219,8 @@ def _new_settings(text: PreparedText, rate: float, base: Tokenizer | None) -> di
         settings |= {"new_tokens": new_tokens}
     settings |= {"output_vocab_size": text.tokenizer.output_vocab_size}
     settings |= _text_settings(text, chosen)
+    if not is_plain(text.tokenizer):
+        settings.setdefault("concatenation", 0.0)
     settings = defaults.default_settings(settings, text.pairs.lengths, rate, fine_tuning=bool(base))
     if "valid_pairs" in settings.keys() - chosen.keys():  # it is for each set, and time is short
         total, sets = settings["valid_pairs"], max(len(text.valid_sets), 1)

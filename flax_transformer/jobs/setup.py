@@ -31,7 +31,8 @@ def new_state(prepared: Prepared, params: Params | None = None) -> TrainState:
 def make_stepper(prepared: Prepared, arrays: TrainState, stop: list[int] | None = None) -> Stepper:
     """Every process calls this at the same time. All get process 0's `arrays`."""
     config = prepared.schedule
-    return Stepper(training_model(prepared.model, config), config, arrays, stop)
+    model = training_model(prepared.model, config)
+    return Stepper(model, config, arrays, stop, concatenation=prepared.concatenation)
 
 
 def make_loop(

@@ -16,6 +16,7 @@ import numpy as np
 from flax_transformer import device
 from flax_transformer.config import ModelConfig, TrainConfig
 from flax_transformer.data.batches import Batch, Batches, Position, fill_batch, read_from
+from flax_transformer.data.concatenation import Concatenation
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
 from flax_transformer.distributed import hosts
@@ -62,9 +63,10 @@ class Stepper:
         state: TrainState,
         stop: list[int] | None = None,
         devices: Sequence[Any] | None = None,
+        concatenation: Concatenation | None = None,
     ) -> None:
         """A signal's number in any process's `stop` reaches the `stop` of all."""
-        self.model, self.config = model, config
+        self.model, self.config, self.concatenation = model, config, concatenation
         self.stop = [] if stop is None else stop
         self.placement = Placement.on(devices or jax.devices(), config.shard_weights)
         self.compiled: dict[Shape, jax.stages.Compiled] = {}
@@ -85,10 +87,13 @@ class Stepper:
 
         def prepare() -> Ready:
             layout, after = next(layouts)
-            shape = self.padded(layout.shape)
-            batch = fill_batch(pairs, layout._replace(shape=shape), self.model.config)
-            counts = batch.count_pairs(), batch.count_tokens()
-            return Ready(self.placement.put_batch(batch), shape, *counts, after)
+            layout = layout._replace(shape=self.padded(layout.shape))
+            batch = fill_batch(pairs, layout, self.model.config)
+            counts = batch.count_pairs(), batch.count_tokens()  # the corpus's, as epochs count them
+            if self.concatenation:
+                longer = self.concatenation(pairs, layout, [self.config.seed, *after])
+                batch = fill_batch(*longer, self.model.config)
+            return Ready(self.placement.put_batch(batch), layout.shape, *counts, after)
 
         with ThreadPoolExecutor(1) as thread:
             ahead = deque(thread.submit(prepare) for _ in range(PREFETCH))

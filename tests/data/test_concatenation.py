@@ -1,0 +1,86 @@
+from contextlib import closing
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from flax_transformer.data.batches import Position
+from flax_transformer.data.synthetic.corpora import builtin_pairs
+from flax_transformer.errors import InputError
+from flax_transformer.jobs.prepare import prepare
+from flax_transformer.jobs.request import Request
+from flax_transformer.jobs.setup import make_stepper, new_state
+
+PAIRS = builtin_pairs("en-zh", held_out=True)[:300]
+TINY = {"embed_dim": 8, "num_layers": 1, "batch_tokens": 512, "epochs": 1}
+
+
+def prepared_with(**chosen):
+    return prepare(Request([PAIRS], [PAIRS[:1]], TINY | chosen), 1e10)
+
+
+def fed(prepared, start, count):
+    stepper = make_stepper(prepared, new_state(prepared))
+    with closing(stepper.feed(prepared.pairs, prepared.batches, start)) as feed:
+        return list(islice(feed, count))
+
+
+def sentences(ids, segments):
+    rows = zip(np.asarray(ids), np.asarray(segments), strict=True)
+    return [row[at == n].tolist() for row, at in rows for n in range(1, at.max() + 1)]
+
+
+def texts(prepared, batch):
+    sides = sentences(batch.src, batch.src_segments), sentences(batch.labels, batch.tgt_segments)
+    assert all(ids.index(prepared.model.eos_id) == len(ids) - 1 for side in sides for ids in side)
+    return [tuple(map(prepared.tokenizer.decode, pair)) for pair in zip(*sides, strict=True)]
+
+
+def test_both_sides_run_on_alike_with_a_space_only_where_the_script_has_them():
+    plain, longer = prepared_with(), prepared_with(concatenation=0.5)
+    before, after = 0, 0
+    for old, new in zip(fed(plain, Position(), 9), fed(longer, Position(), 9), strict=True):
+        assert old[1:] == new[1:]  # the shape, and what counts towards the budget
+        singles, found = texts(plain, old.batch), texts(longer, new.batch)
+        before, after = before + len(singles), after + len(found)
+        for source, target in found:
+            parts = [singles.pop(0)]
+            while " ".join(one for one, _ in parts) != source:
+                parts.append(singles.pop(0))
+            assert "".join(other for _, other in parts) == target
+        assert not singles
+    assert 0.5 < after / before < 0.8
+
+
+def test_no_pair_grows_past_the_length_that_the_model_takes():
+    prepared = prepared_with(concatenation=0.9, max_length=24)
+    batches = [ready.batch for ready in fed(prepared, Position(), 9)]
+    sources = [ids for batch in batches for ids in sentences(batch.src, batch.src_segments)]
+    assert prepared.batches.shapes[0].source > max(map(len, sources)) == 24
+
+
+def test_a_resumed_run_concatenates_the_same_pairs():
+    prepared = prepared_with(concatenation=0.5)
+    *_, third, fourth = fed(prepared, Position(), 4)
+    np.testing.assert_equal(
+        *(list(map(np.asarray, it.batch)) for it in (fourth, *fed(prepared, third.after, 1)))
+    )
+
+
+def test_by_default_only_a_corpus_that_is_often_repeated_is_concatenated():
+    assert prepared_with(epochs=20).concatenation
+    assert not prepared_with(epochs=2).concatenation
+
+
+@pytest.mark.parametrize(
+    ("chosen", "cause"),
+    [
+        ({"batch_pairs": 8}, "--batch-pairs"),
+        ({"prefix": "to Chinese: "}, "a prefix"),
+        ({"both_ways": True, "languages": ["en:zh"]}, "language tags"),
+    ],
+)
+def test_pairs_that_cannot_be_concatenated_are_left_alone_or_refused(chosen, cause):
+    assert not prepared_with(epochs=20, **chosen).concatenation
+    with pytest.raises(InputError, match=cause):
+        prepared_with(concatenation=0.5, **chosen)
