@@ -7,7 +7,7 @@ from flax_transformer import device
 from flax_transformer.config import BY_RULE, SETTINGS, ModelConfig, TrainConfig, settings_of
 from flax_transformer.errors import InputError
 from flax_transformer.interop.stock import family_of
-from flax_transformer.jobs.defaults import default_settings, fine_tuning_settings
+from flax_transformer.jobs.defaults import default_keep_by, default_settings, fine_tuning_settings
 from flax_transformer.jobs.request import Request
 from flax_transformer.training import budget
 from flax_transformer.training.budget import Budget, LoopState
@@ -68,6 +68,14 @@ def test_only_minutes_make_the_sizes_depend_on_the_host(budget):
 def test_the_default_form_yields_to_a_choice_that_only_the_classic_one_exports(chosen, family):
     config = ModelConfig(**settings_of(ModelConfig, sized(1000, steps=9, **chosen)))
     assert family_of(config).model_type == family
+
+
+@pytest.mark.parametrize(
+    ("scored", "trained", "metric"),
+    [(1000, 29_000, "bleu"), (50, 29_000, "chrf"), (1000, 7500, "chrf")],
+)
+def test_bleu_picks_the_kept_weights_only_where_it_is_steady(scored, trained, metric):
+    assert default_keep_by(scored, trained) == metric
 
 
 def test_defaults_fit_around_what_the_user_chose():
