@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flax_transformer import runs
-from flax_transformer.config import BUDGETS, flag
+from flax_transformer.config import BUDGETS, SETTINGS, flag
 from flax_transformer.data.readers.sources import absolute_source
 from flax_transformer.errors import InputError
 
@@ -54,7 +54,9 @@ def begun(run: Path, request: Request) -> Request:
 def resumed(run: Path, request: Request) -> Request:
     """The run's own request. Data may have moved, since its fingerprint is checked later."""
     saved = Request(**runs.read_record(run))
-    before = (saved.settings or {}) | saved.chosen
+    before = saved.chosen
+    if saved.settings:  # a run from before a setting existed has that setting's default
+        before = {name: field.default for name, field in SETTINGS.items()} | saved.settings | before
     free = {name: value for name, value in request.chosen.items() if name in FREE_ON_RESUME}
     free |= _larger_budget(before, request.chosen)
     changes = [

@@ -15,6 +15,7 @@ import pytest
 
 import flax_transformer as ft
 from flax_transformer.cli import main
+from flax_transformer.config import PRESETS
 from flax_transformer.runs import read_metrics
 
 SAVED = Path(__file__).parent / "format_1"
@@ -59,6 +60,14 @@ def test_resuming_a_finished_run_keeps_its_model():
     ft.train(out="finished", resume=True)
     weights = "finished/model/model.safetensors"
     assert Path(weights).read_bytes() == (SAVED / weights).read_bytes()
+
+
+def test_a_resume_may_name_newer_settings_at_the_values_that_the_run_had():
+    """As `--preset tutorial` does, in a command that is repeated with `--resume`."""
+    same = {name: PRESETS["tutorial"][name] for name in ("norm", "variation", "keep_by")}
+    assert ft.train(out="finished", resume=True, **same) == Path("finished")
+    with pytest.raises(ft.InputError, match=r"--norm rms \(was layer\)"):
+        ft.train(out="finished", resume=True, norm="rms")
 
 
 @pytest.mark.parametrize("run", ["finished", "stopped"])
