@@ -46,8 +46,7 @@ def family_of(config: ModelConfig) -> Family:
 
     # The positions choose the group of classes, and the norms the class.
     own_positions = [it for it in FAMILIES if it.fixed.get("positions") == config.positions]
-    candidates = own_positions or [it for it in FAMILIES if "positions" not in it.fixed]
-    family = min(candidates, key=lambda it: obstacles(it).count("="))
+    family = min(own_positions or FAMILIES, key=lambda it: obstacles(it).count("="))
     if novel := obstacles(family):
         beside = f" beside positions = {config.positions!r}" * bool(own_positions)
         raise InputError(f"export --to transformers cannot express {novel}{beside}; use --to torch")

@@ -78,6 +78,12 @@ def test_bleu_picks_the_kept_weights_only_where_it_is_steady(scored, trained, me
     assert default_keep_by(scored, trained) == metric
 
 
+def test_a_choice_that_no_class_has_is_blamed_and_not_the_default_form():
+    config = ModelConfig(**settings_of(ModelConfig, sized(1000, steps=9, positions="rotary")))
+    with pytest.raises(InputError, match="cannot express positions = 'rotary'; use"):
+        family_of(config)
+
+
 def test_defaults_fit_around_what_the_user_chose():
     assert sized(1000, steps=9, num_heads=7)["embed_dim"] % 7 == 0
     assert 50 % sized(1000, steps=9, embed_dim=50)["num_heads"] == 0
