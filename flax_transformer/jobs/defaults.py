@@ -127,6 +127,8 @@ def default_settings(
     if fine_tuning:  # a model learns under its own dropout, and much more would undo that
         dropout = max(min(dropout, FINE_TUNING_DROPOUT), chosen.get("least_dropout", 0.0))
     is_repeated = seen / corpus_tokens >= 10 and not (fine_tuning or chosen.get("batch_pairs"))
+    length_ratio = float(sample[:, 1].sum() / sample[:, 0].sum())
+    is_parallel = model.translates and 0.5 < length_ratio < 2  # unlike labels or summaries
     defaults = form | {
         "embed_dim": model.embed_dim,
         "num_layers": model.num_layers,
@@ -134,11 +136,11 @@ def default_settings(
         "ff_dim": model.ff_dim,
         "dropout": dropout,
         "inner_dropout": 0.0,
-        "output_ratio": max(2.0, round(float(1.5 * sample[:, 1].sum() / sample[:, 0].sum()), 1)),
+        "output_ratio": max(2.0, round(1.5 * length_ratio, 1)),
         "longest_output": 8 * math.ceil(lengths[:, 1].max() / 8 + 1),
         "batch_tokens": min(batch, max(256, _power_of_2(corpus_tokens / 32))),
         "variation": VARIATION if model.translates else 0.0,
-        "concatenation": CONCATENATION if is_repeated and model.translates else 0.0,
+        "concatenation": CONCATENATION if is_repeated and is_parallel else 0.0,
         "optimizer": optimizer,
         "weight_decay": 0.2 if dropout else 0.05,
         "lr": _rounded(RATES[optimizer] * (128 / model.embed_dim) ** 0.75),

@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 
 TUNABLE = ("dropout", "inner_dropout")  # the model's settings that fine-tuning may change
 NARROW_FROM = 192  # the width from which narrower rows repay a second compile
+COUNTED_BATCHES = 50
 FEWEST_SCORED = 64  # sharing the time for validation leaves each set this many pairs
 
 
@@ -101,6 +104,20 @@ class Prepared(PreparedText):
         draw, lengths = self.batches.draw, self.pairs.lengths
         return lengths if draw is None else lengths[draw(0)]
 
+    def epoch_flops(self) -> float:
+        """Concatenated pairs attend further. The first batches show by how much."""
+        from flax_transformer.model.counts import training_flops  # `data` does without JAX
+
+        flops = partial(training_flops, self.model)
+        if not self.concatenation:
+            return flops(self.epoch_lengths)
+        plain, longer = 0.0, 0.0
+        for number, layout in enumerate(islice(self.batches.epoch(0), COUNTED_BATCHES), 1):
+            pairs, _ = self.concatenation(self.pairs, layout, [self.train.seed, 0, number])
+            plain += flops(self.pairs.lengths[list(chain(*layout.rows))])
+            longer += flops(pairs.lengths)
+        return flops(self.epoch_lengths) * longer / plain
+
     def validator(self, model: "Transformer") -> "Validator":
         from flax_transformer.training.validation import Validator  # `data` does without JAX
 
@@ -133,7 +150,7 @@ def prepare(
     text = replace(text, pairs=joined(varied))
     draw = Sampler(list(map(len, varied)), text.draws, train.seed) if text.data.weight else None
     batches = make_batches(text.pairs.lengths, train, model.embed_dim >= NARROW_FROM, draw)
-    longer = concatenation_for(text.split.training, text.tokenizer, model, train)
+    longer = concatenation_for(text.tokenizer, model, train)
     return Prepared(**vars(text), model=model, train=train, batches=batches, concatenation=longer)
 
 

@@ -12,7 +12,7 @@ from flax_transformer.data.summary import printable
 from flax_transformer.data.tokenizing import tasks
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.jobs.prepare import Prepared
-from flax_transformer.model.counts import count_parameters, training_flops
+from flax_transformer.model.counts import count_parameters
 from flax_transformer.training.budget import LoopState
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ def announce(run: Path, prepared: Prepared) -> None:
     batches = f"packed, {rows} row{'s' * (rows > 1)} of {source} + {target} tokens"
     if train.batch_pairs:
         batches = f"{rows} random pairs, padded"
+    if train.concatenation:
+        batches += f", concatenation {train.concatenation:g}"
     limits = [f"{getattr(train, unit):,} {unit}" for unit in BUDGETS if getattr(train, unit)]
     budget = ", within ".join(limits)
     writable = f" ({config.num_outputs:,} for targets)" * bool(config.output_vocab_size)
@@ -38,8 +40,7 @@ def announce(run: Path, prepared: Prepared) -> None:
         f"model: width {config.embed_dim}, {config.num_layers}+{config.decoder_layers} layers, "
         f"{config.num_heads} heads, vocabulary {config.tgt_vocab_size:,}{writable}, "
         f"dropout {config.dropout:g}; {count_parameters(config):,} parameters",
-        f"an epoch: {lengths.sum(dtype='int64'):,} tokens, "
-        f"{training_flops(config, lengths):.3g} FLOPs",
+        f"an epoch: {lengths.sum(dtype='int64'):,} tokens, {prepared.epoch_flops():.3g} FLOPs",
         f"batches: {batches}; peak rate {train.lr:g}; budget {budget}",
         f"run: {run}",
     ]

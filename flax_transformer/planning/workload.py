@@ -58,7 +58,7 @@ class Workload:
             synthetic=bool(prepared.kept.builtins),
             epoch_pairs=len(lengths),
             epoch_tokens=int(lengths.sum(dtype=np.int64)),
-            epoch_flops=training_flops(prepared.model, lengths),
+            epoch_flops=prepared.epoch_flops(),
             epoch_steps=math.ceil(shapes.total() * len(lengths) / pairs),
             shapes={shape: count / shapes.total() for shape, count in shapes.most_common()},
         )

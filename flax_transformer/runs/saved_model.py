@@ -45,7 +45,7 @@ def write_architecture(run: Path, config: ModelConfig, tokenizer: Tokenizer) -> 
 
 
 def write_length_penalty(run: Path, penalty: float) -> None:
-    """A config of format 1 has none, and stays as it is."""
+    """A config from before this setting has none, and stays as it is."""
     settings, _ = files.read_json(run / CONFIG)
     if "length_penalty" in settings:
         files.write_json(run / CONFIG, settings | {"length_penalty": penalty})

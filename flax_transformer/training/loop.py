@@ -100,6 +100,7 @@ class Loop:
         best = runs.load_model(self.run).params if self.state.was_better_before else latest
         penalty = fit_length_penalty(partial(self.validator.length_ratio, jax.device_put(best)))
         runs.write_length_penalty(self.run, penalty)
+        note(f"length penalty for beam search: {runs.read_config(self.run).length_penalty:g}")
 
     def _compiled(self, shape: Shape) -> bool:
         """Compile the step for `shape`, unless the clock has no time left for that."""

@@ -1,3 +1,4 @@
+import re
 from contextlib import closing
 from itertools import islice
 
@@ -10,13 +11,14 @@ from flax_transformer.errors import InputError
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
 from flax_transformer.jobs.setup import make_stepper, new_state
+from flax_transformer.model.counts import training_flops
 
 PAIRS = builtin_pairs("en-zh", held_out=True)[:300]
 TINY = {"embed_dim": 8, "num_layers": 1, "batch_tokens": 512, "epochs": 1}
 
 
-def prepared_with(**chosen):
-    return prepare(Request([PAIRS], [PAIRS[:1]], TINY | chosen), 1e10)
+def prepared_with(pairs=PAIRS, **chosen):
+    return prepare(Request([pairs], [pairs[:1]], TINY | chosen), 1e10)
 
 
 def fed(prepared, start, count):
@@ -52,6 +54,35 @@ def test_both_sides_run_on_alike_with_a_space_only_where_the_script_has_them():
     assert 0.5 < after / before < 0.8
 
 
+def test_single_words_are_kept_apart_and_each_text_has_its_own_script():
+    words = [(a + b, b + a) for a in ("sun", "rain", "sea", "day") for b in "bdgklmnprst"]
+    prepared = prepared_with(words + PAIRS[:20], concatenation=0.9)
+    known = {target for _, target in words}
+    found = [
+        pair for ready in fed(prepared, Position(), 3) for pair in texts(prepared, ready.batch)
+    ]
+    latin = [re.findall("[a-z]+", target) for _, target in found]
+    assert max(map(len, latin)) > 1
+    assert {word for each in latin for word in each} <= known
+    assert not any(re.search(r" [^a-z]", target) for _, target in found)
+
+
+def test_the_flops_of_an_epoch_are_those_of_the_pairs_as_they_are_fed():
+    prepared = prepared_with(concatenation=0.5)
+    lengths = []
+    for ready in fed(prepared, Position(), len(list(prepared.batches.epoch(0)))):
+        batch = ready.batch
+        sides = (
+            sentences(batch.src, batch.src_segments),
+            sentences(batch.labels, batch.tgt_segments),
+        )
+        lengths += [(len(source), len(target)) for source, target in zip(*sides, strict=True)]
+    assert prepared.epoch_flops() == pytest.approx(
+        training_flops(prepared.model, np.array(lengths))
+    )
+    assert prepared.epoch_flops() > prepared_with().epoch_flops()
+
+
 def test_no_pair_grows_past_the_length_that_the_model_takes():
     prepared = prepared_with(concatenation=0.9, max_length=24)
     batches = [ready.batch for ready in fed(prepared, Position(), 9)]
@@ -67,9 +98,11 @@ def test_a_resumed_run_concatenates_the_same_pairs():
     )
 
 
-def test_by_default_only_a_corpus_that_is_often_repeated_is_concatenated():
+def test_by_default_only_translations_that_are_often_repeated_are_concatenated():
     assert prepared_with(epochs=20).concatenation
     assert not prepared_with(epochs=2).concatenation
+    labelled = [(source, "yes" if "?" in source else "no") for source, _ in PAIRS]
+    assert not prepared_with(labelled, epochs=20).concatenation
 
 
 @pytest.mark.parametrize(
