@@ -1,7 +1,7 @@
 """A corpus as token ids: written once, then memory-mapped."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, compress
 from pathlib import Path
@@ -32,7 +32,7 @@ class TokenizedPairs:
     skipped: Positions = field(default_factory=lambda: np.zeros(0, np.int64))  # those too long
 
     @classmethod
-    def from_ids(cls, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> "TokenizedPairs":
+    def from_ids(cls, pairs: Sequence[tuple[Collection[int], Collection[int]]]) -> "TokenizedPairs":
         sides = list(chain.from_iterable(pairs))
         lengths = np.fromiter(map(len, sides), np.int32).reshape(-1, 2)
         sizes = lengths.sum(axis=1, dtype=np.int64)
