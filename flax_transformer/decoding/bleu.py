@@ -52,6 +52,14 @@ def bleu(translations: Sequence[str], references: Sequence[str]) -> tuple[float,
     return score, str(metric.get_signature())
 
 
+def length_ratio(translations: Sequence[str], references: Sequence[str]) -> float:
+    """In the tokens that BLEU's brevity penalty counts: words, or characters of unspaced text."""
+    from sacrebleu import BLEU
+
+    metric = BLEU(tokenize=bleu_tokenizer(references), force=True)
+    return metric.corpus_score(translations, [references]).ratio
+
+
 def chrf(translations: Sequence[str], references: Sequence[str]) -> float:
     from sacrebleu import CHRF
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from flax_transformer.config import LENGTH_PENALTY
 
 HIGHER, LOWER = (1.5, 2.0), (0.5, 0.0)  # above 2, the added words are wrong ones
-CLOSE_ENOUGH = 0.02
+CLOSE_ENOUGH = 0.05  # to close a smaller gap costs more precision than the length gains
 FEWEST_PAIRS = 64  # the length of fewer says more about them than about the model
 MOST_PAIRS = 256
 

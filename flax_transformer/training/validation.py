@@ -16,7 +16,7 @@ from flax_transformer.data.packing import Shape, choose_shape, pack
 from flax_transformer.data.tokenizing.tasks import steered
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, written
 from flax_transformer.data.tokenizing.tokens import encode_pairs
-from flax_transformer.decoding.bleu import bleu, chrf
+from flax_transformer.decoding.bleu import bleu, chrf, length_ratio
 from flax_transformer.decoding.buckets import SearchConfig, search_all
 from flax_transformer.device import without_tf32
 from flax_transformer.errors import warn
@@ -91,7 +91,7 @@ class Validator:
         return Scores(**means, samples=samples, sets=sets)
 
     def length_ratio(self, params: Params, penalty: float) -> float:
-        """The characters that beam search writes for each of the references', over the sets."""
+        """The length of beam search's translations over their references', as a mean of the sets."""
         pairs = math.ceil(MOST_PAIRS / len(self.scorers))
         return fmean(each.length_ratio(params, penalty, pairs) for each in self.scorers)
 
@@ -137,7 +137,7 @@ class SetScorer:
         sources, references = zip(*usual, strict=True)
         search = replace(self.search, beam=BEAM, length_penalty=penalty)
         translations = self._translate(params, sources, search, width)
-        return sum(map(len, translations)) / sum(map(len, references))
+        return length_ratio(translations, references)
 
     def _translate(
         self, params: Params, sources: Sequence[str], search: SearchConfig, width: int
