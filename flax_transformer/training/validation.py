@@ -91,7 +91,7 @@ class Validator:
         return Scores(**means, samples=samples, sets=sets)
 
     def length_ratio(self, params: Params, penalty: float) -> float:
-        """The length of beam search's translations over their references', as a mean of the sets."""
+        """The length of beam search's translations over their references', averaged over sets."""
         pairs = math.ceil(MOST_PAIRS / len(self.scorers))
         return fmean(each.length_ratio(params, penalty, pairs) for each in self.scorers)
 
