@@ -1,7 +1,7 @@
 // The diagram of the model, and the chosen stage: its formula, its tensors and its code.
 const KINDS = {
   tokens: ["Tokens", "The tokenizer cuts the text into pieces, and gives each its number in the vocabulary."],
-  positions: ["Embeddings + positions", "Each token picks a row of a learned table. A vector for its place in the sentence is added, unless the positions are rotary or relative and act in attention."],
+  positions: ["Embeddings", "Each token picks a row of a learned table. A vector for its place in the sentence is added, unless the positions are rotary or relative and act in attention."],
   self_attention: ["Self-attention", "Each token gathers from the tokens of its own sentence. In the decoder, it sees none that come after it."],
   cross_attention: ["Cross-attention", "The queries come from the translation, and the keys and values from the encoder's output. This is the only way in which the source reaches the translation."],
   feed_forward: ["Feed-forward", "Each token passes alone through a small network."],
