@@ -28,6 +28,18 @@ def test_the_curves_hold_the_runs_numbers(make_history):
     assert set(curve(figure, "tokens a second").y) == {200}
 
 
+def test_the_summary_scores_the_kept_weights_though_others_had_a_higher_bleu(tmp_path):
+    rows = [
+        {"step": 1, "loss": 3.0, "bleu": 2.0, "chrf": 11.0, "best": True},
+        {"step": 2, "loss": 2.0, "bleu": 4.0, "chrf": 15.0, "best": True},
+        {"step": 3, "loss": 1.0, "bleu": 9.0, "chrf": 14.0, "best": False},
+    ]
+    page = body(report_page([RunHistory("run", {}, rows)], tmp_path / "report.html"))
+    text = " ".join(re.sub("<.*?>", " ", page).split())
+    assert "Best BLEU 9.0" in text
+    assert "kept weights 2 BLEU of the kept weights 4.0 chrF of the kept weights 15.0" in text
+
+
 def test_validation_dots_differ_in_colour_from_the_training_line(make_history):
     for names in "a", "ab":
         figure = training_figure(dict.fromkeys(names, make_history().metrics))
