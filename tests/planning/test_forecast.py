@@ -67,7 +67,9 @@ def test_the_printed_command_trains_the_planned_run(plan, tiny, tmp_path, capsys
     assert f"{answer['epoch']['flops']:.3g} FLOPs" in announced
     weights = jax.tree.leaves(runs.load_model(tmp_path).params)
     assert answer["params"] == sum(weight.size for weight in weights)
-    assert runs.read_settings(tmp_path).items() >= answer["settings"].items()
+    assert answer["settings"]["precision"] == "auto"  # a run records what that came to
+    planned = answer["settings"] | {"precision": "float32"}
+    assert runs.read_settings(tmp_path).items() >= planned.items()
     last = runs.read_metrics(tmp_path)[-1]
     assert answer["tokens"] == last["tokens"]
     assert abs(answer["steps"] - last["step"]) <= 2
