@@ -174,7 +174,10 @@ def test_the_tolerances_hold_over_twenty_seeds(setting, seed):
     """With `-s`, it prints the largest error of each kind."""
     largest = {}
     for stage in stages(subject_for(setting, seed)):
-        Report(stage.checks).assert_ok()
+        if stage.title == "torch.nn.Transformer" and setting not in CLASSIC_SETTINGS:
+            assert "has no counterpart" in stage.note
+        else:
+            Report(stage.checks).assert_ok()
         if stage.run:
             assert_a_real_run(stage.run)
         for check in stage.checks:

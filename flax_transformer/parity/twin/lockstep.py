@@ -11,7 +11,6 @@ import numpy as np
 from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Layout, PackedBatches, Position, read_from
 from flax_transformer.data.packing import Shape
-from flax_transformer.interop.classic import novel_settings
 from flax_transformer.model.weights import Params
 from flax_transformer.parity.report import Check
 from flax_transformer.parity.twin.precision import computing_in, threads_for
@@ -23,6 +22,9 @@ from flax_transformer.training.step import train_step
 STEPS = 200  # as long as the tolerance is made for
 # At ten times this rate, two right models part.
 RECIPE = TrainConfig(steps=STEPS, lr=3e-3, warmup=0.1)
+# For other layers than the classic ones: T5's training is chaotic at that rate, and at a third.
+# Gradients stay larger here, and the higher limit leaves some steps unclipped.
+GENTLE_RECIPE = replace(RECIPE, lr=RECIPE.lr / 10, clip_norm=2.0)
 SHAPE = Shape(rows=6, source=LONGEST_SOURCE, target=LONGEST_LABELS)
 
 BATCH_TOKENS = 512
@@ -44,8 +46,6 @@ class Lockstep:
 
 def long_run(subject: Subject, recipe: TrainConfig = RECIPE) -> Lockstep:
     """200 steps on two batches in turn, which are few enough to learn in that time."""
-    if novel_settings(subject.config):  # T5's training is chaotic at the usual rate, and at a third
-        recipe = replace(recipe, lr=recipe.lr / 10)
     rows = [[index] for index in range(2 * SHAPE.rows)]
     layouts = [Layout(rows[step % 2 :: 2], SHAPE) for step in range(STEPS)]
     return _train(subject, recipe, layouts, f"{STEPS} steps", quick_step)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flax_transformer.parity.report import Check, Report
 from flax_transformer.parity.twin import decoding, steps, third_party, values
-from flax_transformer.parity.twin.lockstep import STEPS, Lockstep, long_run
+from flax_transformer.parity.twin.lockstep import GENTLE_RECIPE, RECIPE, STEPS, Lockstep, long_run
 from flax_transformer.parity.twin.precision import threads_for
 from flax_transformer.parity.twin.subject import SMALL, Subject, miniature
 
@@ -40,7 +40,7 @@ def run_stages(subject: Subject, finished: Callable[[Stage], None] = lambda stag
 
 
 def stages(subject: Subject) -> Iterator[Stage]:
-    """Each is run only when it is asked for."""
+    """They run as they are asked for, so that a failure spares the later ones."""
     both = ("float64", "float32")
     yield Stage("weights", values.check_transfer(subject))
     for precision in both:
@@ -49,8 +49,10 @@ def stages(subject: Subject) -> Iterator[Stage]:
     for precision in both:
         yield Stage(f"gradients in {precision}", values.check_gradients(subject, precision))
 
+    # This stage is reported last, but whether it applies tells if the layers are the classic ones.
+    stock = _if_it_applies("torch.nn.Transformer", lambda: third_party.check_torch_layers(subject))
     small = miniature(subject)
-    run = long_run(small)
+    run = long_run(small, RECIPE if stock.checks else GENTLE_RECIPE)
     start = "fresh weights" if subject.size <= SMALL else "a small model with the same options"
     note = (
         f"AdamW trained {start}: the loss went from {run.flax_losses[0]:.2f} to "
@@ -73,7 +75,7 @@ def stages(subject: Subject) -> Iterator[Stage]:
     yield Stage("decoding in float64", decoding.check_decoding(writer))
     yield Stage("decoding in float32", decoding.check_translating(writer))
 
-    yield _if_it_applies("torch.nn.Transformer", lambda: third_party.check_torch_layers(subject))
+    yield stock
     yield _if_it_applies("transformers' schedule", third_party.check_schedule)
 
 
