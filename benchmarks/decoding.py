@@ -15,11 +15,13 @@ from typing import Any
 
 import flax_transformer as ft
 from benchmarks.harness import ROOT, Spread, peer, ratio, table_of, take_turns
-from flax_transformer import device, runs
+from flax_transformer import runs
+from flax_transformer.config import SearchConfig
 from flax_transformer.data.tokenizing.tokenizer import written
-from flax_transformer.decoding.bleu import bleu
-from flax_transformer.decoding.buckets import SearchConfig, search_all
+from flax_transformer.devices import hardware
+from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.interop import ctranslate2_format, to_transformers
+from flax_transformer.text.bleu import bleu
 
 BEAMS = (1, 4)
 PEERS = ("generate", "ctranslate2", "int8")  # the last is CTranslate2 too
@@ -42,7 +44,7 @@ def compare(
     texts, references = zip(*pairs, strict=True)
     sources = tokenizer.encode(texts)
     usual = config.output_limit(statistics.median_low(map(len, sources)))
-    fastest = device.resolve_precision("auto") if "int8" in peers else "float32"
+    fastest = hardware.resolve_precision("auto") if "int8" in peers else "float32"
 
     def ours(beam: int, precision: str) -> tuple[float, list[str]]:
         with redirect_stderr(io.StringIO()):  # a briefly trained model earns many warnings
@@ -138,7 +140,7 @@ def _start(
         return start("Generate")
     ctranslate2_format.write(saved, folder)
     precision = "int8" if name == "int8" else "float32"
-    return start("CTranslate2", precision=precision, cores=device.cpu_cores())
+    return start("CTranslate2", precision=precision, cores=hardware.cpu_cores())
 
 
 def _agreement(ours: list[list[int]], theirs: list[list[int]], limit: int) -> float:

@@ -21,12 +21,13 @@ import optax
 import flax_transformer as ft
 from benchmarks import decoding, training
 from benchmarks.harness import SIZES, uncached
-from flax_transformer import device, tune_process
+from flax_transformer import tune_process
 from flax_transformer.config import ModelConfig
 from flax_transformer.data.batches import Batch, Layout, fill_batch
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
+from flax_transformer.devices import hardware
 from flax_transformer.model import init_params
 from flax_transformer.model.fast_paths import FastPaths, Kernel
 from flax_transformer.planning.hardware import GPUS
@@ -67,9 +68,9 @@ def check_learning(run: Path, size: str) -> dict[str, Any]:
 
 def check_attention() -> dict[str, Any]:
     """On each path, a sentence changes not one bit of its neighbour, and the gradients agree."""
-    dtype = device.compute_dtype("auto")
+    dtype = hardware.compute_dtype("auto")
     plain = ft.create_model(20, 20, embed_dim=128, num_layers=1, num_heads=2, dtype=dtype)
-    kernel: Kernel = "cudnn" if device.has_cudnn(dtype, 64) else "xla"
+    kernel: Kernel = "cudnn" if hardware.has_cudnn(dtype, 64) else "xla"
     params, kept = init_params(plain, 0), ([5, 6, 7, 2], [8, 9, 2])
     pairs = TokenizedPairs.from_ids([([10, 2], [11, 2]), ([12, 2], [13, 2]), kept])
     batches = [fill_batch(pairs, Layout([[i, 2]], Shape(2, 15, 17)), plain.config) for i in (0, 1)]
@@ -123,13 +124,13 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs the GPU too
     tune_process()
-    if device.has_unused_gpu():
+    if hardware.has_unused_gpu():
         parser.error('JAX cannot use this GPU; run pip install ".[cuda]", or set JAX_PLATFORMS=cpu')
     size = "tiny" if jax.default_backend() == "cpu" else "tutorial"
     result: dict[str, Any] = {
         "ok": True,
-        "device": device.describe_device(),
-        "precision": device.resolve_precision("auto"),
+        "device": hardware.describe_device(),
+        "precision": hardware.resolve_precision("auto"),
         "jax": jax.__version__,
         "sizes": SIZES[size],
     }

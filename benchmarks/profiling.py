@@ -24,18 +24,17 @@ import jax
 
 from benchmarks.harness import SIZES, Splits, table
 from benchmarks.training import settings_for
-from flax_transformer import device, runs, tune_process
-from flax_transformer.config import Precision
+from flax_transformer import runs, tune_process
+from flax_transformer.config import Precision, SearchConfig
 from flax_transformer.data.batches import Position
-from flax_transformer.decoding.buckets import (
-    NARROWEST,
-    USUAL_ROOM,
-    SearchConfig,
-    batch_rows,
-    fastest_form,
-)
-from flax_transformer.decoding.continuous import SearchShape, admit_and_search, search_continuously
+from flax_transformer.devices import hardware
 from flax_transformer.errors import InputError
+from flax_transformer.fast.search.buckets import NARROWEST, USUAL_ROOM, batch_rows, fastest_form
+from flax_transformer.fast.search.continuous import (
+    SearchShape,
+    admit_and_search,
+    search_continuously,
+)
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
 from flax_transformer.model import Transformer, init_params
@@ -131,10 +130,10 @@ def main() -> None:
     options = parser.parse_args()
     if options.model not in (None, *SIZES) if options.work == "train" else not options.model:
         parser.error(f"train takes no size, or one of {', '.join(SIZES)}; search takes a run")
-    cores = device.cpu_cores()
+    cores = hardware.cpu_cores()
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     tune_process()
-    rate = cores * device.training_rate()
+    rate = cores * hardware.training_rate()
     try:
         splits = Splits.of(options.corpus)
         if options.work == "train":

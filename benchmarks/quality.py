@@ -14,15 +14,15 @@ from safetensors.numpy import load_file
 
 import flax_transformer as ft
 from benchmarks.harness import ROOT, Splits, for_peers, peer, table
-from flax_transformer import device, runs
-from flax_transformer.config import CLASSIC_FORM
-from flax_transformer.decoding.bleu import bleu
-from flax_transformer.decoding.buckets import SearchConfig
-from flax_transformer.decoding.sentences import translate_lines
+from flax_transformer import runs
+from flax_transformer.config import CLASSIC_FORM, SearchConfig
+from flax_transformer.devices import hardware
 from flax_transformer.errors import note
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
 from flax_transformer.model import Transformer
+from flax_transformer.text.bleu import bleu
+from flax_transformer.translator.sentences import translate_lines
 
 OUR_SHARES = (0.25, 0.5)  # of the peers' time; each is a whole run
 SNAPSHOTS = (0.25, 0.5, 1.0)  # of a peer's one run
@@ -35,7 +35,7 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
     Their clock starts at their first step; ours covers the whole command, with empty caches.
     """
     chosen = {"minutes": minutes, "optimizer": "adamw", **CLASSIC_FORM}
-    prepared = prepare(Request([splits.train], [splits.valid], chosen), device.training_rate())
+    prepared = prepare(Request([splits.train], [splits.valid], chosen), hardware.training_rate())
     shared, tokenizer, slots = for_peers(prepared), prepared.tokenizer, prepared.train.batch_tokens
     sources, references = zip(*splits.test_pairs(), strict=True)
     times = [60 * minutes * share for share in SNAPSHOTS]
@@ -54,7 +54,7 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
     with TemporaryDirectory() as scratch:
         paths = [f"{scratch}/{share}.safetensors" for share in SNAPSHOTS]
         tuning = {"slots": slots, "branch_init": prepared.train.branch_init}
-        bf16 = device.resolve_precision("auto") == "bf16" and _autocast_helps(
+        bf16 = hardware.resolve_precision("auto") == "bf16" and _autocast_helps(
             python, tuning | shared
         )
         with peer(python, "trainers", "Tuned", bf16=bf16, **tuning, **shared) as call:

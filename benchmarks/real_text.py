@@ -20,8 +20,8 @@ from tempfile import TemporaryDirectory
 import flax_transformer as ft
 from benchmarks.harness import ROOT, table
 from flax_transformer.data import read_pairs
-from flax_transformer.decoding.bleu import bleu
 from flax_transformer.interop.model_card import USAGE
+from flax_transformer.text.bleu import bleu
 
 Rows = Iterator[tuple[str, str]]
 

@@ -18,8 +18,8 @@ from benchmarks.harness import table
 from flax_transformer import runs
 from flax_transformer.config import CLASSIC_FORM, LENGTH_PENALTY, DataConfig
 from flax_transformer.data.corpus import open_corpus
-from flax_transformer.decoding.bleu import Evaluation
 from flax_transformer.errors import InputError
+from flax_transformer.text.bleu import Evaluation
 
 DEFAULTS = "defaults"
 UNDONE: dict[str, dict[str, Any]] = {

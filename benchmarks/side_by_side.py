@@ -22,8 +22,9 @@ import flax_transformer as ft
 from benchmarks import decoding, quality, training
 from benchmarks.growing import grown
 from benchmarks.harness import SIZES, Splits, Spread, uncached
-from flax_transformer import device, runs, tune_process
+from flax_transformer import runs, tune_process
 from flax_transformer.config import CLASSIC_FORM
+from flax_transformer.devices import hardware
 from flax_transformer.errors import InputError, note
 
 PARTS = ("training", "decoding", "quality", "long")
@@ -75,7 +76,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     if len({each.name for each in corpora}) < len(corpora):
         raise InputError("results go by a corpus's folder name, and two share one; rename one")
     results = json.loads(path.read_text()) if path.exists() else {}
-    machine = {"device": device.describe_device(), "jax": jax.__version__}
+    machine = {"device": hardware.describe_device(), "jax": jax.__version__}
     if results.setdefault("machine", machine) != machine:
         raise InputError(f"{path} is from {results['machine']}, not {machine}; give another --out")
     options.out.mkdir(parents=True, exist_ok=True)
@@ -167,7 +168,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the peers need the GPU too
     tune_process()
-    device.warn_of_unused_gpu()
+    hardware.warn_of_unused_gpu()
     try:
         results = measure(options)
     except InputError as error:

@@ -15,9 +15,9 @@ import numpy as np
 from benchmarks import stepping
 from benchmarks.harness import SIZES, Spread, for_peers, peer, ratio, table_of, take_turns
 from benchmarks.timing import per_second
-from flax_transformer import device
 from flax_transformer.config import CLASSIC_FORM
 from flax_transformer.data.batches import Position
+from flax_transformer.devices import hardware
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
 from flax_transformer.model import Transformer, init_params
@@ -47,8 +47,8 @@ def compare(
 
     We and tuned PyTorch take bf16 if the device has it. On such a CPU both also run in float32.
     """
-    chosen, bf16 = settings_for(size), device.resolve_precision("auto") == "bf16"
-    prepared = prepare(Request([data], [], chosen), device.training_rate())
+    chosen, bf16 = settings_for(size), hardware.resolve_precision("auto") == "bf16"
+    prepared = prepare(Request([data], [], chosen), hardware.training_rate())
     config, lengths = prepared.train, prepared.pairs.lengths
     model = training_model(prepared.model, config)
     models = {"ours": model}
@@ -91,7 +91,7 @@ def compare(
     return {
         "matmul_flops_per_second": speeds.pop("matmul"),
         "tokens_per_second": speeds,
-        "precision": device.resolve_precision("auto"),
+        "precision": hardware.resolve_precision("auto"),
         "attention": model.fast.kernel or "own",
         "compile_seconds": compiling,
         "model_flops_per_token": training_flops(prepared.model, lengths) / int(lengths.sum()),

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flax_transformer.api import explain, export, load, train
+    from flax_transformer.devices.process import tune_process
     from flax_transformer.errors import InputError
     from flax_transformer.model import create_model
     from flax_transformer.translator import Translator
-    from flax_transformer.tuning import tune_process
 
 __version__ = "0.2.0"
 __all__ = [
@@ -26,7 +26,7 @@ _HOMES = {
     "InputError": "errors",
     "Translator": "translator",
     "create_model": "model",
-    "tune_process": "tuning",
+    "tune_process": "devices.process",
 }
 _PACKAGES = ("data", "model", "parity", "plots", "training")  # each has public names of its own
 

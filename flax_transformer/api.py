@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from flax_transformer import runs
 from flax_transformer.config import corpora_in, gather_settings
-from flax_transformer.distributed.launch import find_launch
+from flax_transformer.devices.launch import find_launch
 from flax_transformer.errors import InputError, note
 from flax_transformer.jobs.request import Request, begun, resumed
 
@@ -48,7 +48,7 @@ def train(
     if launch is None:
         return _lead(request, out, resume, started)
 
-    from flax_transformer.distributed.hosts import joined
+    from flax_transformer.devices.hosts import joined
     from flax_transformer.jobs.workers import work
     from flax_transformer.training.signals import deferred_stop
 

@@ -1,9 +1,9 @@
 """The models that the suite compares. Equal settings share their compiled programs."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Literal, get_args, get_origin
 
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import ModelConfig, SavedConfig
 from flax_transformer.parity.twin.subject import SMALL_MODEL, fresh_subject
 
 SETTINGS = {
@@ -85,8 +85,9 @@ ALL_SETTINGS = SETTINGS | {
 
 
 def config_for(setting, **changes):
-    return ModelConfig(**SMALL_MODEL | ALL_SETTINGS[setting] | changes)
+    return SavedConfig.from_table(SMALL_MODEL | ALL_SETTINGS[setting] | changes).model
 
 
 def subject_for(setting, seed=0, **changes):
-    return fresh_subject(config_for(setting, **changes), seed)
+    model, search, _ = SavedConfig.from_table(SMALL_MODEL | ALL_SETTINGS[setting] | changes)
+    return replace(fresh_subject(model, seed), search=search)

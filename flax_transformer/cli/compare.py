@@ -48,8 +48,8 @@ def command(
         check_destination(out)
     # JAX would otherwise take most of a GPU's memory at once, and leave none to PyTorch.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    from flax_transformer.devices.process import tune_process
     from flax_transformer.parity.twin.comparison import compare_twins
-    from flax_transformer.tuning import tune_process
 
     tune_process()
     found = compare_twins(run, data or [], steps, chosen)

@@ -53,7 +53,7 @@ def command(
     """Translate a corpus, and score the result with sacreBLEU's BLEU and chrF."""
     from flax_transformer import runs
     from flax_transformer.data.readers.sources import local_paths
-    from flax_transformer.decoding.bleu import evaluate
+    from flax_transformer.text.bleu import evaluate
 
     if hypotheses:
         parts = runs.own_paths(run) + (runs.own_paths(against) if against else [])

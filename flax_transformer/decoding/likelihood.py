@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from flax_transformer.config import SearchConfig
 from flax_transformer.data.batches import Batch, Layout, fill_batch
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
-from flax_transformer.decoding.buckets import bucket_width
-from flax_transformer.decoding.search import barred
-from flax_transformer.device import without_tf32
+from flax_transformer.devices.hardware import without_tf32
+from flax_transformer.fast.search.buckets import bucket_width
+from flax_transformer.fast.search.steps import Bans, barred
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params
 
@@ -23,7 +24,10 @@ BATCH_SLOTS = 512  # on each side; every target slot has logits for the whole vo
 
 @without_tf32()
 def log_probabilities(
-    model: Transformer, params: Params, ids: Sequence[tuple[Sequence[int], Sequence[int]]]
+    model: Transformer,
+    params: Params,
+    ids: Sequence[tuple[Sequence[int], Sequence[int]]],
+    search: SearchConfig,
 ) -> list[float]:
     """log p(target | source) of each pair of ids, summed over the target's tokens."""
     pairs, found = TokenizedPairs.from_ids(ids), np.zeros(len(ids))
@@ -35,16 +39,18 @@ def log_probabilities(
         for start in range(0, len(members), shape.rows):
             chosen = members[start : start + shape.rows]
             batch = fill_batch(pairs, Layout([[index] for index in chosen], shape), model.config)
-            found[chosen] = np.asarray(_of_rows(model, params, batch))[: len(chosen)]
+            found[chosen] = np.asarray(_of_rows(model, params, batch, Bans.of(search)))[
+                : len(chosen)
+            ]
     return found.tolist()
 
 
-@partial(jax.jit, static_argnames="model")
-def _of_rows(model: Transformer, params: Params, batch: Batch) -> Float[Array, " rows"]:
+@partial(jax.jit, static_argnames=("model", "bans"))
+def _of_rows(model: Transformer, params: Params, batch: Batch, bans: Bans) -> Float[Array, " rows"]:
     bound = model.bind({"params": params})
     logits = bound(batch.src, batch.tgt, False, batch.src_segments, batch.tgt_segments)
-    if model.config.renormalize:  # as search does
+    if bans.renormalize:  # as search does
         is_first = jnp.arange(logits.shape[1]) == 0
-        logits = jnp.where(barred(model.config, is_first, logits.shape[-1]), -jnp.inf, logits)
+        logits = jnp.where(barred(model.config, bans, is_first, logits.shape[-1]), -jnp.inf, logits)
     gold = jnp.take_along_axis(jax.nn.log_softmax(logits), batch.labels[..., None], -1)[..., 0]
     return gold.sum(-1, where=batch.tgt_segments > 0)

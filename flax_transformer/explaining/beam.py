@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_transformer.config import BEAM
-from flax_transformer.decoding.search import Hypotheses, Rows, beam_step, start_rows
+from flax_transformer.config import BEAM, SearchConfig
+from flax_transformer.fast.search.steps import Bans, Hypotheses, Rows, beam_step, start_rows
 from flax_transformer.model.transformer import Cache, Transformer
 from flax_transformer.model.weights import Params
 
 
 def follow_search(
-    model: Transformer, params: Params, source: list[int], n_best: int
+    model: Transformer, params: Params, source: list[int], search: SearchConfig
 ) -> dict[str, Any]:
     """For each step, the hypotheses kept, continued and ended."""
     steps: list[dict[str, Any]] = []
-    limit = model.config.output_limit(len(source))
-    rows, cache = _start(model, params, np.array([source]), limit, n_best)
+    limit = search.output_limit(model.config, len(source))
+    rows, cache = _start(model, params, np.array([source]), limit, search.n_best)
 
     def listed(found: Hypotheses) -> list[dict[str, Any]]:
         tokens, scores = np.asarray(found.tokens)[..., : len(steps) + 1], np.asarray(found.scores)
@@ -30,7 +30,7 @@ def follow_search(
         ]
 
     while not rows.done.item():
-        rows, cache, outcomes = _step(model, params, rows, cache)
+        rows, cache, outcomes = _step(model, params, rows, cache, search)
         steps.append({name: listed(found) for name, found in outcomes.items()})
     return {"steps": steps, "beam": BEAM, "limit": limit}
 
@@ -46,18 +46,20 @@ def _start(
     return start_rows(model, jnp.array([limit]), BEAM, n_best, limit), cache
 
 
-@partial(jax.jit, static_argnames="model")
+@partial(jax.jit, static_argnames=("model", "search"))
 def _step(
-    model: Transformer, params: Params, rows: Rows, cache: Cache
+    model: Transformer, params: Params, rows: Rows, cache: Cache, search: SearchConfig
 ) -> tuple[Rows, Cache, dict[str, Hypotheses]]:
     def unrivalled(beam: jax.Array) -> dict[str, Hypotheses]:
         """A step forgets its losers. With no rivals, a beam keeps its best token and its ending."""
         alive = rows.alive._replace(scores=jnp.where(beam, rows.alive.scores, -jnp.inf))
         finished = rows.finished._replace(scores=rows.finished.scores - jnp.inf)
         alone = rows._replace(alive=alive, finished=finished)
-        after, _ = beam_step(model, params, alone, cache, model.config.length_penalty)
+        after, _ = beam_step(model, params, alone, cache, search.length_penalty, Bans.of(search))
         return jax.tree.map(lambda x: x[0, 0], {"continued": after.alive, "ended": after.finished})
 
     outcomes = jax.vmap(unrivalled)(jnp.eye(BEAM, dtype=bool))
-    after, next_cache = beam_step(model, params, rows, cache, model.config.length_penalty)
+    after, next_cache = beam_step(
+        model, params, rows, cache, search.length_penalty, Bans.of(search)
+    )
     return after, next_cache, outcomes | {"kept": jax.tree.map(lambda x: x[0], after.alive)}

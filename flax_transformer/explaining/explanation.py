@@ -6,9 +6,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from flax_transformer import device
-from flax_transformer.decoding.buckets import SearchConfig
-from flax_transformer.decoding.sentences import Draft, translate_lines
+from flax_transformer.devices import hardware
+from flax_transformer.devices.process import check_not_forked
 from flax_transformer.errors import InputError
 from flax_transformer.explaining.beam import follow_search
 from flax_transformer.explaining.choices import describe_choices
@@ -16,6 +15,7 @@ from flax_transformer.explaining.stages import describe_stages, record
 from flax_transformer.plots.explain import explain_page
 from flax_transformer.plots.page import save_page
 from flax_transformer.translator import Translator
+from flax_transformer.translator.sentences import Draft, translate_lines
 
 MOST_TOKENS = 100
 
@@ -35,12 +35,12 @@ class Explanation:
         return f'<iframe srcdoc="{html.escape(self._page)}" style="{style}"></iframe>'
 
 
-@device.without_tf32()
+@hardware.without_tf32()
 def explain_sentence(translator: Translator, text: str, target: str | None) -> Explanation:
     is_text = isinstance(text, str) and isinstance(target, str | None)
     if not isinstance(translator, Translator) or not is_text:
         raise InputError('explain takes a translator and one text: ft.explain(ft.load(run), "Hi.")')
-    device.check_not_forked()
+    check_not_forked()
     model, params, tokenizer = translator.model, translator.params, translator.tokenizer
     most = min(MOST_TOKENS, model.config.max_length)
     for name, words in ("text", text), ("target", target or ""):
@@ -53,9 +53,9 @@ def explain_sentence(translator: Translator, text: str, target: str | None) -> E
     given = [] if target is None else translator._encode(target, target=True)
 
     drafts: list[Draft] = []
-    search = SearchConfig(length_penalty=model.config.length_penalty)
+    search = translator.search_config
     ((translation,),) = translate_lines(
-        model, params, tokenizer, [text], search, observe=drafts.extend
+        model, params, tokenizer, [text], search, translator.text_config, observe=drafts.extend
     )
     searched = [draft for draft in drafts if draft.parts]
     if not searched:
@@ -74,9 +74,9 @@ def explain_sentence(translator: Translator, text: str, target: str | None) -> E
         # Without its end token, a sentence that was read as typed is how the text begins.
         "rewritten": followed[:-1] != (typed[: len(followed) - 1] if searched[1:] else typed[:-1]),
         "ids": {"source": source, "read": read, "written": written, "winner": winner},
-        "search": follow_search(model, params, followed, first.search.n_best),
-        "forced": model.config.forced_first_id,
-        "no_repeat": model.config.no_repeat_ngram,
+        "search": follow_search(model, params, followed, first.search),
+        "forced": search.forced_first_id,
+        "no_repeat": search.no_repeat_ngram,
         **describe_stages(model, params, calls, written),
         **describe_choices(model, params, calls, written),
     }

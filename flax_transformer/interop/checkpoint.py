@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import SavedConfig
 from flax_transformer.data.json_objects import read_json
 from flax_transformer.errors import InputError, note
 
@@ -45,10 +45,12 @@ def download_weights(source: str, folder: Path) -> None:
         _download(source, ["pytorch_model*.bin"], revision=folder.name)
 
 
-def own_config(settings: Any, folder: Path) -> ModelConfig:
+def own_config(settings: Any, folder: Path) -> SavedConfig:
     """The run's settings, which each of our exports keeps."""
     try:
-        return ModelConfig(**{key: settings[key] for key in settings if key != "format_version"})
+        return SavedConfig.from_table(
+            {key: settings[key] for key in settings if key != "format_version"}
+        )
     except TypeError as error:
         raise InputError(
             f"the settings in {folder / 'config.json'} are damaged or from a newer release "

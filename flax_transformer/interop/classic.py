@@ -18,9 +18,7 @@ CLASSIC = {
     *("src_vocab_size", "tgt_vocab_size", "max_length", "embed_dim", "ff_dim", "num_heads"),
     *("num_layers", "num_decoder_layers", "dropout", "inner_dropout", "embed_init"),
     *("pre_norm", "final_norm", "embed_norm", "tie_embeddings", "scale_embeddings", "output_bias"),
-    *("pad_id", "start_id", "eos_id", "forced_first_id", "output_ratio", "longest_output"),
-    *("no_repeat_ngram", "language_pair", "translates", "output_vocab_size"),
-    *("share_inputs", "renormalize", "length_penalty"),
+    *("pad_id", "start_id", "eos_id", "output_vocab_size", "share_inputs"),
 }
 
 

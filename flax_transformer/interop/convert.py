@@ -45,14 +45,17 @@ def import_model(source: str, out: Path, direction: Direction, prefix: str | Non
     """Make the run `out` from a folder or a Hub id, unless it fails its check."""
 
     def write(run: Path) -> Verdict:
-        (config, params, tokenizer), verdict = _read(source)
-        tokenizer = tasks.directed(tokenizer, *direction, config.language_pair)
+        saved, verdict = _read(source)
+        tokenizer = tasks.directed(saved.tokenizer, *direction, saved.text.language_pair)
         tokenizer = tokenizer if prefix is None else tasks.prefixed(tokenizer, prefix)
         if verdict.ok:
             if told := tasks.describe(tokenizer):
                 note(f"unless --from and --to say otherwise, {told}")
             runs.create_run(
-                run, runs.SavedModel(tasks.steered(config, tokenizer), params, tokenizer)
+                run,
+                runs.SavedModel.of(
+                    tasks.steered(saved.settings, tokenizer), saved.params, tokenizer
+                ),
             )
         return verdict
 
@@ -83,7 +86,7 @@ def _export(run: Path, to: str, quantization: str, folder: Path) -> Verdict:
     saved = runs.load_model(run)
     if to == "ctranslate2":
         ctranslate2_format.write(saved, folder, quantization)
-        copy = ctranslate2_format.open_copy(folder, saved.config, quantization)
+        copy = ctranslate2_format.open_copy(folder, saved.settings, quantization)
     else:
         form = to_transformers if to == "transformers" else torch_format
         form.write(saved, folder)

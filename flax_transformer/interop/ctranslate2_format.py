@@ -1,16 +1,14 @@
 """A folder that CTranslate2 serves."""
 
 import struct
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from flax_transformer.config import BANNED_LOGIT, BEAM, ModelConfig
+from flax_transformer.config import BANNED_LOGIT, BEAM, ModelConfig, SavedConfig
 from flax_transformer.data.json_objects import read_json, write_json
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
-from flax_transformer.decoding.search import banned_ids
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.interop import explicit
 from flax_transformer.interop.checkpoint import own_config
@@ -70,10 +68,10 @@ _MODULES = {
 def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> None:
     from ctranslate2.specs.model_spec import index_spec
 
-    config = saved.config
+    config, search = saved.config, saved.search
     if novel := novel_settings(config, _CHOICES):
         raise InputError(f"export --to ctranslate2 cannot express {novel}; use --to torch")
-    tensors, banned = explicit.to_explicit(config, saved.params), banned_ids(config)
+    tensors, banned = explicit.to_explicit(config, saved.params), search.banned_ids(config)
     true_biases = tensors[BIAS][banned].tolist()
     tensors[BIAS][banned] = BANNED_LOGIT  # so that callers need no option
     tensors |= explicit.fixed_positions(config, max(config.max_length, LEAST_SINUSOIDS))
@@ -95,7 +93,7 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
     if spec.config.unk_token not in target_tokens:
         spec.config.unk_token = target_tokens[config.pad_id]
     spec.config.layer_norm_epsilon = config.norm_eps
-    spec.config.add_attribute(OWN_SETTINGS, asdict(config))
+    spec.config.add_attribute(OWN_SETTINGS, saved.settings.table())
     spec.config.add_attribute(TRUE_BIASES, true_biases)
     try:
         spec.validate()
@@ -108,27 +106,27 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
     spec.save(str(folder))
     options = {
         "beam_size": BEAM,
-        "length_penalty": config.length_penalty,
-        "no_repeat_ngram_size": config.no_repeat_ngram or 0,
+        "length_penalty": search.length_penalty,
+        "no_repeat_ngram_size": search.no_repeat_ngram or 0,
         "min_decoding_length": 0,
-        "max_decoding_length": config.greedy_limit,
+        "max_decoding_length": search.greedy_limit(config),
         "max_input_length": config.max_length,
     }
     write_json(folder / OPTIONS, options)
     note(f"to search as `translate` does, give translate_batch the options in {OPTIONS}")
-    if config.forced_first_id is not None:
-        first = target_tokens[config.forced_first_id]
+    if search.forced_first_id is not None:
+        first = target_tokens[search.forced_first_id]
         note(f"give translate_batch a target_prefix of {[first]} for each sentence")
 
 
-def open_copy(folder: Path, config: ModelConfig, quantization: str) -> Copy:
+def open_copy(folder: Path, settings: SavedConfig, quantization: str) -> Copy:
     import ctranslate2
 
     translator = ctranslate2.Translator(str(folder), intra_threads=1)
     tokenizer = load_tokenizer(folder)
-    source_tokens, target_tokens = _token_names(tokenizer, config)
+    source_tokens, target_tokens = _token_names(tokenizer, settings.model)
     id_of = {token: index for index, token in enumerate(target_tokens)}
-    first, options = config.forced_first_id, read_json(folder / OPTIONS)
+    first, options = settings.search.forced_first_id, read_json(folder / OPTIONS)
 
     def greedy(source: Ids, limit: int) -> Ids:
         (result,) = translator.translate_batch(
@@ -144,7 +142,7 @@ def open_copy(folder: Path, config: ModelConfig, quantization: str) -> Copy:
             [[source_tokens[each] for each in source]],
             [[target_tokens[each] for each in labels[:-1]]],  # it adds the end token itself
         )
-        return np.array(result.log_probs[: len(labels) - (labels[-1] != config.eos_id)])
+        return np.array(result.log_probs[: len(labels) - (labels[-1] != settings.model.eos_id)])
 
     return Copy(
         f"CTranslate2 ({quantization})",
@@ -162,7 +160,8 @@ def read(folder: Path) -> SavedModel:
             f"{folder} is a CTranslate2 model that `export` did not write; "
             "import the checkpoint that it was converted from"
         )
-    config, path = own_config(settings[OWN_SETTINGS], folder), folder / "model.bin"
+    own = own_config(settings[OWN_SETTINGS], folder)
+    config, path = own.model, folder / "model.bin"
     try:
         with path.open("rb") as file:
             variables = _read_variables(file)
@@ -170,14 +169,14 @@ def read(folder: Path) -> SavedModel:
         for place, names in _table(config).items():
             tensors |= zip(names, np.split(variables.pop(place), len(names)), strict=True)
         tensors[BIAS] = tensors[BIAS].copy()
-        tensors[BIAS][banned_ids(config)] = settings[TRUE_BIASES]
+        tensors[BIAS][own.search.banned_ids(config)] = settings[TRUE_BIASES]
     except KeyError as error:
         raise InputError(f"{path} lacks {error.args[0]}; export it again") from error
     except (struct.error, ValueError, IndexError) as error:
         raise InputError(f"{path} is damaged ({error}); export it again") from error
     if extra := [place for place, value in variables.items() if value.ndim]:
         raise InputError(f"{path} holds {extra[0]}, which its settings do not; export it again")
-    return SavedModel(config, explicit.from_explicit(config, tensors), load_tokenizer(folder))
+    return SavedModel.of(own, explicit.from_explicit(config, tensors), load_tokenizer(folder))
 
 
 def _quantized(matrices: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -8,11 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from flax_transformer.config import BANNED_LOGIT, BEAM, ModelConfig
+from flax_transformer.config import (
+    BANNED_LOGIT,
+    BEAM,
+    ModelConfig,
+    SavedConfig,
+    SearchConfig,
+    TextConfig,
+)
 from flax_transformer.data.json_objects import read_json
 from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
-from flax_transformer.decoding.search import banned_ids
 from flax_transformer.errors import InputError, note
 from flax_transformer.interop import explicit
 from flax_transformer.interop.checkpoint import own_config, read_tensors
@@ -80,7 +86,7 @@ class Checkpoint:
         self.generation = read_json(path) if path.exists() else self.settings
 
 
-def read_config(checkpoint: Checkpoint) -> ModelConfig:
+def read_config(checkpoint: Checkpoint) -> SavedConfig:
     """The architecture, as far as the checkpoint's settings tell it; its tensors tell the rest."""
     folder, stock, generation = checkpoint.folder, checkpoint.stock, checkpoint.generation
     family, settings = checkpoint.family, dict(checkpoint.family.fixed)
@@ -116,7 +122,7 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
         forced = token("bos_token_id")
     # The published mBART names no start token, since that is the target's language.
     start = {"mbart": stock.eos_token_id, "t5": stock.pad_token_id}.get(family.model_type)
-    return ModelConfig(
+    model = ModelConfig(
         **settings,
         src_vocab_size=stock.vocab_size,
         tgt_vocab_size=stock.decoder_vocab_size if checkpoint.separate else stock.vocab_size,
@@ -125,15 +131,18 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
         pad_id=token("pad_token_id"),
         start_id=token("decoder_start_token_id", start),
         eos_id=token("eos_token_id"),
+    )
+    search = SearchConfig(
         forced_first_id=forced,
-        language_pair="{}:{}".format(*languages) if all(languages) else None,
         # Marian's converter adds a <pad> with logit 0, which would take from the real tokens.
         renormalize=bool(generation.get("renormalize_logits")) or family.model_type == "marian",
-        translates=family.translates,
     )
+    pair = "{}:{}".format(*languages) if all(languages) else None
+    return SavedConfig(model, search, TextConfig(language_pair=pair, translates=family.translates))
 
 
-def read(checkpoint: Checkpoint, config: ModelConfig, tokenizer: Tokenizer) -> SavedModel:
+def read(checkpoint: Checkpoint, settings: SavedConfig, tokenizer: Tokenizer) -> SavedModel:
+    config = settings.model
     tensors = _explicit_tensors(checkpoint, config)
     if "positions" not in checkpoint.family.fixed:
         config, tensors = _with_positions_found(config, tensors)
@@ -145,12 +154,13 @@ def read(checkpoint: Checkpoint, config: ModelConfig, tokenizer: Tokenizer) -> S
         share_inputs=one_input and not tied and checkpoint.family.layout is T5,
         output_bias=bool(tensors[BIAS].any()),
     )
-    config = _as_exported(checkpoint, config, tensors[BIAS])
+    settings = _as_exported(checkpoint, settings._replace(model=config), tensors[BIAS])
+    config = settings.model
     if checkpoint.family.layout is T5:
         factors = t5_factors(config, getattr(checkpoint.stock, "scale_decoder_outputs", False))
         tensors |= {name: tensors[name] / factor for name, factor in factors.items()}
-    _report_generation(checkpoint.generation, config)
-    return SavedModel(config, explicit.from_explicit(config, tensors), tokenizer)
+    _report_generation(checkpoint.generation, config, settings.search)
+    return SavedModel.of(settings, explicit.from_explicit(config, tensors), tokenizer)
 
 
 def open_original(checkpoint: Checkpoint) -> Copy:
@@ -198,15 +208,19 @@ def _with_positions_found(config: ModelConfig, tensors: Tensors) -> tuple[ModelC
     return replace(config, positions="sinusoidal" if positions_are(table) else "learned"), tensors
 
 
-def _report_generation(settings: dict[str, Any], config: ModelConfig) -> None:
+def _report_generation(settings: dict[str, Any], config: ModelConfig, search: SearchConfig) -> None:
     unwritten = [*range(config.num_outputs, config.tgt_vocab_size)]
     ours: dict[str, list] = {
-        "max_length": [config.greedy_limit, config.greedy_limit + 1],
+        "max_length": [search.greedy_limit(config), search.greedy_limit(config) + 1],
         "num_beams": [BEAM],
-        "length_penalty": [config.length_penalty],
-        "no_repeat_ngram_size": [config.no_repeat_ngram],
+        "length_penalty": [search.length_penalty],
+        "no_repeat_ngram_size": [search.no_repeat_ngram],
         "bad_words_ids": [[[config.pad_id]]],
-        "suppress_tokens": [[config.pad_id], banned_ids(config), banned_ids(config) + unwritten],
+        "suppress_tokens": [
+            [config.pad_id],
+            search.banned_ids(config),
+            search.banned_ids(config) + unwritten,
+        ],
     }
     left = [
         f"{name}={settings[name]}"
@@ -253,21 +267,24 @@ def _explicit_tensors(checkpoint: Checkpoint, config: ModelConfig) -> Tensors:
     return tensors | {name: tensors[name][offset:] for name in POSITIONS if name in tensors}
 
 
-def _as_exported(checkpoint: Checkpoint, config: ModelConfig, bias: np.ndarray) -> ModelConfig:
+def _as_exported(checkpoint: Checkpoint, found: SavedConfig, bias: np.ndarray) -> SavedConfig:
     """The settings of the run that this was exported from, if they still describe it."""
     if checkpoint.settings.get(OWN_SETTINGS) is None:
-        return config
-    exported = own_config(checkpoint.settings[OWN_SETTINGS], checkpoint.folder)
+        return found
+    exported, search, text = own_config(checkpoint.settings[OWN_SETTINGS], checkpoint.folder)
+    config = found.model
     if stock_settings(exported) != stock_settings(config):
-        return config
+        return found
     if BIAS not in stock_names(config):  # its search holds the ban
         suppressed = checkpoint.generation.get("suppress_tokens") or []
         bias = explicit.output_ban(exported) * np.isin(np.arange(len(bias)), suppressed)
     if (bias[exported.num_outputs :] > BANNED_LOGIT / 2).any():  # the ban was lifted
         exported = replace(exported, output_vocab_size=None)
-    return replace(
+    exported = replace(
         exported,
         positions=config.positions,
-        forced_first_id=config.forced_first_id,
         output_bias=exported.output_bias or bool((bias != explicit.output_ban(exported)).any()),
+    )
+    return SavedConfig(
+        exported, replace(search, forced_first_id=found.search.forced_first_id), text
     )

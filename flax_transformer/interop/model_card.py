@@ -67,8 +67,8 @@ folder, texts = ".", [{example}]
 def write(saved: SavedModel, to: str, validation: dict[str, Any], folder: Path) -> None:
     """`validation` is the row of the run's metrics for these weights, or is empty."""
     config = saved.config
-    samples, codes = validation.get("samples", []), (config.language_pair or "").split(":")
-    header: dict[str, Any] = {"library_name": to, "tags": ["translation"] * config.translates}
+    samples, codes = validation.get("samples", []), (saved.text.language_pair or "").split(":")
+    header: dict[str, Any] = {"library_name": to, "tags": ["translation"] * saved.text.translates}
     languages, scores = "Its languages were not recorded.", "It was not scored on any corpus."
     if samples:
         source, target = (script_of(it[side] for it in samples) for side in ("source", "reference"))
@@ -80,20 +80,20 @@ def write(saved: SavedModel, to: str, validation: dict[str, Any], folder: Path) 
         )
     if len(codes) == 2:
         header["language"], languages = codes, "It translates from `{}` to `{}`.".format(*codes)
-    if (task := task_of(saved.tokenizer)).target and not config.language_pair:
+    if (task := task_of(saved.tokenizer)).target and not saved.text.language_pair:
         languages = f"As set up here, it translates from `{task.source}` to `{task.target}`."
         if task.layout == "typed" and task.tags:
             tags = ", ".join(f"`{tag}`" for tag in task.tags.values())
             languages = f"Begin each text with the tag of the language to write: {tags}."
     example = prompted(saved.tokenizer, samples[0]["source"] if samples else "Good morning.")
     usage = USAGE[to]
-    if to == "ctranslate2" and config.forced_first_id is not None:
-        (first,) = saved.tokenizer.token_bytes([config.forced_first_id], target=True)
+    if to == "ctranslate2" and saved.search.forced_first_id is not None:
+        (first,) = saved.tokenizer.token_bytes([saved.search.forced_first_id], target=True)
         usage = usage.replace("sources, **", f"sources, [[{first.decode()!r}]] * len(texts), **")
         usage = usage.replace("hypotheses[0]", "hypotheses[0][1:]")
     card = CARD.format(
         header="\n".join(f"{key}: {json.dumps(value)}" for key, value in header.items()),
-        task="translation" if config.translates else "text-to-text tasks",
+        task="translation" if saved.text.translates else "text-to-text tasks",
         parameters=count_parameters(config),
         max_length=config.max_length,
         languages=languages,

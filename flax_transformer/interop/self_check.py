@@ -8,11 +8,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from flax_transformer import device
 from flax_transformer.config import BANNED_LOGIT, ModelConfig
 from flax_transformer.data.tokenizing.tasks import prompted
 from flax_transformer.data.tokenizing.tokenizer import written
-from flax_transformer.decoding.search import banned_ids
+from flax_transformer.devices.memory import (
+    spare_memory,
+)
 from flax_transformer.model import Transformer
 from flax_transformer.runs import SavedModel
 
@@ -54,16 +55,16 @@ def self_check(saved: SavedModel, copy: Copy, texts: Sequence[str] = SENTENCES) 
     longest = min(LONGEST, config.max_length)
     encoded = tokenizer.encode(texts)
     sources = [_shortened(ids, longest) for ids in encoded]
-    limit = min(LONGEST, config.greedy_limit)
+    limit = min(LONGEST, saved.search.greedy_limit(config))
     outputs = [copy.greedy(ids, limit) for ids in sources] if copy.greedy else []
     labels = [_shortened(ids, longest) for ids in tokenizer.encode(texts, target=True)]
     pairs = [*zip(sources, outputs, strict=False), *zip(sources, labels, strict=True)]
     if any(max(ids, default=0) >= config.num_outputs for _, ids in pairs):
         return Verdict(False, [f"{copy.library} wrote a token that only sources may hold"])
-    with device.spare_memory():  # the other library is about to load the weights too
+    with spare_memory():  # the other library is about to load the weights too
         ours = _our_logits(saved, pairs)
 
-    gaps = [_gap(config, copy, *pair, logits) for pair, logits in zip(pairs, ours, strict=True)]
+    gaps = [_gap(saved, copy, *pair, logits) for pair, logits in zip(pairs, ours, strict=True)]
     difference = float(np.max(gaps))
     magnitude = float(np.abs(np.concatenate(ours)).max())
     ok = difference <= copy.tolerance * magnitude
@@ -75,7 +76,7 @@ def self_check(saved: SavedModel, copy: Copy, texts: Sequence[str] = SENTENCES) 
     ]
     if copy.greedy:
         same = sum(
-            _is_our_greedy(config, output, limit, logits, tie=TOLERANCE * magnitude)
+            _is_our_greedy(saved, output, limit, logits, tie=TOLERANCE * magnitude)
             for output, logits in zip(outputs, ours, strict=False)
         )
         # Quantized weights may well choose another token.
@@ -128,14 +129,15 @@ _forward = jax.jit(
 )
 
 
-def _gap(config: ModelConfig, copy: Copy, source: Ids, labels: Ids, logits: np.ndarray) -> float:
+def _gap(saved: SavedModel, copy: Copy, source: Ids, labels: Ids, logits: np.ndarray) -> float:
+    config = saved.config
     if copy.logits:
         theirs = copy.logits(source, _decoder_input(config, labels))
         theirs[:, [it for it in copy.suppressed if it >= config.num_outputs]] = BANNED_LOGIT
         unbanned = theirs[:, config.num_outputs :] > BANNED_LOGIT / 2
         return np.inf if unbanned.any() else np.abs(theirs[:, : config.num_outputs] - logits).max()
     assert copy.log_probs
-    allowed = _without_banned(config, logits)
+    allowed = _without_banned(saved, logits)
     ours = allowed[np.arange(len(labels)), labels] - np.logaddexp.reduce(allowed, axis=-1)
     theirs = copy.log_probs(source, labels)  # one short if the labels were cut before their end
     ours = ours[: len(theirs)]
@@ -143,22 +145,22 @@ def _gap(config: ModelConfig, copy: Copy, source: Ids, labels: Ids, logits: np.n
 
 
 def _is_our_greedy(
-    config: ModelConfig, output: Ids, limit: int, logits: np.ndarray, tie: float
+    saved: SavedModel, output: Ids, limit: int, logits: np.ndarray, tie: float
 ) -> bool:
     """Whether each token is the one that we would write next, or within `tie` of it."""
-    allowed = _without_banned(config, logits)
-    if n := config.no_repeat_ngram:
+    allowed = _without_banned(saved, logits)
+    if n := saved.search.no_repeat_ngram:
         for earlier, later in combinations(range(n - 1, len(output)), 2):
             if output[earlier - n + 1 : earlier] == output[later - n + 1 : later]:
                 allowed[later, output[earlier]] = -np.inf
     is_best = allowed[np.arange(len(output)), output] >= allowed.max(-1) - tie
-    if config.forced_first_id is not None:
-        is_best[0] = output[0] == config.forced_first_id
-    end = output.index(config.eos_id) + 1 if config.eos_id in output else limit
+    if saved.search.forced_first_id is not None:
+        is_best[0] = output[0] == saved.search.forced_first_id
+    end = output.index(saved.config.eos_id) + 1 if saved.config.eos_id in output else limit
     return bool(is_best.all()) and len(output) == end
 
 
-def _without_banned(config: ModelConfig, logits: np.ndarray) -> np.ndarray:
+def _without_banned(saved: SavedModel, logits: np.ndarray) -> np.ndarray:
     allowed = logits.astype(np.float64)
-    allowed[:, banned_ids(config)] = -np.inf
+    allowed[:, saved.search.banned_ids(saved.config)] = -np.inf
     return allowed

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import SavedConfig
 from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.marian import MarianTokenizer
 from flax_transformer.data.tokenizing.tokenizer import (
@@ -33,8 +33,9 @@ T5_TASK = re.compile(r"translation_(\w+)_to_(\w+)")
 FILES = ("tokenizer.json", "vocab.json merges.txt", "spiece.model", "sentencepiece.bpe.model")
 
 
-def read_tokenizer(folder: Path, config: ModelConfig, settings: Mapping[str, Any]) -> Tokenizer:
+def read_tokenizer(folder: Path, own: SavedConfig, settings: Mapping[str, Any]) -> Tokenizer:
     """The checkpoint's own tokenizer, which must fit the model. `settings` is its config.json."""
+    config = own.model
     silent: set[str] = set()
     tokenizer: Tokenizer
     if (folder / TASK_FILE).exists():  # `export` wrote it
@@ -45,7 +46,7 @@ def read_tokenizer(folder: Path, config: ModelConfig, settings: Mapping[str, Any
             warn(f"the run does not keep the added tokens {', '.join(marian.added_tokens)}")
     else:
         loaded = _loaded(folder)
-        task = _task(loaded, config, settings.get("task_specific_params") or {})
+        task = _task(loaded, own, settings.get("task_specific_params") or {})
         task = replace(task, tidy=_tidies(loaded))
         tokenizer = tasks.with_task(_fast(loaded, folder, task), task, folder)
         # A special token may lack a row: bart-large-cnn has none for <mask>.
@@ -93,7 +94,7 @@ def _loaded(folder: Path) -> Any:
         ) from error
 
 
-def _task(loaded: Any, config: ModelConfig, t5_tasks: Mapping[str, Any]) -> tasks.Task:
+def _task(loaded: Any, config: SavedConfig, t5_tasks: Mapping[str, Any]) -> tasks.Task:
     kind = type(loaded).__name__
     if kind not in LAYOUTS:
         found = ((T5_TASK.fullmatch(name), task.get("prefix")) for name, task in t5_tasks.items())
@@ -108,7 +109,7 @@ def _task(loaded: Any, config: ModelConfig, t5_tasks: Mapping[str, Any]) -> task
     if not tags:
         raise InputError(f"{loaded.name_or_path} names no languages; add its tokenizer.json")
     code_of = {code: code for code in tags} | {tag: code for code, tag in tags.items()}
-    told = config.start_id if LAYOUTS[kind] == "last" else config.forced_first_id
+    told = config.model.start_id if LAYOUTS[kind] == "last" else config.search.forced_first_id
     target = code_of.get(told and loaded.convert_ids_to_tokens(told)) or code_of.get(
         loaded.tgt_lang
     )

@@ -1,15 +1,13 @@
 """Write a folder that stock `AutoModelForSeq2SeqLM` and `AutoTokenizer` load."""
 
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from flax_transformer.config import BEAM, ModelConfig
+from flax_transformer.config import BEAM, ModelConfig, SearchConfig
 from flax_transformer.data.json_objects import read_json, write_json
-from flax_transformer.decoding.search import banned_ids
 from flax_transformer.errors import warn
 from flax_transformer.interop import explicit, stock
 from flax_transformer.interop.checkpoint import write_tensors
@@ -23,9 +21,10 @@ from flax_transformer.runs import SavedModel
 def write(saved: SavedModel, folder: Path) -> None:
     config = saved.config
     write_json(
-        folder / "config.json", {**stock.stock_settings(config), OWN_SETTINGS: asdict(config)}
+        folder / "config.json",
+        {**stock.stock_settings(config), OWN_SETTINGS: saved.settings.table()},
     )
-    write_json(folder / "generation_config.json", generation_settings(config))
+    write_json(folder / "generation_config.json", generation_settings(config, saved.search))
     write_tensors(folder, _stock_tensors(config, saved.params))
     saved.tokenizer.save(folder)
     path = folder / "tokenizer_config.json"
@@ -37,23 +36,23 @@ def write(saved: SavedModel, folder: Path) -> None:
         )
 
 
-def generation_settings(config: ModelConfig) -> dict[str, Any]:
+def generation_settings(config: ModelConfig, search: SearchConfig) -> dict[str, Any]:
     """Our search: the same beam, first token and bans, and greedy search's limit."""
     # A class with no output bias must ban the sources' own tokens in its search.
     has_bias = BIAS in stock.stock_names(config)
     unwritten = [] if has_bias else [*range(config.num_outputs, config.tgt_vocab_size)]
     return {
         "num_beams": BEAM,
-        "length_penalty": config.length_penalty,
-        "no_repeat_ngram_size": config.no_repeat_ngram or 0,
+        "length_penalty": search.length_penalty,
+        "no_repeat_ngram_size": search.no_repeat_ngram or 0,
         "decoder_start_token_id": config.start_id,
         "eos_token_id": config.eos_id,
         "pad_token_id": config.pad_id,
-        "forced_bos_token_id": config.forced_first_id,
+        "forced_bos_token_id": search.forced_first_id,
         "forced_eos_token_id": None,
-        "suppress_tokens": banned_ids(config) + unwritten or None,
-        "renormalize_logits": config.renormalize or bool(unwritten),
-        "max_length": config.greedy_limit + 1,  # transformers counts the start token
+        "suppress_tokens": search.banned_ids(config) + unwritten or None,
+        "renormalize_logits": search.renormalize or bool(unwritten),
+        "max_length": search.greedy_limit(config) + 1,  # transformers counts the start token
     }
 
 

@@ -1,6 +1,5 @@
 """A folder that `torch_reference.load` opens."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ FORMAT_VERSION = 1  # of this folder, which need not change when a run's does
 
 
 def write(saved: SavedModel, folder: Path) -> None:
-    write_json(folder / "config.json", {"format_version": FORMAT_VERSION, **asdict(saved.config)})
+    write_json(folder / "config.json", {"format_version": FORMAT_VERSION, **saved.settings.table()})
     write_tensors(folder, to_torch(saved.config, saved.params))
     saved.tokenizer.save(folder)
 
@@ -41,4 +40,4 @@ def read(folder: Path) -> SavedModel:
     if "tgt_embedding.embedding" in tensors:
         raise InputError(f"{folder} is a run's model already; use that run as it is, or copy it")
     config = own_config(read_json(folder / "config.json"), folder)
-    return SavedModel(config, from_torch(config, tensors), load_tokenizer(folder))
+    return SavedModel.of(config, from_torch(config.model, tensors), load_tokenizer(folder))

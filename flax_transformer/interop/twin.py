@@ -6,7 +6,6 @@ Values are only renamed and transposed, so a round trip is exact.
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +14,7 @@ import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import ModelConfig, SavedConfig, SearchConfig
 from flax_transformer.errors import InputError, require
 from flax_transformer.model.weights import Params, check_shapes, parameter_shapes
 
@@ -98,7 +97,12 @@ def from_torch(config: ModelConfig, tensors: Mapping[str, Any]) -> Params:
     return unflatten_dict(flat, sep=".")
 
 
-def build_twin(config: ModelConfig, params: Mapping[str, Any], device: str = "cpu") -> "Twin":
+def build_twin(
+    config: ModelConfig,
+    params: Mapping[str, Any],
+    device: str = "cpu",
+    search: SearchConfig | None = None,
+) -> "Twin":
     """The twin of a Flax model, in eval mode and in the precision of `params`."""
     require("torch", "the PyTorch twin", "torch")
     import torch
@@ -108,7 +112,9 @@ def build_twin(config: ModelConfig, params: Mapping[str, Any], device: str = "cp
     wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(params))
     dtype = torch.float64 if wide else torch.float32
     try:
-        twin = create_model(**asdict(config), device=device, dtype=dtype)
+        twin = create_model(
+            **SavedConfig(config, search or SearchConfig()).table(), device=device, dtype=dtype
+        )
     except TypeError as error:
         raise InputError(
             f"the twin does not take the Flax model's settings ({error}); "

@@ -128,7 +128,9 @@ def default_settings(
         dropout = max(min(dropout, FINE_TUNING_DROPOUT), chosen.get("least_dropout", 0.0))
     is_repeated = seen / corpus_tokens >= 10 and not (fine_tuning or chosen.get("batch_pairs"))
     length_ratio = float(sample[:, 1].sum() / sample[:, 0].sum())
-    is_parallel = model.translates and 0.5 < length_ratio < 2  # unlike labels or summaries
+    is_parallel = (
+        chosen.get("translates", True) and 0.5 < length_ratio < 2
+    )  # unlike labels or summaries
     defaults = form | {
         "embed_dim": model.embed_dim,
         "num_layers": model.num_layers,
@@ -139,7 +141,7 @@ def default_settings(
         "output_ratio": max(2.0, round(1.5 * length_ratio, 1)),
         "longest_output": 8 * math.ceil(lengths[:, 1].max() / 8 + 1),
         "batch_tokens": min(batch, max(256, _power_of_2(corpus_tokens / 32))),
-        "variation": VARIATION if model.translates else 0.0,
+        "variation": VARIATION if chosen.get("translates", True) else 0.0,
         "concatenation": CONCATENATION if is_repeated and is_parallel else 0.0,
         "optimizer": optimizer,
         "weight_decay": 0.2 if dropout else 0.05,

@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flax_transformer.config import DataConfig, ModelConfig, TrainConfig, flag, settings_of
+from flax_transformer.config import (
+    DataConfig,
+    ModelConfig,
+    SavedConfig,
+    SearchConfig,
+    TextConfig,
+    TrainConfig,
+    flag,
+    settings_of,
+)
 from flax_transformer.data.batches import Batches, PaddedBatches, make_batches
 from flax_transformer.data.concatenation import Concatenation, concatenation_for, is_plain
 from flax_transformer.data.corpus import Corpus, Positions, open_corpus, spread
@@ -81,14 +90,18 @@ class PreparedText:
 
 @dataclass(frozen=True)
 class Prepared(PreparedText):
-    model: ModelConfig
+    saved: SavedConfig
     train: TrainConfig
     batches: Batches
     concatenation: Concatenation | None
 
     @property
+    def model(self) -> ModelConfig:
+        return self.saved.model
+
+    @property
     def settings(self) -> dict[str, Any]:
-        return asdict(self.data) | asdict(self.model) | asdict(self.train)
+        return asdict(self.data) | self.saved.table() | asdict(self.train)
 
     @property
     def schedule(self) -> TrainConfig:
@@ -121,7 +134,7 @@ class Prepared(PreparedText):
     def validator(self, model: "Transformer") -> "Validator":
         from flax_transformer.training.validation import Validator  # `data` does without JAX
 
-        return Validator(model, self.tokenizers, self.valid_sets, self.train)
+        return Validator(model, self.tokenizers, self.valid_sets, self.train, self.saved.search)
 
 
 def prepare(
@@ -142,7 +155,14 @@ def prepare(
 
     train = TrainConfig(**settings_of(TrainConfig, settings))
     model = ModelConfig(**settings_of(ModelConfig, settings))
-    model = model if request.settings else tasks.steered(model, text.tokenizer)
+    saved = SavedConfig(
+        model,
+        SearchConfig(
+            **{k: v for k, v in settings_of(SearchConfig, settings).items() if k != "precision"}
+        ),
+        TextConfig(**settings_of(TextConfig, settings)),
+    )
+    saved = saved if request.settings else tasks.steered(saved, text.tokenizer)
     varied = [
         vary(text.encoded[at], text.tokenizers[part.direction], train.variation, train.seed + at)
         for at, part in enumerate(text.parts)
@@ -151,7 +171,7 @@ def prepare(
     draw = Sampler(list(map(len, varied)), text.draws, train.seed) if text.data.weight else None
     batches = make_batches(text.pairs.lengths, train, model.embed_dim >= NARROW_FROM, draw)
     longer = concatenation_for(text.tokenizer, model, train)
-    return Prepared(**vars(text), model=model, train=train, batches=batches, concatenation=longer)
+    return Prepared(**vars(text), saved=saved, train=train, batches=batches, concatenation=longer)
 
 
 def prepare_text(
@@ -268,10 +288,10 @@ def vocabulary_settings(tokenizer: Tokenizer) -> dict[str, int]:
     return sizes | {name: getattr(tokenizer, name) for name in ("pad_id", "start_id", "eos_id")}
 
 
-def on_top_of(base: ModelConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:
+def on_top_of(base: SavedConfig, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """The settings for fine-tuning `base`, whose architecture and tokenizer are fixed."""
-    fixed = {name: value for name, value in asdict(base).items() if name not in TUNABLE}
-    if base.longest_output:  # the new pairs may be longer
+    fixed = {name: value for name, value in base.table().items() if name not in TUNABLE}
+    if base.search.longest_output:  # the new pairs may be longer
         fixed["longest_output"] = None
     clashes = [name for name in chosen if name in fixed and chosen[name] != fixed[name]]
     clashes += chosen.keys() & {"vocab_size", "tokenizer", "retrain_tokenizer"}

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from flax_transformer import device, runs
+from flax_transformer import runs
 from flax_transformer.config import BUDGETS
 from flax_transformer.data.summary import printable
 from flax_transformer.data.tokenizing import tasks
+from flax_transformer.devices import hardware
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.jobs.prepare import Prepared
 from flax_transformer.model.counts import count_parameters
@@ -36,7 +37,7 @@ def announce(run: Path, prepared: Prepared) -> None:
         f"training on {len(lengths):,} pairs, validating on {valid:,}",
         *prepared.mixture_lines(),
         *filter(None, map(tasks.describe, prepared.tokenizers.values())),
-        f"device: {device.describe_device()}, computing in {train.precision}",
+        f"device: {hardware.describe_device()}, computing in {train.precision}",
         f"model: width {config.embed_dim}, {config.num_layers}+{config.decoder_layers} layers, "
         f"{config.num_heads} heads, vocabulary {config.tgt_vocab_size:,}{writable}, "
         f"dropout {config.dropout:g}; {count_parameters(config):,} parameters",
@@ -54,7 +55,7 @@ def read_history(run: Path, name: str) -> "RunHistory":
     from flax_transformer.plots.report import RunHistory
 
     run = runs.find_run(run)
-    count = count_parameters(runs.read_config(run)) if (run / runs.CONFIG).is_file() else None
+    count = count_parameters(runs.read_config(run).model) if (run / runs.CONFIG).is_file() else None
     return RunHistory(name, runs.read_settings(run), runs.read_metrics(run), count)
 
 

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
-from flax_transformer import device
 from flax_transformer.config import STATE_BYTES
+from flax_transformer.devices import hardware
+from flax_transformer.devices.memory import (
+    check_fits,
+)
 from flax_transformer.jobs.prepare import Prepared
 from flax_transformer.model import Transformer, init_params
 from flax_transformer.model.counts import count_parameters
@@ -19,10 +22,10 @@ LORA_BYTES = 8  # for each parameter: the frozen weight and the merged one
 def new_state(prepared: Prepared, params: Params | None = None) -> TrainState:
     """Step 0, with these weights or with new ones."""
     config = prepared.train
-    if device.on_cpu():
+    if hardware.on_cpu():
         each = LORA_BYTES if config.lora else STATE_BYTES
         with_lora = "train with --lora 16, or " * bool(params and not config.lora)
-        device.check_fits(each * count_parameters(prepared.model), with_lora + LESS_MEMORY)
+        check_fits(each * count_parameters(prepared.model), with_lora + LESS_MEMORY)
     if params is None:
         params = init_params(Transformer(prepared.model), config.seed, config.branch_init)
     return init_state(params, config)

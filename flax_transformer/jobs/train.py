@@ -3,9 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from flax_transformer import device, runs
+from flax_transformer import runs
 from flax_transformer.data.batches import Position
 from flax_transformer.data.tokenizing.extension import grown
+from flax_transformer.devices import hardware
+from flax_transformer.devices.memory import (
+    explaining_memory,
+)
+from flax_transformer.devices.process import check_not_forked
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.interop.convert import open_pretrained
 from flax_transformer.jobs import reporting, workers
@@ -24,11 +29,11 @@ from flax_transformer.training.step import TrainState, blank_state
 from flax_transformer.training.stepper import LESS_MEMORY
 
 
-@device.explaining_memory(LESS_MEMORY)
+@explaining_memory(LESS_MEMORY)
 def train_in(run: Path, request: Request, started: float) -> None:
     """`started` is when the command began, by `time.monotonic`."""
-    device.check_not_forked()
-    device.warn_of_unused_gpu()
+    check_not_forked()
+    hardware.warn_of_unused_gpu()
     _check_saved_model(run)
     base = (
         open_pretrained(request.init_from) if request.init_from and not request.settings else None
@@ -67,18 +72,18 @@ def _check_saved_model(run: Path) -> None:
 
 def _prepare(run: Path, request: Request, base: runs.SavedModel | None) -> tuple[Request, Prepared]:
     """When a run first starts, also fix its settings, precision and tokenizer for good."""
-    precision = device.resolve_precision(request.chosen.get("precision", "auto"))
+    precision = hardware.resolve_precision(request.chosen.get("precision", "auto"))
     chosen, tokenizer, seen = request.chosen | {"precision": precision}, None, None
     if request.settings:
         runs.verify_architecture(run, request.checksums or {})
         tokenizer, request = runs.read_tokenizer(run), upgraded(run, request)
     elif base and request.init_from:
-        chosen, tokenizer = on_top_of(base.config, chosen), base.tokenizer
+        chosen, tokenizer = on_top_of(base.settings, chosen), base.tokenizer
         chosen = fine_tuning_settings(base.params, request_behind(request.init_from), chosen)
         seen = sentences_seen(request.init_from)
-    prepared = prepare(replace(request, chosen=chosen), device.training_rate(), tokenizer, seen)
+    prepared = prepare(replace(request, chosen=chosen), hardware.training_rate(), tokenizer, seen)
     if not request.settings:
-        runs.write_architecture(run, prepared.model, prepared.tokenizer)
+        runs.write_architecture(run, prepared.saved, prepared.tokenizer)
         runs.write_sentences(run, sentences_after(prepared.split.training, seen))
     request = replace(prepared.request, chosen=request.chosen, settings=prepared.settings)
     return replace(request, checksums=runs.architecture_checksums(run)), prepared

@@ -8,10 +8,12 @@ from typing import Any
 
 import jax
 
-from flax_transformer import device
 from flax_transformer.data.batches import Position
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, files_of, load_tokenizer
-from flax_transformer.distributed import hosts
+from flax_transformer.devices import hardware, hosts
+from flax_transformer.devices.memory import (
+    explaining_memory,
+)
 from flax_transformer.errors import InputError, note
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
@@ -27,10 +29,10 @@ def brief(run: Path, request: Request, tokenizer: Tokenizer, position: Position 
         hosts.exchange([str(run), request.record(), files_of(tokenizer), position])
 
 
-@device.explaining_memory(LESS_MEMORY)
+@explaining_memory(LESS_MEMORY)
 def work(data: list[Any], valid: list[Any], stop: list[int]) -> Path:
     """Without `data` and `valid` of its own, a process looks where process 0 found them."""
-    device.warn_of_unused_gpu()
+    hardware.warn_of_unused_gpu()
     run, record, files, position = hosts.exchange()[0]
     if position is None:  # the run had finished already
         return Path(run)

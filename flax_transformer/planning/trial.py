@@ -18,11 +18,17 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
-from flax_transformer import device, runs
+from flax_transformer import runs
 from flax_transformer.data.batches import Batches, Layout
 from flax_transformer.data.packing import Shape
-from flax_transformer.decoding.buckets import batch_rows
+from flax_transformer.devices import hardware
+from flax_transformer.devices.memory import (
+    check_fits,
+    explaining_memory,
+)
+from flax_transformer.devices.process import tune_process
 from flax_transformer.errors import InputError, note, warn
+from flax_transformer.fast.search.buckets import batch_rows
 from flax_transformer.jobs.prepare import Prepared, prepare
 from flax_transformer.jobs.reporting import write_report
 from flax_transformer.jobs.request import Request
@@ -31,7 +37,6 @@ from flax_transformer.planning.workload import Costs, Workload
 from flax_transformer.training.budget import Budget, LoopState
 from flax_transformer.training.stepper import LESS_MEMORY
 from flax_transformer.training.validation import SetScorer
-from flax_transformer.tuning import tune_process
 
 TIMED_SECONDS = 8  # of steps; long enough to average out a machine's jitter
 
@@ -39,16 +44,16 @@ TIMED_SECONDS = 8  # of steps; long enough to average out a machine's jitter
 def run_trial(request: Request, timed: bool) -> tuple[Workload, Costs | None]:
     """Without `timed`, this only fills the caches. A model that does not fit has no costs."""
     tune_process()
-    prepared = prepare(request, device.training_rate())
+    prepared = prepare(request, hardware.training_rate())
     if not timed:
-        device.warn_of_unused_gpu()
+        hardware.warn_of_unused_gpu()
         note("\n".join([*prepared.kept.summary.lines(), "compiling, then timing a few real steps"]))
     began = time.monotonic()
     work = Workload.of(prepared)
     counting = time.monotonic() - began
     try:
         with (
-            device.explaining_memory(LESS_MEMORY),
+            explaining_memory(LESS_MEMORY),
             TemporaryDirectory() as folder,
             redirect_stderr(io.StringIO()),
         ):
@@ -92,9 +97,9 @@ class OneShape(NamedTuple):
 
 
 def _measure(run: Path, prepared: Prepared, work: Workload, seconds: float) -> Costs:
-    value_bytes = jnp.dtype(device.compute_dtype(prepared.train.precision)).itemsize
-    device.check_fits(work.peak_bytes(value_bytes), LESS_MEMORY)
-    runs.write_architecture(run, prepared.model, prepared.tokenizer)
+    value_bytes = jnp.dtype(hardware.compute_dtype(prepared.train.precision)).itemsize
+    check_fits(work.peak_bytes(value_bytes), LESS_MEMORY)
+    runs.write_architecture(run, prepared.saved, prepared.tokenizer)
     stepper = make_stepper(prepared, new_state(prepared))
     loop = make_loop(run, prepared, stepper, LoopState(), time.monotonic())
     loop.budget = TrialBudget(loop.budget, seconds)
@@ -114,7 +119,7 @@ def _measure(run: Path, prepared: Prepared, work: Workload, seconds: float) -> C
     wider = work.peak_bytes(value_bytes) - work.step_bytes(shape, value_bytes)
     gpu = jax.local_devices()[0].memory_stats()
     return Costs(
-        device=device.describe_device(),
+        device=hardware.describe_device(),
         not_once=loop.state.step * step + 2 * (validation + save) if seconds else 0,
         compile=loop.took["compile"],
         step=step * mean_flops / work.step_flops(shape),

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -70,7 +69,7 @@ def create_run(out: str | Path, saved: SavedModel) -> Path:
     if isinstance(tokenizer, FastTokenizer) and not saved.config.output_vocab_size:
         tokenizer = tokenizer.all_writable()  # or fine-tuning would narrow the model
     with claimed(out) as run:
-        saved_model.write_architecture(run, saved.config, tokenizer)
+        saved_model.write_architecture(run, saved.settings, tokenizer)
         saved_model.write_weights(run, saved.params)
     return run
 
@@ -102,7 +101,7 @@ def read_settings(run: str | Path) -> dict[str, Any]:
     """The run's settings in one flat table; for an imported run, the model's alone."""
     run = files.find_run(run)
     if not (run / RECORD).is_file():
-        return asdict(saved_model.read_config(run))
+        return saved_model.read_config(run).table()
     record = read_record(run)
     sources = {key: ", ".join(record[key]) for key in ("data", "valid") if record[key]}
     return sources | (record["settings"] or record["chosen"])

@@ -7,14 +7,13 @@ import json
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import safetensors
 
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import ModelConfig, SavedConfig, SearchConfig, TextConfig
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from flax_transformer.errors import InputError
 from flax_transformer.runs import files
@@ -35,13 +34,23 @@ class SavedModel(NamedTuple):
     config: ModelConfig
     params: dict[str, Any]
     tokenizer: Tokenizer
+    search: SearchConfig = SearchConfig()
+    text: TextConfig = TextConfig()
+
+    @classmethod
+    def of(cls, settings: SavedConfig, params: dict[str, Any], tokenizer: Tokenizer) -> Self:
+        return cls(settings.model, params, tokenizer, settings.search, settings.text)
+
+    @property
+    def settings(self) -> SavedConfig:
+        return SavedConfig(self.config, self.search, self.text)
 
 
-def write_architecture(run: Path, config: ModelConfig, tokenizer: Tokenizer) -> None:
+def write_architecture(run: Path, config: SavedConfig, tokenizer: Tokenizer) -> None:
     (run / "model").mkdir(exist_ok=True)
     with files.saving(run / "model"):
         tokenizer.save(run / "model")
-    files.write_json(run / CONFIG, asdict(config))
+    files.write_json(run / CONFIG, config.table())
 
 
 def write_length_penalty(run: Path, penalty: float) -> None:
@@ -103,13 +112,13 @@ def has_weights(run: Path) -> bool:
     return (run / WEIGHTS).is_file()
 
 
-def read_config(run: Path) -> ModelConfig:
+def read_config(run: Path) -> SavedConfig:
     settings, version = files.read_json(run / CONFIG)
     files.check_keys(settings, files.MODEL_KEYS, run / CONFIG)
     if version == 1 and not (_can_resume(run) or settings["longest_output"]):  # it was imported
         settings.setdefault("translates", (run / "model/source.spm").exists())
     try:
-        return ModelConfig(**settings)
+        return SavedConfig.from_table(settings)
     except (TypeError, InputError) as error:
         raise InputError(f"{run / CONFIG} is damaged: {error}") from error
 
@@ -133,8 +142,8 @@ def load_model(run: str | Path) -> SavedModel:
         _verify(run, tensors, saved)
     tokenizer = read_tokenizer(run)
     if not saved:
-        _inspect(run, config, tensors, tokenizer)
-    return SavedModel(config, unflatten_dict(tensors, sep="."), tokenizer)
+        _inspect(run, config.model, tensors, tokenizer)
+    return SavedModel.of(config, unflatten_dict(tensors, sep="."), tokenizer)
 
 
 def _read_weights(run: Path) -> tuple[Tensors, dict[str, int]]:

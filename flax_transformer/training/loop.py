@@ -11,10 +11,13 @@ from typing import Any
 
 import jax
 
-from flax_transformer import device, runs
+from flax_transformer import runs
 from flax_transformer.data.batches import Batches, Position
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
+from flax_transformer.devices.memory import (
+    spare_memory,
+)
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.model.weights import Params
 from flax_transformer.training.budget import Budget, LoopState
@@ -69,7 +72,7 @@ class Loop:
 
     def _load_frozen(self) -> None:
         if self.config.lora and not self.stepper.frozen:
-            with device.spare_memory():
+            with spare_memory():
                 self.stepper.freeze(runs.read_frozen(self.run))
 
     def _score_start(self) -> None:
@@ -81,7 +84,7 @@ class Loop:
 
     def _pause(self, row: dict[str, Any], validate: bool) -> None:
         """Record `row`, with a validation's scores if one is due, and save."""
-        with device.spare_memory() if self.config.lora else nullcontext():
+        with spare_memory() if self.config.lora else nullcontext():
             arrays, weights = self.stepper.fetch()
         if validate:
             scores = self._validate(weights)
@@ -100,7 +103,9 @@ class Loop:
         best = runs.load_model(self.run).params if self.state.was_better_before else latest
         penalty = fit_length_penalty(partial(self.validator.length_ratio, jax.device_put(best)))
         runs.write_length_penalty(self.run, penalty)
-        note(f"length penalty for beam search: {runs.read_config(self.run).length_penalty:g}")
+        note(
+            f"length penalty for beam search: {runs.read_config(self.run).search.length_penalty:g}"
+        )
 
     def _compiled(self, shape: Shape) -> bool:
         """Compile the step for `shape`, unless the clock has no time left for that."""

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from flax_transformer.config import BANNED_LOGIT, TrainConfig
 from flax_transformer.data.batches import Batch
-from flax_transformer.distributed.mesh import Placement
+from flax_transformer.devices.mesh import Placement
 from flax_transformer.errors import warn
 from flax_transformer.model.transformer import Transformer
 from flax_transformer.model.weights import Params

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 
 from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Batch
-from flax_transformer.distributed.mesh import Placement
+from flax_transformer.devices.mesh import Placement
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params, init_params
 from flax_transformer.training.lora import create_updates

@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from flax_transformer import device
 from flax_transformer.config import ModelConfig, TrainConfig
 from flax_transformer.data.batches import Batch, Batches, Position, fill_batch, read_from
 from flax_transformer.data.concatenation import Concatenation
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
-from flax_transformer.distributed import hosts
-from flax_transformer.distributed.mesh import Placement, to_host
+from flax_transformer.devices import hardware, hosts
+from flax_transformer.devices.memory import (
+    check_fits,
+)
+from flax_transformer.devices.mesh import Placement, to_host
 from flax_transformer.errors import warn
 from flax_transformer.model import Transformer
 from flax_transformer.model.fast_paths import FastPaths
@@ -47,10 +49,10 @@ class Ready(NamedTuple):
 
 def training_model(sizes: ModelConfig, config: TrainConfig) -> Transformer:
     """The model with the precision and the fast paths that suit this device."""
-    dtype = device.compute_dtype(config.precision)
-    fused = config.fused_attention and device.has_cudnn(dtype, sizes.head_width)
-    rounded = device.rounds_products(config.precision)
-    laid_out = device.on_cpu() and sizes.embed_dim > device.EIGEN_UP_TO
+    dtype = hardware.compute_dtype(config.precision)
+    fused = config.fused_attention and hardware.has_cudnn(dtype, sizes.head_width)
+    rounded = hardware.rounds_products(config.precision)
+    laid_out = hardware.on_cpu() and sizes.embed_dim > hardware.EIGEN_UP_TO
     fast = FastPaths("cudnn" if fused else None, config.remat, rounded, laid_out=laid_out)
     return Transformer(sizes, dtype, fast)
 
@@ -155,7 +157,7 @@ class Stepper:
         layout, widths = self.placement.by_rows, (source, target, target, source, target)
         batch = Batch(*(jax.ShapeDtypeStruct((rows, n), np.int32, sharding=layout) for n in widths))
         arguments = self.config, self.state, batch, np.float32(0), self.placement, self.frozen
-        options = device.step_options(self.model.config.embed_dim, self.model.fast.bf16_products)
+        options = hardware.step_options(self.model.config.embed_dim, self.model.fast.bf16_products)
         try:
             program = train_step.lower(self.model, *arguments).compile(options)
         except (RuntimeError, ValueError) as error:
@@ -167,6 +169,6 @@ class Stepper:
             program = train_step.lower(self.model, *arguments).compile(options)
         if memory := program.memory_analysis():
             needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-            sharing = len(self.placement.mesh.local_devices) if device.on_cpu() else 1
-            device.check_fits(needed * sharing, LESS_MEMORY)
+            sharing = len(self.placement.mesh.local_devices) if hardware.on_cpu() else 1
+            check_fits(needed * sharing, LESS_MEMORY)
         self.compiled[shape] = program

@@ -9,20 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_transformer.config import BEAM, TrainConfig
+from flax_transformer.config import BEAM, SavedConfig, SearchConfig, TrainConfig
 from flax_transformer.data.batches import Layout, fill_batch
 from flax_transformer.data.directions import Direction, ValidationSet
 from flax_transformer.data.packing import Shape, choose_shape, pack
 from flax_transformer.data.tokenizing.tasks import steered
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, written
 from flax_transformer.data.tokenizing.tokens import encode_pairs
-from flax_transformer.decoding.bleu import bleu, chrf, length_ratio
-from flax_transformer.decoding.buckets import SearchConfig, search_all
-from flax_transformer.device import without_tf32
+from flax_transformer.devices.hardware import without_tf32
 from flax_transformer.errors import warn
+from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.model import Transformer
 from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.weights import Params
+from flax_transformer.text.bleu import bleu, chrf, length_ratio
 from flax_transformer.training.length_penalty import MOST_PAIRS
 from flax_transformer.training.loss import batch_loss
 
@@ -65,8 +65,11 @@ class Validator:
         tokenizers: Mapping[Direction, Tokenizer],
         sets: Sequence[ValidationSet],
         config: TrainConfig,
+        search: SearchConfig,
     ) -> None:
-        scorers = (SetScorer(model, tokenizers[each.direction], each, config) for each in sets)
+        scorers = (
+            SetScorer(model, tokenizers[each.direction], each, config, search) for each in sets
+        )
         self.scorers = [each for each in scorers if each.pairs]
         self.pairs = [pair for each in self.scorers for pair in each.pairs]
         self.size = sum(each.size for each in self.scorers)
@@ -100,11 +103,17 @@ class SetScorer:
     """Scores weights on one validation set, in the direction of its `tokenizer`."""
 
     def __init__(
-        self, model: Transformer, tokenizer: Tokenizer, valid: ValidationSet, config: TrainConfig
+        self,
+        model: Transformer,
+        tokenizer: Tokenizer,
+        valid: ValidationSet,
+        config: TrainConfig,
+        search: SearchConfig,
     ) -> None:
-        self.model = model.clone(config=steered(model.config, tokenizer), fast=FastPaths())
+        directed = steered(SavedConfig(model.config, search), tokenizer)
+        self.model = model.clone(config=directed.model, fast=FastPaths())
         self.name, self.tokenizer, self.smoothing = valid.name, tokenizer, config.label_smoothing
-        self.search, pairs = SearchConfig(beam=1, cut_short=True), valid.pairs
+        self.search, pairs = replace(directed.search, beam=1, cut_short=True), valid.pairs
         order = np.random.default_rng(0).permutation(len(pairs))[: config.valid_pairs].tolist()
         self.tokens = encode_pairs([pairs[i] for i in order], tokenizer, model.config.max_length)
         if too_long := len(self.tokens.skipped):

@@ -11,9 +11,9 @@ from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.data.synthetic.lexicon import NAMES
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
 from flax_transformer.data.variation import vary
-from flax_transformer.decoding.spans import SPAN
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
+from flax_transformer.text.spans import SPAN
 
 PAIRS = builtin_pairs("en-zh", held_out=True)
 PAIRS += [(f'It\'s "{source}"', f"“{target}”") for source, target in PAIRS[:300]]

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 import flax_transformer as ft
 from flax_transformer.data import train_tokenizer
 from flax_transformer.decoding import sentences
-from flax_transformer.decoding.continuous import Cut, Hypothesis
-from flax_transformer.decoding.spans import SPAN
-from flax_transformer.decoding.spelling import familiar
-from flax_transformer.decoding.splitting import joined, split_sentences
+from flax_transformer.decoding.hypothesis import Cut, Hypothesis
+from flax_transformer.text.spans import SPAN
+from flax_transformer.text.spelling import familiar
+from flax_transformer.text.splitting import joined, split_sentences
 
 FORMAT_1 = Path(__file__).parents[1] / "compatibility/format_1/finished"
 CORPUS = ["It's Tom's café in the USA.", "Tom isn't hungry.", 'She said "no" to Tom.', "Où est-il?"]

@@ -6,9 +6,9 @@ import pytest
 from scipy.stats import chisquare
 
 import flax_transformer as ft
+from flax_transformer.config import Sampling, SearchConfig
 from flax_transformer.data.synthetic.corpora import builtin_pairs
-from flax_transformer.decoding.buckets import SearchConfig, search_all
-from flax_transformer.decoding.search import Sampling
+from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.jobs.defaults import default_no_repeat_ngram
 
 SMALL = {"embed_dim": 12, "num_layers": 1, "num_heads": 3}

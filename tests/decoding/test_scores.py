@@ -9,7 +9,7 @@ from sacrebleu.significance import PairedTest
 
 import flax_transformer as ft
 from flax_transformer.data.synthetic.corpora import builtin_pairs
-from flax_transformer.decoding.bleu import evaluate
+from flax_transformer.text.bleu import evaluate
 
 PAIRS = builtin_pairs("en-zh", held_out=True)[:60]
 REFERENCES = [source for source, _ in PAIRS]

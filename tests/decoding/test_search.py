@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import flax_transformer as ft
-from flax_transformer.decoding.buckets import SearchConfig, search_all
-from flax_transformer.decoding.continuous import SearchShape, search_continuously
+from flax_transformer.config import SearchConfig
+from flax_transformer.fast.search.buckets import search_all
+from flax_transformer.fast.search.continuous import SearchShape, search_continuously
 
 SMALL = {"embed_dim": 12, "num_layers": 2, "num_heads": 3}
 SRC = np.array([[3, 4, 5, 4, 2], [5, 3, 2, 1, 1], [4, 2, 1, 1, 1]])

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from flax_transformer.decoding.top_k import top_k
+from flax_transformer.fast.search.top_k import top_k
 
 
 @pytest.mark.parametrize(("count", "k"), [(7, 3), (1000, 1), (1009, 4), (4000, 9)])

@@ -6,12 +6,13 @@ import sacrebleu
 
 import flax_transformer as ft
 from flax_transformer import runs
+from flax_transformer.config import SearchConfig
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.decoding import sentences
-from flax_transformer.decoding.bleu import bleu, bleu_tokenizer
-from flax_transformer.decoding.buckets import SearchConfig
-from flax_transformer.decoding.continuous import Hypothesis, admit_and_search
-from flax_transformer.decoding.splitting import split_to_fit
+from flax_transformer.decoding.hypothesis import Hypothesis
+from flax_transformer.fast.search.continuous import admit_and_search
+from flax_transformer.text.bleu import bleu, bleu_tokenizer
+from flax_transformer.text.splitting import split_to_fit
 
 SOURCES = [source for source, _ in builtin_pairs("en-zh", held_out=True)[:12]]
 

@@ -17,10 +17,10 @@ from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as
 
 from flax_transformer import runs
 from flax_transformer.cli import main
-from flax_transformer.config import DataConfig, ModelConfig
+from flax_transformer.config import DataConfig, ModelConfig, SearchConfig
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.data.tokenizing.tokenizer import build_tokenizer, written
-from flax_transformer.decoding.buckets import SearchConfig, search_all
+from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.interop.twin import weight_table
 from flax_transformer.model import Transformer
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import flax_transformer as ft
-from flax_transformer.distributed.launch import Launch, find_launch
+from flax_transformer.devices.launch import Launch, find_launch
 from flax_transformer.runs import read_metrics
 from tests.runs.processes import HELD_TRAIN, options_of, wait_for
 

@@ -6,11 +6,16 @@ import numpy as np
 import pytest
 
 import flax_transformer as ft
-from flax_transformer import device, runs
-from flax_transformer.config import TrainConfig
+from flax_transformer import runs
+from flax_transformer.config import SearchConfig, TrainConfig
 from flax_transformer.data.packing import Shape
-from flax_transformer.decoding.buckets import SearchConfig, fastest_form
-from flax_transformer.decoding.continuous import SearchShape, admit_and_search, search_continuously
+from flax_transformer.devices import hardware
+from flax_transformer.fast.search.buckets import fastest_form
+from flax_transformer.fast.search.continuous import (
+    SearchShape,
+    admit_and_search,
+    search_continuously,
+)
 from flax_transformer.model import Transformer
 from flax_transformer.training.step import blank_state
 from flax_transformer.training.stepper import Stepper, training_model
@@ -30,8 +35,8 @@ def test_auto_follows_the_processors_flags(listing, precision, tmp_path, monkeyp
     monkeypatch.setenv("FLAX_TRANSFORMER_CPUINFO", str(tmp_path / "cpuinfo"))
     if listing:
         (tmp_path / "cpuinfo").write_text(listing)
-    assert device.resolve_precision("auto") == precision
-    assert device.resolve_precision("float32") == "float32"
+    assert hardware.resolve_precision("auto") == precision
+    assert hardware.resolve_precision("float32") == "float32"
 
 
 def test_a_run_begun_in_float32_stays_so_on_a_processor_with_bf16(
@@ -56,7 +61,7 @@ def test_a_run_in_bf16_records_that_and_has_nearly_the_losses_of_float32(
 @pytest.fixture
 def sizes(monkeypatch):
     monkeypatch.delenv("FLAX_TRANSFORMER_CPUINFO")
-    if not device.cpu_has_bf16():
+    if not hardware.cpu_has_bf16():
         pytest.skip("this processor has no bf16 units")
     return ft.create_model(512, 512, embed_dim=128, num_layers=1, output_vocab_size=384).config
 

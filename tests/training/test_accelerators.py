@@ -9,12 +9,16 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import flax_transformer as ft
-from flax_transformer import device
 from flax_transformer.config import TrainConfig
 from flax_transformer.data import Batch, train_tokenizer
 from flax_transformer.data.directions import Direction, ValidationSet
 from flax_transformer.decoding import buckets
-from flax_transformer.decoding.continuous import SearchShape, admit_and_search, search_continuously
+from flax_transformer.devices import hardware
+from flax_transformer.fast.search.continuous import (
+    SearchShape,
+    admit_and_search,
+    search_continuously,
+)
 from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.training import validation
 from flax_transformer.training.step import blank_state, train_step
@@ -66,7 +70,7 @@ def test_the_validation_loss_is_not_rounded_to_tf32_on_a_gpu(monkeypatch):
         ValidationSet("", Direction(), pairs),
     )
     validator = validation.Validator(MODEL, tokenizers, [valid], TrainConfig(valid_pairs=1))
-    monkeypatch.setattr(device, "on_cpu", lambda: False)
+    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
     precision = jax.default_matmul_precision
     monkeypatch.setattr(validation, "_summed_loss", lambda *_: seen.append(precision.value) or 1)
     validator.scorers[0].loss({})
@@ -81,8 +85,8 @@ def test_a_gpus_batches_are_sized_by_its_memory(monkeypatch):
         shapes.append(shape)
         return [[]] * len(sources)
 
-    monkeypatch.setattr(device, "on_cpu", lambda: False)
-    monkeypatch.setattr(device, "memory_bytes", lambda: 16e9)
+    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
+    monkeypatch.setattr(hardware, "memory_bytes", lambda: 16e9)
     monkeypatch.setattr(buckets, "search_continuously", record)
     buckets.search_all(model, {}, [[5, 2]] * 4096, buckets.SearchConfig(beam=1))
     ((rows, width, room, *_),) = shapes

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from flax_transformer import device
 from flax_transformer.config import BY_RULE, SETTINGS, ModelConfig, TrainConfig, settings_of
+from flax_transformer.devices import hardware
 from flax_transformer.errors import InputError
 from flax_transformer.interop.stock import family_of
 from flax_transformer.jobs.defaults import default_keep_by, default_settings, fine_tuning_settings
@@ -94,19 +94,19 @@ def test_defaults_fit_around_what_the_user_chose():
     ("capability", "expected"), [("7.5", False), ("8.0", True), ("12.0", True)]
 )
 def test_bf16_follows_the_compute_capability(capability, expected):
-    assert device.has_bf16(SimpleNamespace(compute_capability=capability)) is expected
+    assert hardware.has_bf16(SimpleNamespace(compute_capability=capability)) is expected
 
 
 def test_an_nvidia_gpu_that_jax_does_not_use_gets_a_warning(monkeypatch, tmp_path, capsys):
     cpu_only = SimpleNamespace(
         config=SimpleNamespace(values={"jax_platforms": None}), default_backend=lambda: "cpu"
     )
-    monkeypatch.setattr(device, "jax", cpu_only)
-    monkeypatch.setattr(device, "NVIDIA_DEVICES", [tmp_path / "nvidia0"])
-    device.warn_of_unused_gpu()
+    monkeypatch.setattr(hardware, "jax", cpu_only)
+    monkeypatch.setattr(hardware, "NVIDIA_DEVICES", [tmp_path / "nvidia0"])
+    hardware.warn_of_unused_gpu()
     assert capsys.readouterr().err == ""
     (tmp_path / "nvidia0").touch()
-    device.warn_of_unused_gpu()
+    hardware.warn_of_unused_gpu()
     assert 'pip install "flax-transformer[cuda]"' in capsys.readouterr().err
 
 

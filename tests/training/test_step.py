@@ -9,11 +9,11 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import flax_transformer as ft
-from flax_transformer import device
 from flax_transformer.config import PRESETS, TrainConfig, settings_of
 from flax_transformer.data.batches import Layout, PaddedBatches, Position, fill_batch
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
+from flax_transformer.devices import hardware
 from flax_transformer.model import init_params
 from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.training.chunking import sum_in_chunks
@@ -123,7 +123,7 @@ def test_training_falls_back_when_cudnn_does_not_compile(random_params, capsys):
 
 def test_compiler_options_that_xla_does_not_know_are_left_out():
     known = {"xla_backend_optimization_level": 1}
-    assert device.cpu_options(known | {"xla_cpu_no_such_option": True}) == known
+    assert hardware.cpu_options(known | {"xla_cpu_no_such_option": True}) == known
 
 
 def test_branch_init_scales_the_last_matrix_of_each_sublayer_alone():

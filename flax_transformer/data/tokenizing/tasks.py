@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, cast
 
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import SavedConfig
 from flax_transformer.data.directions import Direction
 from flax_transformer.data.json_objects import read_json, write_json
 from flax_transformer.data.tokenizing.languages import find_language, known_language, tag_like
@@ -245,13 +245,13 @@ def for_directions(
     return rewrapped(tokenizer, new_bare, task)
 
 
-def steered(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+def steered(config: SavedConfig, tokenizer: Tokenizer) -> SavedConfig:
     """With the start token or the forced first token that names the tokenizer's target."""
     if not isinstance(tokenizer, TaskTokenizer) or not (tag := tokenizer.tag_ids(target=True)):
         return config
     if tokenizer.task.layout == "last":
-        return replace(config, start_id=tag[0])
-    return replace(config, forced_first_id=tag[0])
+        return config._replace(model=replace(config.model, start_id=tag[0]))
+    return config._replace(search=replace(config.search, forced_first_id=tag[0]))
 
 
 def check_directed(tokenizer: Tokenizer) -> None:

@@ -19,7 +19,7 @@ from flax_transformer.parity.twin.lockstep import Lockstep, train_in_lockstep
 from flax_transformer.parity.twin.precision import torch_device
 from flax_transformer.parity.twin.stages import Stage, run_stages
 from flax_transformer.parity.twin.tolerances import worst_of_each
-from flax_transformer.translator import load_checked
+from flax_transformer.translator.translator import load_checked
 
 MOST_PAIRS = 20_000  # taken from a corpus
 VOCAB_SIZE = 1000  # of a fresh model that reads one
@@ -80,9 +80,9 @@ def _subject(
     texts = open_corpus(data, reading).sample(MOST_PAIRS) if data else []
     seed, tokenizer = settings.get("seed", 0), None
     if saved is not None:
-        config, params, tokenizer = saved
+        config, params, tokenizer = saved.config, saved.params, saved.tokenizer
         pairs = subjects.random_pairs(config, subjects.PAIRS, seed)
-        subject = subjects.Subject(config, params, pairs, seed, trained=True)
+        subject = subjects.Subject(config, params, pairs, seed, trained=True, search=saved.search)
     else:
         model = subjects.SMALL_MODEL | settings_of(ModelConfig, settings)
         if texts:

@@ -2,13 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
 import torch
 
-from flax_transformer.decoding.buckets import SearchConfig, search_all
-from flax_transformer.decoding.continuous import SearchShape, admit_and_search, search_continuously
+from flax_transformer.fast.search.buckets import search_all
+from flax_transformer.fast.search.continuous import (
+    SearchShape,
+    admit_and_search,
+    search_continuously,
+)
+from flax_transformer.fast.search.steps import Bans
 from flax_transformer.model.fast_paths import KEYS_PER_QUERY, FastPaths
 from flax_transformer.model.weights import transposed_weights
 from flax_transformer.parity.report import Check
@@ -27,12 +33,14 @@ def check_decoding(subject: Subject) -> list[Check]:
     """In float64 both searches give the same tokens, with the same scores."""
     _, twin_batch = subject.batches(subject.sample())
     sources = [source for source, _ in subject.pairs[:SAMPLE]]
-    limits = [subject.config.output_limit(len(source)) for source in sources]
+    limits = [subject.search.output_limit(subject.config, len(source)) for source in sources]
     room = max(*limits, KEYS_PER_QUERY)  # enough for the path that a beam's long cache takes
 
     def in_flax(beam: int, n_best: int, penalty: float) -> list[Any]:
         # Each sentence goes in twice, so that rows are handed over while others search on.
-        shape = SearchShape(SAMPLE, max(map(len, sources)), room, beam, n_best)
+        shape = SearchShape(
+            SAMPLE, max(map(len, sources)), room, beam, n_best, None, Bans.of(subject.search)
+        )
         model, params = subject.flax("float64")
         if beam > 1:  # so that both forms of the products are held to float64
             params = quick_jit(transposed_weights, 0)(model, params)
@@ -55,11 +63,12 @@ def check_decoding(subject: Subject) -> list[Check]:
 
 def check_translating(subject: Subject) -> list[Check]:
     """Greedy search in float32, sorted, padded and compiled as `translate` has it."""
-    subject = subject.with_settings(longest_output=min(subject.config.greedy_limit, LONGEST))
+    longest = min(subject.search.greedy_limit(subject.config), LONGEST)
+    subject = replace(subject, search=replace(subject.search, longest_output=longest, beam=1))
     sources = [source for source, _ in subject.pairs[:SAMPLE]]
     src = pad(sources, subject.config.pad_id, torch_device())
     with computing_in("float32"):
-        in_flax = search_all(*subject.flax("float32"), sources, SearchConfig(beam=1))
+        in_flax = search_all(*subject.flax("float32"), sources, subject.search)
         twin = subject.twin("float32")
         both = zip(src, in_flax, twin_search.greedy_search(twin, src), strict=True)
         return [

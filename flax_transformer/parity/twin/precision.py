@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from flax_transformer.device import cpu_options
+from flax_transformer.devices.hardware import cpu_options
 from flax_transformer.parity.difference import highest_precision
 
 DTYPES = {"float64": jnp.float64, "float32": jnp.float32, "bf16": jnp.bfloat16}

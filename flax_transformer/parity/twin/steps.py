@@ -10,7 +10,7 @@ import torch
 from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Layout
 from flax_transformer.data.packing import Shape, pack
-from flax_transformer.device import step_options
+from flax_transformer.devices.hardware import step_options
 from flax_transformer.interop.twin import from_torch
 from flax_transformer.model import Transformer
 from flax_transformer.model.fast_paths import FastPaths

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import ModelConfig, SearchConfig
 from flax_transformer.data.batches import Batch, Layout, fill_batch
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
@@ -49,6 +49,7 @@ class Subject:
     seed: int = 0
     trained: bool = False
     fast: FastPaths = field(default_factory=FastPaths)
+    search: SearchConfig = field(default_factory=SearchConfig)
 
     @property
     def size(self) -> int:
@@ -58,7 +59,7 @@ class Subject:
         return Transformer(self.config, DTYPES[precision], self.fast), self.weights(precision)
 
     def twin(self, precision: str) -> Twin:
-        return build_twin(self.config, self.weights(precision), torch_device())
+        return build_twin(self.config, self.weights(precision), torch_device(), self.search)
 
     def weights(self, precision: str) -> Params:
         dtype = np.float64 if precision == "float64" else np.float32  # bf16 is for compute alone
@@ -131,13 +132,15 @@ def miniature(subject: Subject) -> Subject:
     """A small, untrained model with the subject's options, and its sizes if they are small."""
     config = subject.config
     if subject.size <= SMALL:
-        return fresh_subject(config, subject.seed)
-    names = ("pad_id", "start_id", "eos_id", "forced_first_id")
-    special = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
-    order = sorted(set(special.values()))
+        return replace(fresh_subject(config, subject.seed), search=subject.search)
+    names = ("pad_id", "start_id", "eos_id")
+    special = {name: getattr(config, name) for name in names}
+    forced = subject.search.forced_first_id
+    order = sorted({each for each in (*special.values(), forced) if each is not None})
     sizes: dict[str, Any] = dict(SMALL_MODEL, num_layers=1, num_decoder_layers=None, ff_dim=None)
     sizes["src_vocab_size"] += config.src_vocab_size != config.tgt_vocab_size
     sizes["head_size"] = config.head_size and SMALL_HEAD
     sizes["output_vocab_size"] = config.output_vocab_size and SMALL_OUTPUT
     sizes |= {name: order.index(value) for name, value in special.items()}
-    return fresh_subject(replace(config, **sizes), subject.seed)
+    search = replace(subject.search, forced_first_id=forced and order.index(forced))
+    return replace(fresh_subject(replace(config, **sizes), subject.seed), search=search)

@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from flax_transformer.config import ModelConfig, TrainConfig
 from flax_transformer.data.batches import Batch
-from flax_transformer.device import has_cudnn
+from flax_transformer.devices.hardware import has_cudnn
 from flax_transformer.interop.twin import from_torch, to_torch, torch_path
 from flax_transformer.model import Transformer
 from flax_transformer.model.fast_paths import FastPaths

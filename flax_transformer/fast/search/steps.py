@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from flax_transformer.config import ModelConfig
-from flax_transformer.decoding.top_k import top_k
+from flax_transformer.config import ModelConfig, Sampling, SearchConfig
+from flax_transformer.fast.search.top_k import top_k
 from flax_transformer.model.transformer import Cache, Transformer
 
 
@@ -25,12 +25,16 @@ class Hypotheses(NamedTuple):
     scores: Float[Array, "batch count"]
 
 
-class Sampling(NamedTuple):
-    """The model's probabilities are sharpened by `temperature`, then cut to `top_k` and `top_p`."""
+class Bans(NamedTuple):
+    """The fields of a `SearchConfig` that say which tokens may not be written."""
 
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
+    forced_first_id: int | None = None
+    no_repeat_ngram: int | None = None
+    renormalize: bool = False
+
+    @classmethod
+    def of(cls, search: SearchConfig) -> "Bans":
+        return cls(search.forced_first_id, search.no_repeat_ngram, search.renormalize)
 
 
 class Rows(NamedTuple):
@@ -78,10 +82,11 @@ def greedy_step(
     rows: Rows,
     cache: Cache,
     length_penalty: float,
+    bans: Bans,
     sampling: Sampling | None = None,
 ) -> tuple[Rows, Cache]:
     """Take the likeliest token, or draw one. A row ends with the end token, or at its limit."""
-    log_probs, visible, cache = _next_log_probs(model, params, rows, cache)
+    log_probs, visible, cache = _next_log_probs(model, params, rows, cache, bans)
     log_probs, length = log_probs[:, 0], rows.length + 1
     if sampling:
         last = _draw(log_probs, sampling, rows)[:, None]
@@ -101,7 +106,12 @@ def greedy_step(
 
 
 def beam_step(
-    model: Transformer, params: dict[str, Any], rows: Rows, cache: Cache, length_penalty: float
+    model: Transformer,
+    params: dict[str, Any],
+    rows: Rows,
+    cache: Cache,
+    length_penalty: float,
+    bans: Bans,
 ) -> tuple[Rows, Cache]:
     """Every live hypothesis may end here, and the likeliest other continuations stay alive.
 
@@ -109,7 +119,7 @@ def beam_step(
     Only that mask is ever reordered.
     """
     eos_id, (batch, beam), length = model.config.eos_id, rows.last.shape, rows.length + 1
-    log_probs, visible, cache = _next_log_probs(model, params, rows, cache)
+    log_probs, visible, cache = _next_log_probs(model, params, rows, cache, bans)
     sums = rows.alive.scores[:, :, None] + log_probs
 
     ended = sums[:, :, eos_id]
@@ -136,22 +146,20 @@ def beam_step(
     return _unless_done(rows, after), cache
 
 
-def banned_ids(config: ModelConfig) -> list[int]:
-    """Tokens that no translation holds."""
-    return sorted({config.pad_id, config.start_id} - {config.eos_id, config.forced_first_id})
-
-
-def barred(config: ModelConfig, is_first: Bool[Array, "..."], vocab: int) -> Bool[Array, "..."]:
+def barred(
+    config: ModelConfig, bans: Bans, is_first: Bool[Array, "..."], vocab: int
+) -> Bool[Array, "..."]:
     """For each place, the tokens that may not be written there, whatever came before."""
     ids = jnp.arange(vocab)
-    banned = jnp.isin(ids, jnp.array(banned_ids(config), jnp.int32))
-    if config.forced_first_id is not None:
-        banned |= is_first[..., None] & (ids != config.forced_first_id)
+    never = SearchConfig(forced_first_id=bans.forced_first_id).banned_ids(config)
+    banned = jnp.isin(ids, jnp.array(never, jnp.int32))
+    if bans.forced_first_id is not None:
+        banned |= is_first[..., None] & (ids != bans.forced_first_id)
     return banned
 
 
 def _next_log_probs(
-    model: Transformer, params: dict[str, Any], rows: Rows, cache: Cache
+    model: Transformer, params: dict[str, Any], rows: Rows, cache: Cache, bans: Bans
 ) -> tuple[Float[Array, "batch beam vocab"], Bool[Array, "batch beam slots"], Cache]:
     """Log-probabilities, with −inf for what may not come next, and the slots each beam saw."""
     _, beam, slots = rows.ancestors.shape
@@ -161,12 +169,12 @@ def _next_log_probs(
     logits, cache = bound.decode_step(rows.last, rows.length, visible, cache)
 
     config = model.config
-    banned = barred(config, (rows.length == 0)[:, None], logits.shape[-1])
+    banned = barred(config, bans, (rows.length == 0)[:, None], logits.shape[-1])
     log_probs = jnp.where(banned, -jnp.inf, jax.nn.log_softmax(logits))
-    if config.no_repeat_ngram:
-        ban = jax.vmap(partial(_without_repeats, config.no_repeat_ngram), (0, 0, None))
+    if bans.no_repeat_ngram:
+        ban = jax.vmap(partial(_without_repeats, bans.no_repeat_ngram), (0, 0, None))
         log_probs = jax.vmap(ban)(log_probs, rows.alive.tokens, rows.length)
-    return jax.nn.log_softmax(log_probs) if config.renormalize else log_probs, visible, cache
+    return jax.nn.log_softmax(log_probs) if bans.renormalize else log_probs, visible, cache
 
 
 def _without_repeats(

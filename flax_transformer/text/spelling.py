@@ -9,7 +9,7 @@ from functools import partial
 import regex
 
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
-from flax_transformer.decoding.spans import SPAN, around_spans
+from flax_transformer.text.spans import SPAN, around_spans
 
 FORMS = [partial(unicodedata.normalize, form) for form in ("NFC", "NFD")]
 PLAIN_SIGNS = str.maketrans("‘’‚“”„\u00a0\u202f", "'''" + '"""' + "  ", "\u00ad\u2060\ufeff")

@@ -7,17 +7,17 @@ from itertools import chain, islice
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import ModelConfig, SearchConfig, TextConfig
 from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.summary import excerpt
 from flax_transformer.data.tokenizing.tasks import TaskTokenizer
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, written
-from flax_transformer.decoding import spans, splitting
-from flax_transformer.decoding.buckets import SearchConfig, search_all
-from flax_transformer.decoding.continuous import Cut, Hypothesis
-from flax_transformer.decoding.spelling import familiar
+from flax_transformer.decoding.hypothesis import Cut, Hypothesis
 from flax_transformer.errors import warn
+from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.model import Transformer
+from flax_transformer.text import spans, splitting
+from flax_transformer.text.spelling import familiar
 
 SURE = -0.25  # a token's mean log-probability, above which a model may put a number in words
 LOOPS = """; it loops, which "no_repeat_ngram": 4 in the run's model/config.json would stop"""
@@ -55,6 +55,7 @@ def translate_lines(
     tokenizer: Tokenizer,
     lines: Sequence[str],
     search: SearchConfig,
+    handling: TextConfig,
     first_line: int = 1,
     split: bool | None = None,
     seeds: Sequence[int] = (),
@@ -66,8 +67,8 @@ def translate_lines(
     """
     config = model.config
     named = tokenizer.task.source if isinstance(tokenizer, TaskTokenizer) else None
-    language = label_of(named).language if named else (config.language_pair or "").split(":")[0]
-    split = config.translates if split is None else split
+    language = label_of(named).language if named else (handling.language_pair or "").split(":")[0]
+    split = handling.translates if split is None else split
 
     def sentences_of(line: str, seed: int) -> list[Sentence]:
         whole = not split and len(tokenizer.encode([line])[0]) <= config.max_length
@@ -78,14 +79,16 @@ def translate_lines(
             numbering = len(texts) > 1 and not any(map(str.isalpha, text))  # as in a list
             if numbering or (split and not any(map(str.isalnum, text))):
                 before, text = text, ""
-            elif config.translates:
+            elif handling.translates:
                 before, text, after = splitting.peeled(text)
                 text = familiar(text, tokenizer)
             sentences.append(Sentence(prefix, before, text, after, (seed + place) % 2**32))
         return sentences
 
     by_line = list(map(sentences_of, map(str.strip, lines), seeds or [0] * len(lines)))
-    found = iter(_keeping_spans(model, params, tokenizer, [*chain(*by_line)], search))
+    found = iter(
+        _keeping_spans(model, params, tokenizer, [*chain(*by_line)], search, handling.translates)
+    )
 
     results = []
     for number, sentences in enumerate(by_line, first_line):
@@ -94,7 +97,7 @@ def translate_lines(
         # A line's n-th translation joins the n-th of each sentence, or the last that it has.
         ranks = [[each[:n][-1] for each in drafts] for n in range(1, max(map(len, drafts)) + 1)]
         observe(ranks[0])
-        results.append([_assembled(rank, sentences, config.translates) for rank in ranks])
+        results.append([_assembled(rank, sentences, handling.translates) for rank in ranks])
     return results
 
 
@@ -104,9 +107,10 @@ def _keeping_spans(
     tokenizer: Tokenizer,
     sentences: list[Sentence],
     search: SearchConfig,
+    translates: bool,
 ) -> list[list[Draft]]:
     """Translate each sentence as typed. If that loses or invents a span, try with stand-ins."""
-    run, translates = partial(_drafts, model, params, tokenizer), model.config.translates
+    run = partial(_drafts, model, params, tokenizer)
 
     def checked(draft: Draft, source: str) -> Draft:
         if translates:
@@ -184,7 +188,7 @@ def _report(number: int, drafts: list[Draft], split: bool, config: ModelConfig) 
             f"it is translated in {len(parts)} parts"
         )
     if cut := [part.ids for part in parts if isinstance(part, Cut)]:
-        loops = not config.no_repeat_ngram and any(map(_ends_in_a_loop, cut))
+        loops = not drafts[0].search.no_repeat_ngram and any(map(_ends_in_a_loop, cut))
         warn(f"line {number}: the translation was cut at the limit on its length" + LOOPS * loops)
     if lost := [span for draft in drafts for span in draft.lost]:
         warn(f"line {number}: the model did not copy {', '.join(map(excerpt, lost))}")

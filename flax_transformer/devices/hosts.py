@@ -19,7 +19,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from flax_transformer.distributed.launch import Launch
+from flax_transformer.devices.launch import Launch
 from flax_transformer.errors import InputError, LostContact, note
 
 JOIN_SECONDS = 300

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, UInt32
 
-from flax_transformer.decoding.search import Rows, Sampling, beam_step, greedy_step, start_rows
+from flax_transformer.config import Sampling
+from flax_transformer.decoding.hypothesis import Cut, Hypothesis
+from flax_transformer.fast.search.steps import Bans, Rows, beam_step, greedy_step, start_rows
 from flax_transformer.model.transformer import Cache, Transformer
 
 TURNOVER = 4  # new sentences enter up to a quarter of the rows at a time
@@ -28,15 +30,7 @@ class SearchShape(NamedTuple):
     beam: int = 1
     n_best: int = 1
     sampling: Sampling | None = None
-
-
-class Hypothesis(NamedTuple):
-    ids: list[int]
-    score: float
-
-
-class Cut(Hypothesis):
-    """The limit on its length ended it, or ended a better one."""
+    bans: Bans = Bans()
 
 
 class Arrivals(NamedTuple):
@@ -88,7 +82,7 @@ def admit_and_search(
     step: Any = beam_step if shape.beam > 1 else partial(greedy_step, sampling=shape.sampling)
 
     def advance(state: tuple[Rows, Cache]) -> tuple[Rows, Cache]:
-        rows, cache = step(model, params, *state, length_penalty)
+        rows, cache = step(model, params, *state, length_penalty, shape.bans)
         return rows._replace(done=rows.done | (rows.length >= shape.room)), cache
 
     state = jax.tree.map(fill, rows, new_rows), cache

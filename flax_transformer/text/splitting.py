@@ -7,8 +7,8 @@ import regex
 
 from flax_transformer.data.readers.header import script_of
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
-from flax_transformer.decoding.spans import MARKUP, SPAN, TAG, is_number
 from flax_transformer.errors import require
+from flax_transformer.text.spans import MARKUP, SPAN, TAG, is_number
 
 # >>de<<, <2de>, __de__, [de], deu_Latn, T5's `translate English to German:`, and <de> unless it
 # is HTML's.

@@ -3,19 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
-from numbers import Integral, Real
-from typing import Any, get_args
+from typing import Any
 
 import jax
 
-from flax_transformer import device
-from flax_transformer.config import BEAM, LENGTH_PENALTY, ModelConfig, Precision, flag
-from flax_transformer.decoding.continuous import Hypothesis, SearchShape, search_continuously
-from flax_transformer.decoding.search import Sampling
-from flax_transformer.errors import InputError
+from flax_transformer.config import ModelConfig, SearchConfig
+from flax_transformer.decoding.hypothesis import Hypothesis
+from flax_transformer.devices import hardware
+from flax_transformer.devices.memory import (
+    check_fits,
+    memory_bytes,
+)
+from flax_transformer.fast.search.continuous import SearchShape, search_continuously
+from flax_transformer.fast.search.steps import Bans
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params, transposed_weights
 
@@ -23,8 +26,6 @@ NARROWEST = 16
 FEW = 16  # sentences; so few are not worth a compile of their own, and join a wider bucket
 USUAL_ROOM = 0.75  # of `output_ratio` × the width
 MOST_THREADS = 4
-# A higher power of a length could overflow float32.
-RANGES = {"length_penalty": (0, 10), "temperature": (1e-9, 1e9), "top_p": (1e-9, 1)}
 CPU_SLOTS, GPU_SLOTS = 4096, 32_768  # for the sources of a greedy batch
 MEMORY_SHARE = 0.25  # of the device's, for all searches at once
 MOST_COPIED = 2e9  # bytes of weights; a copy of NLLB's would not leave it within 8 GB
@@ -32,40 +33,7 @@ LESS_MEMORY = "lower --beam or --batch-size"
 CPU_ROWS = 64  # of a greedy batch; more multiply no faster
 
 
-@dataclass(frozen=True)
-class SearchConfig:
-    beam: int = BEAM
-    n_best: int = 1
-    length_penalty: float = LENGTH_PENALTY
-    batch_size: int | None = None  # by default, as many as suit the length and the device
-    cut_short: bool = False  # hold greedy search to beam search's tighter limit, to save time
-    limit: int | None = None  # one limit for every sentence, in benchmarks and trial runs
-    sampling: Sampling | None = None
-    precision: Precision = "float32"  # in bf16, near ties depend on the batch
-
-    def __post_init__(self) -> None:
-        values = vars(self) | (self.sampling or Sampling())._asdict()
-        for name in ("beam", "n_best", "batch_size", "top_k"):
-            value = values[name]
-            if value is None and name in ("batch_size", "top_k"):
-                continue
-            if not isinstance(value, Integral) or not 1 <= int(value) < 2**31:
-                wanted = f"a whole number from 1 to {2**31 - 1:,}"
-                raise InputError(f"{name} ({flag(name)}) must be {wanted}, not {value!r}")
-        if self.precision not in get_args(Precision):
-            wanted = "one of " + ", ".join(get_args(Precision))
-            raise InputError(f"precision (--precision) must be {wanted}, not {self.precision!r}")
-        if self.sampling and max(self.beam, self.n_best) > 1:
-            raise InputError("--sample draws one translation; leave out --beam and --n-best")
-        if self.n_best > self.beam:
-            raise InputError(f"--n-best {self.n_best} needs a --beam of at least {self.n_best}")
-        for name, (least, most) in RANGES.items():
-            if not isinstance(value := values[name], Real) or not least <= float(value) <= most:
-                wanted = f"from {least:g} to {most:g}"
-                raise InputError(f"{name} ({flag(name)}) must be {wanted}, not {value!r}")
-
-
-@device.without_tf32()
+@hardware.without_tf32()
 def search_all(
     model: Transformer,
     params: Params,
@@ -84,7 +52,7 @@ def search_all(
 
     def limit(source_length: int) -> int:
         fixed = search.beam == 1 and not search.cut_short
-        return config.greedy_limit if fixed else config.output_limit(source_length)
+        return search.greedy_limit(config) if fixed else search.output_limit(config, source_length)
 
     def room_for(columns: int) -> int:
         return max(limit(columns), search.limit or 0)
@@ -98,7 +66,9 @@ def search_all(
         """Search for these sources, and return those that need more room."""
         fitting = memory // row_bytes(config, columns, room, search.beam)
         rows = max(min(batch_rows(len(waiting), columns, search), fitting // _threads()), 1)
-        shape = SearchShape(rows, columns, room, search.beam, search.n_best, search.sampling)
+        shape = SearchShape(
+            rows, columns, room, search.beam, search.n_best, search.sampling, Bans.of(search)
+        )
         parts = _shares(waiting, rows, min(_threads(), fitting // rows))
         for part, found in zip(parts, _side_by_side(partial(run, shape), parts), strict=True):
             results.update((i, it) for i, it in zip(part, found, strict=True) if it is not None)
@@ -113,16 +83,16 @@ def search_all(
     results: dict[int, list[Hypothesis]] = {}
     waiting: list[int] = []
     widest = max(by_width)
-    device.check_fits(row_bytes(config, widest, room_for(widest), search.beam), "lower --beam")
+    check_fits(row_bytes(config, widest, room_for(widest), search.beam), "lower --beam")
     # Attention pays for all of the room, so most sentences get less. The rest start again.
     for columns in sorted(by_width):
         waiting += by_width[columns]
         if columns < widest and len(waiting) > max(
             batch_rows(len(waiting), columns, search) / 2, FEW
         ):
-            usual = math.ceil(USUAL_ROOM * config.output_ratio * columns)
+            usual = math.ceil(USUAL_ROOM * search.output_ratio * columns)
             waiting = attempt(waiting, columns, min(room_for(columns), usual))
-    ample = config.output_limit(widest)
+    ample = search.output_limit(config, widest)
     if len(waiting) > FEW and room_for(widest) > 2 * ample and not search.limit:
         waiting = attempt(waiting, widest, ample)
     if waiting:
@@ -134,12 +104,12 @@ def fastest_form(
     model: Transformer, params: Params, search: SearchConfig, sentences: int
 ) -> tuple[Transformer, Params]:
     """The model in the search's precision. On a CPU a long search repays a copy of the kernels."""
-    params, rounded = jax.device_put(params), device.rounds_products(search.precision)
-    if device.resolve_precision(search.precision) == "bf16":
+    params, rounded = jax.device_put(params), hardware.rounds_products(search.precision)
+    if hardware.resolve_precision(search.precision) == "bf16":
         fast = replace(model.fast, bf16_products=rounded)
-        model = model.clone(dtype=device.compute_dtype("bf16"), fast=fast)
+        model = model.clone(dtype=hardware.compute_dtype("bf16"), fast=fast)
     fits = sum(each.nbytes for each in jax.tree.leaves(params)) < min(_search_memory(), MOST_COPIED)
-    if not (rounded or (device.on_cpu() and sentences > FEW and fits)):
+    if not (rounded or (hardware.on_cpu() and sentences > FEW and fits)):
         return model, params
     transposed = model.clone(fast=replace(model.fast, transposed=True))
     return transposed, transposed_weights(model, params)
@@ -152,7 +122,7 @@ def bucket_width(length: int, config: ModelConfig) -> int:
 
 def batch_rows(sentences: int, width: int, search: SearchConfig) -> int:
     """More rows multiply faster, but idle for longer while the batch drains."""
-    on_cpu = device.on_cpu()
+    on_cpu = hardware.on_cpu()
     most = min(CPU_SLOTS // width, CPU_ROWS) if on_cpu else GPU_SLOTS // width
     most //= math.ceil(math.sqrt(search.beam))
     most //= math.ceil(search.beam / 8)  # a row's attention grows with the square of the beam
@@ -172,12 +142,12 @@ def row_bytes(config: ModelConfig, width: int, room: int, beam: int) -> int:
 
 
 def _search_memory() -> int:
-    return int(MEMORY_SHARE * device.memory_bytes())
+    return int(MEMORY_SHARE * memory_bytes())
 
 
 def _threads() -> int:
     """A step's products are too small to keep a CPU's cores busy, so batches run side by side."""
-    return min(device.cpu_cores(), MOST_THREADS) if device.on_cpu() else 1
+    return min(hardware.cpu_cores(), MOST_THREADS) if hardware.on_cpu() else 1
 
 
 def _shares(waiting: list[int], rows: int, most: int) -> list[list[int]]:

@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import compress, count
 from numbers import Integral
@@ -17,19 +18,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_transformer import device, runs
-from flax_transformer.config import BEAM, Precision
+from flax_transformer import runs
+from flax_transformer.config import BEAM, Precision, Sampling, SavedConfig, SearchConfig, TextConfig
 from flax_transformer.data.pairs import sides_of
 from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
-from flax_transformer.decoding.bleu import Evaluation, evaluate
-from flax_transformer.decoding.buckets import LESS_MEMORY, SearchConfig, search_all
 from flax_transformer.decoding.likelihood import log_probabilities
-from flax_transformer.decoding.search import Sampling
-from flax_transformer.decoding.sentences import Translation, translate_lines
+from flax_transformer.devices.memory import (
+    explaining_memory,
+)
+from flax_transformer.devices.process import check_not_forked
 from flax_transformer.errors import InputError, warn
+from flax_transformer.fast.search.buckets import LESS_MEMORY, search_all
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params, check_shapes, parameter_shapes
+from flax_transformer.text.bleu import Evaluation, evaluate
+from flax_transformer.translator.sentences import Translation, translate_lines
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -50,6 +54,8 @@ class Translator:
     model: Transformer
     params: Params
     tokenizer: Tokenizer
+    search_config: SearchConfig
+    text_config: TextConfig
 
     def __init__(self, run: str | Path) -> None:
         self._hold(load_checked(run))
@@ -81,7 +87,10 @@ class Translator:
     def save(self, folder: str | Path) -> Path:
         """Write a run, which every command opens, to a new or empty folder."""
         return runs.create_run(
-            folder, runs.SavedModel(self.model.config, self.params, self.tokenizer)
+            folder,
+            runs.SavedModel(
+                self.model.config, self.params, self.tokenizer, self.search_config, self.text_config
+            ),
         )
 
     def translate(
@@ -125,7 +134,7 @@ class Translator:
         The two languages choose the prefix or the tags of a model that knows several.
         A `precision` of "bf16" or "auto" is faster, but lets the batch decide a near tie.
         """
-        device.check_not_forked()
+        check_not_forked()
         ready = self._directed(source_language, target_language)
         sampling = Sampling(temperature, top_k, top_p)
         if not sample and (sampling != Sampling() or seed is not None):
@@ -133,9 +142,16 @@ class Translator:
         if beam is None:
             beam = 1 if sample else max(BEAM, n_best) if isinstance(n_best, int) else BEAM
         if length_penalty is None:
-            length_penalty = self.model.config.length_penalty
+            length_penalty = self.search_config.length_penalty
         how: dict[str, Any] = {"sampling": sampling if sample else None, "precision": precision}
-        search = SearchConfig(beam, n_best, length_penalty, batch_size, **how)
+        search = replace(
+            ready.search_config,
+            beam=beam,
+            n_best=n_best,
+            length_penalty=length_penalty,
+            batch_size=batch_size,
+            **how,
+        )
         if isinstance(texts, str):
             raise InputError("translate takes a list of texts; put a single one in brackets")
         lines = list(texts)
@@ -145,9 +161,17 @@ class Translator:
             if re.search("[\ud800-\udfff]", line):
                 raise InputError(f"line {number} is not valid Unicode; save or send it as UTF-8")
         seeds = _seeds(lines, seed, Counter() if _seen is None else _seen) if sample else []
-        with device.explaining_memory(LESS_MEMORY):
+        with explaining_memory(LESS_MEMORY):
             return translate_lines(
-                ready.model, self.params, ready.tokenizer, lines, search, _first_line, split, seeds
+                ready.model,
+                self.params,
+                ready.tokenizer,
+                lines,
+                search,
+                self.text_config,
+                _first_line,
+                split,
+                seeds,
             )
 
     def score(
@@ -188,12 +212,11 @@ class Translator:
 
     def attention_maps(self, text: str, target: str | None = None) -> AttentionMaps:
         """The tokens and weights that `attention` draws, as arrays."""
-        device.check_not_forked()
+        check_not_forked()
         model, tokenizer = self.model, self.tokenizer
         source = self._encode(text, target=False)
         if target is None:
-            search = SearchConfig(length_penalty=model.config.length_penalty)
-            outputs = search_all(model, self.params, [source], search)[0][0].ids
+            outputs = search_all(model, self.params, [source], self.search_config)[0][0].ids
         else:
             outputs = self._encode(target, target=True)
         inputs = [model.config.start_id, *outputs[:-1]]
@@ -206,30 +229,38 @@ class Translator:
         )
 
     def _hold(self, saved: runs.SavedModel) -> None:
-        device.check_not_forked()
+        check_not_forked()
         self.model, self.tokenizer = Transformer(saved.config), saved.tokenizer
         self.params = jax.device_put(saved.params)
+        self.search_config, self.text_config = saved.search, saved.text
 
     def _directed(self, source: str | None, target: str | None) -> Self:
         """The same weights, told to translate between these languages."""
-        config, other = self.model.config, copy(self)
-        other.tokenizer = tasks.directed(self.tokenizer, source, target, config.language_pair)
+        config, other = SavedConfig(self.model.config, self.search_config), copy(self)
+        other.tokenizer = tasks.directed(
+            self.tokenizer, source, target, self.text_config.language_pair
+        )
         tasks.check_directed(other.tokenizer)
-        other.model = self.model.clone(config=tasks.steered(config, other.tokenizer))
+        config = tasks.steered(config, other.tokenizer)
+        other.model, other.search_config = self.model.clone(config=config.model), config.search
         return other
 
     def _score(
         self, pairs: Iterable[tuple[str, str]], numbers: Iterable[int]
     ) -> list[tuple[float, int]]:
         """Each pair's log-probability and its target's tokens. A warning names it by `numbers`."""
-        device.check_not_forked()
+        check_not_forked()
         sources, targets = ([text.strip() for text in side] for side in sides_of(pairs))
         sides = self.tokenizer.encode(sources), self.tokenizer.encode(targets, target=True)
         ids, limit = list(zip(*sides, strict=True)), self.model.config.max_length
         fits = [max(map(len, pair)) <= limit for pair in ids]
         if over := [number for fitting, number in zip(fits, numbers, strict=False) if not fitting]:
             warn(f"pairs of over {limit} tokens, such as pair {over[0]}, get no score")
-        found = iter(log_probabilities(self.model, self.params, list(compress(ids, fits))))
+        found = iter(
+            log_probabilities(
+                self.model, self.params, list(compress(ids, fits)), self.search_config
+            )
+        )
         scores = [next(found) if fitting else -math.inf for fitting in fits]
         return list(zip(scores, map(len, sides[1]), strict=True))
 

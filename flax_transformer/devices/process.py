@@ -1,6 +1,7 @@
 """Settings of the whole process that make JAX faster. The library never changes them unasked."""
 
 import ctypes
+import os
 import platform
 import warnings
 from contextlib import suppress
@@ -11,10 +12,13 @@ from typing import Any
 import jax
 
 from flax_transformer.config import cache_folder
+from flax_transformer.errors import InputError
 
 CACHE_BYTES = 500_000_000
 CACHE_ERROR = "persistent compilation cache entry"  # in JAX's warnings of a failed read or write
 CALLBACK_OUT_OF_KEY = "jax_remove_custom_partitioning_ptr_from_cache_key"
+
+_USED_BY: dict[str, int] = {}
 
 
 def tune_process() -> None:
@@ -28,6 +32,15 @@ def tune_process() -> None:
         _keep_compiled_programs(cache_folder() / "compiled")
     if platform.libc_ver()[0] == "glibc" and not _expects_accelerator():
         _keep_freed_memory()
+
+
+def check_not_forked() -> None:
+    """JAX's threads do not survive a fork, so its first computation in the child would hang."""
+    if _USED_BY.setdefault("process", os.getpid()) != os.getpid():
+        raise InputError(
+            "this process was forked from one that had used JAX, and would hang; start it with "
+            'spawn, as in multiprocessing.get_context("spawn")'
+        )
 
 
 def _keep_compiled_programs(folder: Path) -> None:

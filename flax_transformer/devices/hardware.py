@@ -1,10 +1,7 @@
 """The machine under JAX: what it is, and what it can do."""
 
-import ctypes
-import gc
 import math
 import os
-import platform
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -17,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from flax_transformer.errors import InputError, install_hint, warn
+from flax_transformer.errors import install_hint, warn
 
 # These give a small model's rough rate of training, which only picks default sizes.
 GPU_FLOPS = {"float32": 2e12, "bf16": 2e13}
@@ -32,7 +29,6 @@ EIGEN_UP_TO = 128  # the model's width
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # for the casts between bf16 products
 
 NVIDIA_DEVICES = ("/dev/nvidia0", "/proc/driver/nvidia/gpus", "/usr/lib/wsl/lib/libcuda.so")
-_USED_BY: dict[str, int] = {}
 
 
 def describe_device() -> str:
@@ -150,64 +146,3 @@ def warn_of_unused_gpu() -> None:
             "this machine has an NVIDIA GPU, but JAX's CUDA build is missing or cannot use it; "
             + install_hint("jax[cuda13]", "cuda")
         )
-
-
-def check_not_forked() -> None:
-    """JAX's threads do not survive a fork, so its first computation in the child would hang."""
-    if _USED_BY.setdefault("process", os.getpid()) != os.getpid():
-        raise InputError(
-            "this process was forked from one that had used JAX, and would hang; start it with "
-            'spawn, as in multiprocessing.get_context("spawn")'
-        )
-
-
-def memory_bytes() -> float:
-    """What one device has."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return stats.get("bytes_limit") or _host_memory()
-
-
-def check_fits(needed: float, remedy: str) -> None:
-    """Refuse at once what cannot fit. On a CPU the system would kill the process without a word."""
-    if needed > (limit := memory_bytes()):
-        raise InputError(
-            f"out of memory: this needs {needed / 1e9:,.1f} GB and the device has "
-            f"{limit / 1e9:,.1f} GB; {remedy}"
-        )
-
-
-@contextmanager
-def explaining_memory(remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError, ValueError) as error:
-        signs = ("RESOURCE_EXHAUSTED", "Out of memory", "bad_alloc")
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
-            raise InputError(f"out of memory; {remedy}") from error
-        raise
-
-
-@contextmanager
-def spare_memory() -> Iterator[None]:
-    """For work whose large arrays do not fit the gaps that other work left in glibc's heap.
-
-    Those gaps would stay resident beside them, so they go back to the system, before and after.
-    """
-    _release_memory()
-    yield
-    _release_memory()
-
-
-def _release_memory() -> None:
-    gc.collect()  # only then does JAX let go of the NumPy arrays whose memory it shared
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def _host_memory() -> float:
-    import psutil
-
-    memory = psutil.virtual_memory().total
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else ""
-    return min(memory, int(limit)) if limit.isdecimal() else memory

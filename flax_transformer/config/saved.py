@@ -1,0 +1,38 @@
+"""The settings that travel with a model, which its config.json holds as one flat table."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, Self
+
+from flax_transformer.config.fields import check_fields, settings_of
+from flax_transformer.config.model import ModelConfig
+from flax_transformer.config.search import SAVED_SEARCH, SearchConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextConfig:
+    """What a translator must know of a model to prepare text for it."""
+
+    language_pair: str | None = None  # such as en:zh, if the corpus named its languages
+    translates: bool = True  # or it may do another job, and gets its text whole and as typed
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+class SavedConfig(NamedTuple):
+    model: ModelConfig
+    search: SearchConfig = SearchConfig()
+    text: TextConfig = TextConfig()
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any]) -> Self:
+        """A key that is none of theirs raises a `TypeError`."""
+        search = {name: table[name] for name in SAVED_SEARCH if name in table}
+        text = settings_of(TextConfig, table)
+        model = {name: table[name] for name in table if name not in search | text}
+        return cls(ModelConfig(**model), SearchConfig(**search), TextConfig(**text))
+
+    def table(self) -> dict[str, Any]:
+        search = {name: getattr(self.search, name) for name in SAVED_SEARCH}
+        return asdict(self.model) | search | asdict(self.text)

@@ -1,1 +1,0 @@
-"""One run on many devices and hosts: their launch, their messages, and where arrays lie."""

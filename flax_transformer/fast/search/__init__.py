@@ -1,0 +1,1 @@
+"""Search over many sentences at once, in fixed shapes and with a cache."""
