@@ -13,9 +13,9 @@ from flax_transformer.config import SearchConfig
 from flax_transformer.data.batches import Batch, Layout, fill_batch
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
+from flax_transformer.decoding.bans import Bans
+from flax_transformer.decoding.widths import bucket_width
 from flax_transformer.devices.hardware import without_tf32
-from flax_transformer.fast.search.buckets import bucket_width
-from flax_transformer.fast.search.steps import Bans, barred
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params
 
@@ -39,9 +39,8 @@ def log_probabilities(
         for start in range(0, len(members), shape.rows):
             chosen = members[start : start + shape.rows]
             batch = fill_batch(pairs, Layout([[index] for index in chosen], shape), model.config)
-            found[chosen] = np.asarray(_of_rows(model, params, batch, Bans.of(search)))[
-                : len(chosen)
-            ]
+            of_rows = np.asarray(_of_rows(model, params, batch, Bans.of(search)))
+            found[chosen] = of_rows[: len(chosen)]
     return found.tolist()
 
 
@@ -51,6 +50,6 @@ def _of_rows(model: Transformer, params: Params, batch: Batch, bans: Bans) -> Fl
     logits = bound(batch.src, batch.tgt, False, batch.src_segments, batch.tgt_segments)
     if bans.renormalize:  # as search does
         is_first = jnp.arange(logits.shape[1]) == 0
-        logits = jnp.where(barred(model.config, bans, is_first, logits.shape[-1]), -jnp.inf, logits)
+        logits = jnp.where(bans.mask(model.config, is_first, logits.shape[-1]), -jnp.inf, logits)
     gold = jnp.take_along_axis(jax.nn.log_softmax(logits), batch.labels[..., None], -1)[..., 0]
     return gold.sum(-1, where=batch.tgt_segments > 0)

@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_transformer.config import BEAM, SearchConfig
-from flax_transformer.fast.search.steps import Bans, Hypotheses, Rows, beam_step, start_rows
+from flax_transformer.decoding.bans import Bans
+from flax_transformer.fast.search.steps import (
+    Hypotheses,
+    Rows,
+    beam_step,
+    blank_request,
+    start_rows,
+)
 from flax_transformer.model.transformer import Cache, Transformer
 from flax_transformer.model.weights import Params
 
@@ -43,7 +50,8 @@ def _start(
         sources=model.bind({"params": params}).read_source(src, jnp.ones_like(src)),
         source_mask=jnp.ones((1, *src.shape), bool),
     )
-    return start_rows(model, jnp.array([limit]), BEAM, n_best, limit), cache
+    request = blank_request(1, 0)._replace(limit=jnp.array([limit]))
+    return start_rows(model, request, BEAM, n_best, limit), cache
 
 
 @partial(jax.jit, static_argnames=("model", "search"))

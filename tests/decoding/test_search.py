@@ -7,8 +7,13 @@ import pytest
 
 import flax_transformer as ft
 from flax_transformer.config import SearchConfig
+from flax_transformer.decoding.bans import Bans
 from flax_transformer.fast.search.buckets import search_all
-from flax_transformer.fast.search.continuous import SearchShape, search_continuously
+from flax_transformer.fast.search.continuous import (
+    SearchShape,
+    admit_and_search,
+    search_continuously,
+)
 
 SMALL = {"embed_dim": 12, "num_layers": 2, "num_heads": 3}
 SRC = np.array([[3, 4, 5, 4, 2], [5, 3, 2, 1, 1], [4, 2, 1, 1, 1]])
@@ -62,9 +67,13 @@ def test_a_beam_as_wide_as_the_search_equals_brute_force(random_params, penalty)
 
 
 def test_a_forced_first_token_comes_first(random_params):
-    model = ft.create_model(9, 9, start_id=2, forced_first_id=0, **SMALL)
+    model = ft.create_model(9, 9, start_id=2, **SMALL)
     found = search_continuously(
-        model, random_params(model), SOURCES, [5] * 3, SearchShape(2, 5, 5, 3, 3)
+        model,
+        random_params(model),
+        SOURCES,
+        [5] * 3,
+        SearchShape(2, 5, 5, 3, 3, bans=Bans(forced_first_id=0)),
     )
     assert [each.ids[0] for row in found for each in row] == [0] * 9
 
@@ -75,7 +84,25 @@ def test_sharing_rows_and_moving_to_a_wider_bucket_changes_no_result(random_para
     params, rng = random_params(model, seed=2), np.random.default_rng(0)
     lengths = [*rng.integers(0, 16, 40), 20, 31]
     sources = [[*rng.integers(3, 30, length).tolist(), EOS] for length in lengths]
-    together = search_all(model, params, sources, SearchConfig(beam, batch_size=8))
-    alone = [search_all(model, params, [ids], SearchConfig(beam), 32)[0] for ids in sources]
+    together = search_all(model, params, sources, SearchConfig(beam=beam, batch_size=8))
+    alone = [search_all(model, params, [ids], SearchConfig(beam=beam), 32)[0] for ids in sources]
     assert [best.ids for (best,) in together] == [best.ids for (best,) in alone]
     assert any(len(best.ids) > 24 for (best,) in together[:40]), "none outgrew the narrow bucket"
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+def test_each_source_keeps_its_own_quotas_with_no_new_compile(random_params, beam):
+    model = ft.create_model(30, 30, max_length=16, **SMALL)
+    params, search = random_params(model, seed=2), SearchConfig(beam=beam)
+
+    def written(quotas):
+        return [best.ids for (best,) in search_all(model, params, SOURCES, search, quotas=quotas)]
+
+    free, compiled = written(()), admit_and_search._cache_size()
+    first, second = (max(ids, key=ids.count) for ids in free[:2])
+    assert min(free[0].count(first), free[1].count(second)) > 1
+    limited = written([{first: 0}, {second: 1, 29: 0}, {}])
+    assert first not in limited[0]
+    assert limited[1].count(second) in ((1,) if beam == 1 else (0, 1))  # a beam may do without it
+    assert limited[2] == free[2]
+    assert admit_and_search._cache_size() == compiled

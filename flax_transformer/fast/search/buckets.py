@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
@@ -11,18 +11,18 @@ from typing import Any
 import jax
 
 from flax_transformer.config import ModelConfig, SearchConfig
+from flax_transformer.decoding.bans import Bans
 from flax_transformer.decoding.hypothesis import Hypothesis
+from flax_transformer.decoding.widths import bucket_width, next_power_of_2
 from flax_transformer.devices import hardware
 from flax_transformer.devices.memory import (
     check_fits,
     memory_bytes,
 )
-from flax_transformer.fast.search.continuous import SearchShape, search_continuously
-from flax_transformer.fast.search.steps import Bans
+from flax_transformer.fast.search.continuous import LIMITED_IDS, SearchShape, search_continuously
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params, transposed_weights
 
-NARROWEST = 16
 FEW = 16  # sentences; so few are not worth a compile of their own, and join a wider bucket
 USUAL_ROOM = 0.75  # of `output_ratio` × the width
 MOST_THREADS = 4
@@ -41,10 +41,12 @@ def search_all(
     search: SearchConfig,
     width: int | None = None,
     seeds: Sequence[int] = (),
+    quotas: Sequence[Mapping[int, int]] = (),
 ) -> list[list[Hypothesis]]:
     """Each source's best hypotheses, in order. A `width` puts all of them in one bucket.
 
-    Sampling takes one of `seeds` for each source.
+    Sampling takes one of `seeds` for each source. A source's `quotas` say how often some token
+    ids may be written in its translation, where 0 bans an id.
     """
     if not sources:
         return []
@@ -59,15 +61,25 @@ def search_all(
 
     def run(shape: SearchShape, part: list[int]) -> list[list[Hypothesis] | None]:
         ids, most = [sources[i] for i in part], [limits[i] for i in part]
-        own = [seeds[i] for i in part] if seeds else []
-        return search_continuously(model, params, ids, most, shape, penalty, seeds=own)
+        own_seeds = [seeds[i] for i in part] if seeds else []
+        own_quotas = [quotas[i] for i in part] if quotas else []
+        return search_continuously(
+            model, params, ids, most, shape, penalty, seeds=own_seeds, quotas=own_quotas
+        )
 
     def attempt(waiting: list[int], columns: int, room: int) -> list[int]:
         """Search for these sources, and return those that need more room."""
         fitting = memory // row_bytes(config, columns, room, search.beam)
         rows = max(min(batch_rows(len(waiting), columns, search), fitting // _threads()), 1)
         shape = SearchShape(
-            rows, columns, room, search.beam, search.n_best, search.sampling, Bans.of(search)
+            rows,
+            columns,
+            room,
+            search.beam,
+            search.n_best,
+            search.sampling,
+            Bans.of(search),
+            limited,
         )
         parts = _shares(waiting, rows, min(_threads(), fitting // rows))
         for part, found in zip(parts, _side_by_side(partial(run, shape), parts), strict=True):
@@ -80,6 +92,7 @@ def search_all(
 
     limits = [search.limit or limit(len(ids)) for ids in sources]
     penalty, memory = float(search.length_penalty), _search_memory()
+    limited = next_power_of_2(max([LIMITED_IDS, *map(len, quotas)]))
     results: dict[int, list[Hypothesis]] = {}
     waiting: list[int] = []
     widest = max(by_width)
@@ -113,11 +126,6 @@ def fastest_form(
         return model, params
     transposed = model.clone(fast=replace(model.fast, transposed=True))
     return transposed, transposed_weights(model, params)
-
-
-def bucket_width(length: int, config: ModelConfig) -> int:
-    """The next power of 2."""
-    return min(1 << (max(length, NARROWEST) - 1).bit_length(), config.max_length)
 
 
 def batch_rows(sentences: int, width: int, search: SearchConfig) -> int:

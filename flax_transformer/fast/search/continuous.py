@@ -4,21 +4,30 @@ In a plain batch every row waits for the longest translation, and about half the
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Int
 
 from flax_transformer.config import Sampling
+from flax_transformer.decoding.bans import Bans
 from flax_transformer.decoding.hypothesis import Cut, Hypothesis
-from flax_transformer.fast.search.steps import Bans, Rows, beam_step, greedy_step, start_rows
+from flax_transformer.fast.search.steps import (
+    Request,
+    Rows,
+    beam_step,
+    blank_request,
+    greedy_step,
+    start_rows,
+)
 from flax_transformer.model.transformer import Cache, Transformer
 
 TURNOVER = 4  # new sentences enter up to a quarter of the rows at a time
+LIMITED_IDS = 32  # up to this many quotas for a source share one compiled program
 
 
 class SearchShape(NamedTuple):
@@ -31,21 +40,21 @@ class SearchShape(NamedTuple):
     n_best: int = 1
     sampling: Sampling | None = None
     bans: Bans = Bans()
+    limited: int = LIMITED_IDS  # most token ids with a quota, for each source
 
 
 class Arrivals(NamedTuple):
-    """New sentences, packed for the encoder. A place with no sentence has a limit of 0."""
+    """New sentences, packed for the encoder. An unused entry has a limit of 0."""
 
     src: Int[np.ndarray, "packed slots"]
     segments: Int[np.ndarray, "packed slots"]
-    starts: Int[np.ndarray, "places"]  # in the flattened `src`
-    lengths: Int[np.ndarray, "places"]
-    limits: Int[np.ndarray, "places"]
-    seeds: UInt32[np.ndarray, "places"]
+    starts: Int[np.ndarray, "sentences"]  # in the flattened `src`
+    lengths: Int[np.ndarray, "sentences"]
+    request: Request
 
     @property
     def size(self) -> int:
-        return int(np.count_nonzero(self.limits))
+        return int(np.count_nonzero(self.request.limit))
 
 
 @partial(jax.jit, static_argnames=("model", "shape"), donate_argnames="state")
@@ -55,7 +64,7 @@ def admit_and_search(
     params: dict[str, Any],
     state: tuple[Rows, Cache],
     arrivals: Arrivals,
-    free_rows: Int[Array, "places"],
+    free_rows: Int[Array, "sentences"],
     wanted: Int[Array, ""],
     length_penalty: float,
 ) -> tuple[Rows, Cache]:
@@ -66,14 +75,13 @@ def admit_and_search(
 
     def unpack(packed: Array) -> Array:
         tokens = packed.swapaxes(1, 2).reshape(arrivals.src.size, packed.shape[1], -1)
-        places = arrivals.starts[:, None] + jnp.arange(shape.width)
-        return jnp.take(tokens, places, axis=0, mode="clip").swapaxes(1, 2)
+        indices = arrivals.starts[:, None] + jnp.arange(shape.width)
+        return jnp.take(tokens, indices, axis=0, mode="clip").swapaxes(1, 2)
 
     rows, cache = state
     src, segments = jnp.asarray(arrivals.src), jnp.asarray(arrivals.segments)
     sources = model.bind({"params": params}).read_source(src, segments)
-    new_rows = start_rows(model, jnp.asarray(arrivals.limits), shape.beam, shape.n_best, shape.room)
-    new_rows = new_rows._replace(seed=jnp.asarray(arrivals.seeds))
+    new_rows = start_rows(model, arrivals.request, shape.beam, shape.n_best, shape.room)
     real = jnp.arange(shape.width) < arrivals.lengths[:, None, None]
     cache = cache._replace(
         sources=jax.tree.map(fill, cache.sources, jax.tree.map(unpack, sources)),
@@ -98,28 +106,32 @@ def search_continuously(
     length_penalty: float = 1.0,
     program: Callable[..., tuple[Rows, Cache]] = admit_and_search,
     seeds: Sequence[int] = (),
+    quotas: Sequence[Mapping[int, int]] = (),
 ) -> list[list[Hypothesis] | None]:
     """Each source's best hypotheses, or None if it used up the room before its limit."""
     found: list[list[Hypothesis] | None] = [None] * len(sources)
     # Longest first, so that the batch drains quickly at the end.
     order = sorted(range(len(sources)), key=lambda i: -len(sources[i]))
-    queue = [(sources[i], limits[i], seeds[i] if seeds else 0) for i in order]
-    groups = list(_arrivals(queue, shape, model.config.pad_id))
+    seeds, quotas = seeds or [0] * len(sources), quotas or [{}] * len(sources)
+    queue = [(sources[i], limits[i], seeds[i], quotas[i]) for i in order]
+    groups = list(pack_arrivals(queue, shape, model.config.pad_id))
     state, source_in, waiting = _empty(model, shape), np.full(shape.rows, -1), iter(order)
     for arrivals, wanted in zip(groups, [*(g.size for g in groups[1:]), shape.rows], strict=False):
         free = np.flatnonzero(source_in < 0)[: arrivals.size]
         source_in[free] = [next(waiting) for _ in free]
-        free_rows = np.pad(free, (0, len(arrivals.limits) - len(free)), constant_values=shape.rows)
+        free_rows = np.pad(free, (0, len(arrivals.starts) - len(free)), constant_values=shape.rows)
         state = program(model, shape, params, state, arrivals, free_rows, wanted, length_penalty)
 
-        rows = jax.device_get(state[0]._replace(ancestors=None))  # type: ignore[arg-type]
+        rows = jax.device_get(state[0]._replace(request=None, ancestors=None))  # type: ignore[arg-type]
         done, length, finished = rows.done, rows.length, rows.finished
         # A beam ends every hypothesis, so it is cut if a live one still leads at the limit.
         leading = rows.alive.scores[:, 0] / length.clip(1) ** length_penalty > finished.scores[:, 0]
         unfinished = leading if shape.beam > 1 else rows.last[:, 0] != model.config.eos_id
         for row in np.flatnonzero(done & (source_in >= 0)):
             if length[row] < shape.room or limits[source_in[row]] <= shape.room:
-                kind = Cut if unfinished[row] and length[row] >= rows.limit[row] else Hypothesis
+                kind = (
+                    Cut if unfinished[row] and length[row] >= limits[source_in[row]] else Hypothesis
+                )
                 found[source_in[row]] = [
                     kind(ids[ids != model.config.pad_id].tolist(), float(score))
                     for ids, score in zip(finished.tokens[row], finished.scores[row], strict=True)
@@ -138,32 +150,39 @@ def _empty(model: Transformer, shape: SearchShape) -> tuple[Rows, Cache]:
 
 @partial(jax.jit, static_argnames=("model", "shape"))
 def _start(model: Transformer, shape: SearchShape) -> tuple[Rows, Cache]:
-    rows = start_rows(model, jnp.zeros(shape.rows, jnp.int32), shape.beam, shape.n_best, shape.room)
+    request = blank_request(shape.rows, shape.limited)
+    rows = start_rows(model, request, shape.beam, shape.n_best, shape.room)
     return rows, model.empty_cache(shape.rows, shape.width, shape.room * shape.beam)
 
 
-def _arrivals(
-    queue: Sequence[tuple[Sequence[int], int, int]], shape: SearchShape, pad_id: int
+def pack_arrivals(
+    queue: Sequence[tuple[Sequence[int], int, int, Mapping[int, int]]],
+    shape: SearchShape,
+    pad_id: int,
 ) -> Iterator[Arrivals]:
-    """The sources with their limits and seeds, in order, as many at a time as fit one shape."""
-    places = math.ceil(shape.rows / TURNOVER)
-    slots = min(max(2 * shape.width, 64), places * shape.width)
+    """Sources with their limits, seeds and quotas, in order, as many at a time as fit one shape."""
+    most = math.ceil(shape.rows / TURNOVER)
+    slots = min(max(2 * shape.width, 64), most * shape.width)
     # A source fills about half its width.
-    packed = math.ceil(places * shape.width / 2 / slots), slots
+    packed = math.ceil(most * shape.width / 2 / slots), slots
     taken = 0
     while taken < len(queue):
         src, segments = np.full(packed, pad_id, np.int32), np.zeros(packed, np.int32)
-        starts, lengths, limits = np.zeros((3, places), np.int32)
-        seeds, start = np.zeros(places, np.uint32), 0
-        for place, (ids, limit, seed) in enumerate(queue[taken : taken + places]):
+        starts, lengths = np.zeros((2, most), np.int32)
+        request: Any = blank_request(most, shape.limited)
+        start = 0
+        for index, (ids, limit, seed, quotas) in enumerate(queue[taken : taken + most]):
             if start % slots + len(ids) > slots:
                 start += -start % slots
             if start == src.size:
                 break
             end = start + len(ids)
-            src.flat[start:end], segments.flat[start:end] = ids, place + 1
-            starts[place], lengths[place] = start, len(ids)
-            limits[place], seeds[place], start = limit, seed, end
-        arrivals = Arrivals(src, segments, starts, lengths, limits, seeds)
+            src.flat[start:end], segments.flat[start:end] = ids, index + 1
+            starts[index], lengths[index] = start, len(ids)
+            request.limit[index], request.seed[index] = limit, seed
+            request.limited_ids[index, : len(quotas)] = list(quotas)
+            request.quotas[index, : len(quotas)] = list(quotas.values())
+            start = end
+        arrivals = Arrivals(src, segments, starts, lengths, request)
         taken += arrivals.size
         yield arrivals

@@ -6,14 +6,15 @@ length ** length_penalty; its length counts the end token.
 """
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from flax_transformer.config import ModelConfig, Sampling, SearchConfig
+from flax_transformer.config import Sampling
+from flax_transformer.decoding.bans import Bans
 from flax_transformer.fast.search.top_k import top_k
 from flax_transformer.model.transformer import Cache, Transformer
 
@@ -25,37 +26,38 @@ class Hypotheses(NamedTuple):
     scores: Float[Array, "batch count"]
 
 
-class Bans(NamedTuple):
-    """The fields of a `SearchConfig` that say which tokens may not be written."""
+class Request(NamedTuple):
+    """What is asked of each row's search."""
 
-    forced_first_id: int | None = None
-    no_repeat_ngram: int | None = None
-    renormalize: bool = False
-
-    @classmethod
-    def of(cls, search: SearchConfig) -> "Bans":
-        return cls(search.forced_first_id, search.no_repeat_ngram, search.renormalize)
+    limit: Int[Array, "batch"]  # most tokens to write; 0 for a row with no sentence
+    seed: UInt32[Array, "batch"]  # a row's own, so that its samples do not depend on the batch
+    limited_ids: Int[Array, "batch limited"]
+    quotas: Int[Array, "batch limited"]  # how often each of `limited_ids` may be written
 
 
 class Rows(NamedTuple):
     """How far the search of each row has come."""
 
+    request: Request
     length: Int[Array, "batch"]
-    limit: Int[Array, "batch"]
     done: Bool[Array, "batch"]
     last: Int[Array, "batch beam"]
     alive: Hypotheses  # scores are plain sums
     finished: Hypotheses
     endings: Int[Array, "batch"]  # how often the end token was among the beam's likeliest
-    ancestors: Bool[Array, "batch beam slots"]
-    seed: UInt32[Array, "batch"]  # a row's own, so that its samples do not depend on the batch
+    ancestors: Bool[Array, "batch beam slots"]  # the cache's slots that hold each beam's tokens
 
 
-def start_rows(
-    model: Transformer, limits: Int[Array, "batch"], beam: int, n_best: int, room: int
-) -> Rows:
-    """Row i is to write at most `limits[i]` tokens."""
-    batch, dtype = len(limits), jnp.promote_types(model.dtype, jnp.float32)
+def blank_request(batch: int, limited: int) -> Request:
+    """NumPy arrays to fill in: limits of 0, and quotas that no row can reach."""
+    zeros: Any = np.zeros((batch, limited), np.int32)
+    limit: Any = np.zeros(batch, np.int32)
+    return Request(limit, limit.astype(np.uint32), zeros, zeros + np.iinfo(np.int32).max)
+
+
+def start_rows(model: Transformer, request: Request, beam: int, n_best: int, room: int) -> Rows:
+    """Rows that have written nothing yet, with `room` for that many tokens."""
+    batch, dtype = len(request.limit), jnp.promote_types(model.dtype, jnp.float32)
 
     def blank(count: int) -> Hypotheses:
         tokens = jnp.full((batch, count, room), model.config.pad_id, jnp.int32)
@@ -63,16 +65,15 @@ def start_rows(
 
     alive = blank(beam)
     return Rows(
+        request=request,
         length=jnp.zeros(batch, jnp.int32),
-        limit=limits,
-        done=limits <= 0,
+        done=request.limit <= 0,
         last=jnp.full((batch, beam), model.config.start_id, jnp.int32),
         # All beams start alike, so only the first may continue.
         alive=alive._replace(scores=alive.scores.at[:, 0].set(0)),
         finished=blank(n_best),
         endings=jnp.zeros(batch, jnp.int32),
         ancestors=jnp.zeros((batch, beam, room * beam), bool),
-        seed=jnp.zeros(batch, jnp.uint32),
     )
 
 
@@ -96,7 +97,7 @@ def greedy_step(
     tokens, sums = _write(rows.alive.tokens, rows.length, last), rows.alive.scores + highest
     after = rows._replace(
         length=length,
-        done=(last[:, 0] == model.config.eos_id) | (length >= rows.limit),
+        done=(last[:, 0] == model.config.eos_id) | (length >= rows.request.limit),
         last=last,
         alive=Hypotheses(tokens, sums),
         finished=Hypotheses(tokens, _score(sums, length, length_penalty)),
@@ -138,24 +139,12 @@ def beam_step(
     # it would double the work: stop also when a beam's worth have ended and the best live one lags.
     # It lags the best that has ended, so that `n_best` never changes which comes first.
     endings = rows.endings + jnp.sum(ended > worst, 1, dtype=jnp.int32)
-    hopeless = _score(best, rows.limit, length_penalty)[:, 0] <= finished.scores[:, -1]
+    hopeless = _score(best, rows.request.limit, length_penalty)[:, 0] <= finished.scores[:, -1]
     lagging = _score(best, length, length_penalty)[:, 0] <= finished.scores[:, 0]
-    done = hopeless | (lagging & (endings >= beam)) | (length >= rows.limit)
+    done = hopeless | (lagging & (endings >= beam)) | (length >= rows.request.limit)
     ancestors = _take(visible, parents)
-    after = Rows(length, rows.limit, done, last, alive, finished, endings, ancestors, rows.seed)
+    after = Rows(rows.request, length, done, last, alive, finished, endings, ancestors)
     return _unless_done(rows, after), cache
-
-
-def barred(
-    config: ModelConfig, bans: Bans, is_first: Bool[Array, "..."], vocab: int
-) -> Bool[Array, "..."]:
-    """For each place, the tokens that may not be written there, whatever came before."""
-    ids = jnp.arange(vocab)
-    never = SearchConfig(forced_first_id=bans.forced_first_id).banned_ids(config)
-    banned = jnp.isin(ids, jnp.array(never, jnp.int32))
-    if bans.forced_first_id is not None:
-        banned |= is_first[..., None] & (ids != bans.forced_first_id)
-    return banned
 
 
 def _next_log_probs(
@@ -168,24 +157,33 @@ def _next_log_probs(
     bound = model.bind({"params": params})
     logits, cache = bound.decode_step(rows.last, rows.length, visible, cache)
 
-    config = model.config
-    banned = barred(config, bans, (rows.length == 0)[:, None], logits.shape[-1])
+    vocab = logits.shape[-1]
+    banned = bans.mask(model.config, (rows.length == 0)[:, None], vocab)
     log_probs = jnp.where(banned, -jnp.inf, jax.nn.log_softmax(logits))
-    if bans.no_repeat_ngram:
-        ban = jax.vmap(partial(_without_repeats, bans.no_repeat_ngram), (0, 0, None))
-        log_probs = jax.vmap(ban)(log_probs, rows.alive.tokens, rows.length)
+
+    def ban(log_probs: Array, tokens: Array, length: Array, request: Request) -> Array:
+        """For one beam. An id of `vocab` is out of range, and so bans nothing."""
+        counts = (tokens == request.limited_ids[:, None]).sum(1)
+        ids = jnp.where(counts >= request.quotas, request.limited_ids, vocab)
+        if bans.no_repeat_ngram:
+            repeats = _would_repeat(bans.no_repeat_ngram, tokens, length)
+            ids = jnp.concatenate([ids, jnp.where(repeats, tokens, vocab)])
+        return log_probs.at[ids].set(-jnp.inf, mode="drop")
+
+    ban_in_row = jax.vmap(ban, (0, 0, None, None))
+    log_probs = jax.vmap(ban_in_row)(log_probs, rows.alive.tokens, rows.length, rows.request)
     return jax.nn.log_softmax(log_probs) if bans.renormalize else log_probs, visible, cache
 
 
-def _without_repeats(
-    n: int, log_probs: Float[Array, " vocab"], tokens: Int[Array, " room"], length: Int[Array, ""]
-) -> Float[Array, " vocab"]:
-    """Ban each token that has followed the last n − 1 before."""
-    places = jnp.arange(len(tokens))
-    follows = (n - 1 <= places) & (places < length)
+def _would_repeat(
+    n: int, tokens: Int[Array, " room"], length: Int[Array, ""]
+) -> Bool[Array, " room"]:
+    """True at each token that came after the same n − 1 tokens as were written last."""
+    positions = jnp.arange(len(tokens))
+    follows = (n - 1 <= positions) & (positions < length)
     for back in range(1, n):
         follows &= jnp.roll(tokens, back) == tokens[length - back]
-    return log_probs.at[jnp.where(follows, tokens, len(log_probs))].set(-jnp.inf, mode="drop")
+    return follows
 
 
 def _draw(
@@ -199,7 +197,7 @@ def _draw(
         within = likelier < (sampling.top_p if sampling.top_p < 1 else math.inf)
         least = kept.min(-1, keepdims=True, where=within, initial=0)
         logits = jnp.where(logits < least, -jnp.inf, logits)
-    keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(rows.seed), rows.length)
+    keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(rows.request.seed), rows.length)
     return jax.vmap(jax.random.categorical)(keys, logits).astype(jnp.int32)
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from flax_transformer.decoding.bans import Bans
 from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.fast.search.continuous import (
     SearchShape,
     admit_and_search,
     search_continuously,
 )
-from flax_transformer.fast.search.steps import Bans
 from flax_transformer.model.fast_paths import KEYS_PER_QUERY, FastPaths
 from flax_transformer.model.weights import transposed_weights
 from flax_transformer.parity.report import Check
