@@ -1,4 +1,7 @@
-"""Folders of derived data, named by what they were made from, that appear whole or not at all."""
+"""Folders of derived data, named by what they were made from, that appear whole or not at all.
+
+They hold the text of corpora, so only their owner may read them.
+"""
 
 import errno
 import hashlib
@@ -32,6 +35,12 @@ def cached(kind: str, key: str, build: Callable[[Path], object]) -> Path:
     return entry
 
 
+def entries(kind: str, prefix: str) -> list[Path]:
+    """The undamaged folders whose keys begin with `prefix`, the newest first."""
+    found = filter(_is_whole, (cache_folder() / kind).glob(f"{prefix}*"))
+    return sorted(found, key=lambda entry: entry.stat().st_mtime_ns, reverse=True)
+
+
 @contextmanager
 def scratch() -> Iterator[Path]:
     """An empty folder to build in. Its lock tells others that the builder is still alive."""
@@ -39,10 +48,11 @@ def scratch() -> Iterator[Path]:
     folder = root / uuid.uuid4().hex
     lock = FileLock(folder.with_suffix(".lock"))
     try:
-        root.mkdir(parents=True, exist_ok=True)
+        cache_folder().mkdir(0o700, parents=True, exist_ok=True)
+        root.mkdir(0o700, exist_ok=True)
         _remove_abandoned(root)
         lock.acquire()
-        folder.mkdir()
+        folder.mkdir(0o700)
     except OSError as error:
         raise _unwritable(error) from error
     try:
@@ -63,9 +73,11 @@ def publish(folder: Path, kind: str, key: str) -> Path:
     sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
     (folder / MANIFEST).write_text(json.dumps(sizes))
     for file in folder.iterdir():
+        file.chmod(0o600)
         with file.open("rb+") as opened:
             os.fsync(opened.fileno())
     entry.parent.mkdir(exist_ok=True)
+    entry.parent.chmod(0o700)
     if entry.exists() and not _is_whole(entry):
         shutil.rmtree(entry, ignore_errors=True)
     try:
@@ -84,6 +96,11 @@ def cache_key(*ingredients: object) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def folder_digest(folder: Path) -> str:
+    digests = [file_digest(file) for file in sorted(folder.iterdir())]
+    return hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
 
 
 def map_array(path: Path, dtype: DTypeLike) -> np.ndarray:

@@ -1,62 +1,94 @@
-"""Signs that pairs which were read without fault are still not what their owner takes them for."""
+"""What stops a new job: corpora that disagree on their direction, or that lose most pairs."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from itertools import combinations
 
-import numpy as np
-
+from flax_transformer.data.corpus import Corpus
 from flax_transformer.data.readers.header import script_of
 from flax_transformer.data.store import Store, hashes_of
-from flax_transformer.data.summary import Pair, excerpt
+from flax_transformer.data.summary import Drop, excerpt
 from flax_transformer.errors import InputError, warn
 
-_INLINE = "a|b|i|u|g|x|br|em|big|small|span|strong|font|code|tt|sub|sup|ph|unk"
-# What both of two aligned lines may be instead of text, and from what share it is no accident.
-_NOT_TEXT = {
-    "SGML or XML markup": (rf"<(?!(?:{_INLINE})\b)(/?\w+)(?:\s[^<>]*)?/?>(?:.*</\1>)?", 0.01),
-    "timed text": (r"\[?\d+(:)\d\d(?:\]?|[:.,]\d\d.*)", 0.2),
-}
+SPELL_OUT = "give --languages SRC:TGT, such as en:de, once for every --data"
 
 
-def refuse_markup(name: str, sample: Sequence[Pair]) -> None:
-    """Aligned files hold the same tag, or a time, on the same line."""
-    for kind, (pattern, share) in _NOT_TEXT.items():
-        both = ([re.fullmatch(pattern, side, re.IGNORECASE) for side in pair] for pair in sample)
-        found = [one[0] for one, other in both if one and other and one[1] == other[1]]
-        if len(found) > max(1, share * len(sample)):
-            raise InputError(
-                f"{name} is {kind}, with lines such as {excerpt(found[0])}; keep only the "
-                "sentences, or give --as-text if those lines are meant to be translated"
+def check_enough_left(kept: Corpus) -> None:
+    """A source that loses most of its pairs is more likely misread than noisy."""
+    for index, store in enumerate(kept.stores):
+        summary = kept.only(index).summary
+        lost = summary.dropped
+        lost.pop(Drop.DUPLICATE, None)  # their first occurrences are still there
+        if store.layout.format == "TMX" and kept.config.columns:
+            lost.pop(Drop.MISSING_COLUMN, None)  # units in languages that were not asked for
+        if sum(lost.values()) > summary.kept + summary.dropped.get(Drop.DUPLICATE, 0):
+            advice = (
+                f"{store.layout.name} loses {sum(lost.values()):,} of its {summary.read:,} pairs; "
+                f"{summary.remedy()}. To train on only the rest, save them with "
+                "`flax-transformer data SRC --dump > rest.jsonl`"
             )
+            raise InputError("\n".join([advice, *summary.lines()]))
 
 
-def warn_if_reversed(first: Store, second: Store) -> None:
-    def scripts(store: Store) -> list[str | None]:
-        pairs = store.pairs(store.records(0, 100))
-        return [script_of(pair[side] for pair in pairs) for side in (0, 1)]
+def check_directions(corpus: Corpus, valid: Corpus | None) -> None:
+    """Corpora that are joined into one, and their validation sets, must all run the same way."""
+    config = corpus.config
+    for one, other in combinations(corpus.stores, 2):
+        targets = one.layout.direction.target, other.layout.direction.target
+        if not config.is_mixture and all(targets) and targets[0] != targets[1]:
+            raise _disagreement(one, other, f"to train both directions, {SPELL_OUT}")
+        if not config.languages and _seems_reversed(one, other):
+            raise _disagreement(one, other, f"to train both directions, {SPELL_OUT}")
 
-    for one, other in (
-        (first.layout.languages, second.layout.languages),
-        map(scripts, (first, second)),
-    ):
-        if one != other and one == other[::-1]:
-            warn(
-                f"{second.layout.name} seems to run the other way from {first.layout.name}; "
-                "name the source and the target with --columns, or swap the sides in one of them"
-            )
-            return
+    for store in valid.stores if valid else ():
+        # In a mixture, each validation set that names its languages finds its own corpus.
+        if all(
+            _seems_reversed(own, store) or (not config.is_mixture and _names_differ(own, store))
+            for own in corpus.stores
+        ):
+            raise _disagreement(corpus.stores[0], store, "or else give another --valid")
 
 
-def warn_of_markers(sample: Sequence[Pair], hashes: Callable[[], np.ndarray]) -> None:
+def warn_of_markers(corpus: Corpus) -> None:
     """A side that is the same in over a tenth of all pairs, as `__NULL__` may be."""
+    sample = corpus.sample(2000)
     for side, name in enumerate(["source", "target"]):
-        for text, seen in Counter(pair[side] for pair in sample).items():
-            if seen < max(2, len(sample) / 20):
-                continue
-            same = hashes()[:, side] == hashes_of([text.encode()])
-            if same.sum() > len(same) / 10:
-                warn(
-                    f"the {name} is {excerpt(text)} in {same.sum():,} of {len(same):,} pairs; if "
-                    "that marks a missing side, remove those pairs, or the model will learn it"
-                )
+        text, seen = Counter(pair[side] for pair in sample).most_common(1)[0]
+        if seen < max(2, len(sample) / 20):
+            continue
+        count = (corpus.whole_column("hashes")[:, side] == hashes_of([text.encode()])).sum()
+        if count > len(corpus) / 10:
+            warn(
+                f"the {name} is {excerpt(text)} in {count:,} of {len(corpus):,} pairs; if "
+                "that marks a missing side, remove those pairs, or the model will learn it"
+            )
+
+
+def _names_differ(one: Store, other: Store) -> bool:
+    return one.layout.direction.contradicts(other.layout.direction)
+
+
+def _seems_reversed(one: Store, other: Store) -> bool:
+    """Where a source does not name its languages, the scripts of its two sides may tell."""
+    if one.layout.direction.name and other.layout.direction.name:
+        return False
+    ours, theirs = _scripts(one), _scripts(other)
+    return all(ours) and ours != theirs and ours == theirs[::-1]
+
+
+def _scripts(store: Store) -> list[str | None]:
+    pairs = store.pairs(store.records(0, 100))
+    return [script_of(pair[side] for pair in pairs) for side in (0, 1)]
+
+
+def _disagreement(one: Store, other: Store, otherwise: str) -> InputError:
+    ours, theirs = one.layout.direction, other.layout.direction
+    if ours.name and ours == theirs.back:
+        problem = f"{other.layout.name} is {theirs.name}, but {one.layout.name} is {ours.name}"
+        remedy = f"give --columns {ours.source},{ours.target} to read both the same way"
+    elif ours.contradicts(theirs):
+        problem = f"{other.layout.name} is {theirs}, but {one.layout.name} is {ours}"
+        remedy = "leave one of them out"
+    else:
+        problem = f"by its scripts, {other.layout.name} runs the other way from {one.layout.name}"
+        remedy = "swap the sides in one of them"
+    return InputError(f"{problem}; {remedy}; {otherwise}")

@@ -1,4 +1,4 @@
-"""A corpus: the pairs of one or more sources, filtered as the user asked."""
+"""A corpus: the pairs of one or more sources, less those that the filters drop."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,20 +8,19 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, UInt8
 
 from flax_transformer.config import DataConfig
-from flax_transformer.data import checks
-from flax_transformer.data.readers.aligned import ALIGNED
 from flax_transformer.data.readers.sources import has_scheme
 from flax_transformer.data.store import BLOCK, Store, open_store
-from flax_transformer.data.summary import FIRST_PLACES, Drop, Dropped, Pair, Summary
-from flax_transformer.errors import InputError, warn
+from flax_transformer.data.summary import FIRST_PLACES, Direction, Drop, Dropped, Pair, Summary
+from flax_transformer.errors import InputError
 
 Positions = Int[np.ndarray, " count"]
+Source = str | Path | Iterable
 
-SAMPLED = 2000  # pairs whose content is checked
-ALARMING_SHARE = 0.25  # of pairs dropped: more likely a misread file than a noisy one
+KEPT, HELD_OUT = 0, 1
+STATUS = {reason: number for number, reason in enumerate(Drop, HELD_OUT + 1)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +28,13 @@ class Corpus:
     """Pairs on disk. A pair's position is its place among those kept, from 0."""
 
     stores: Sequence[Store]
-    summary: Summary
-    keep: Bool[np.ndarray, " stored"]
+    status: UInt8[np.ndarray, " stored"]  # of each stored pair: kept, held out, or why dropped
     builtins: Sequence[str]  # their names, if the corpus is made of built-in ones alone
     config: DataConfig
+    num_train_only: int = 0  # this many of the last sources give no validation pairs
 
     def __len__(self) -> int:
-        return int(np.count_nonzero(self.keep))
+        return int(np.count_nonzero(self._is_kept))
 
     def __iter__(self) -> Iterator[Pair]:
         for store, records in self._blocks():
@@ -49,23 +48,22 @@ class Corpus:
         """The pairs at these rising positions."""
         return [pair for store, records in self._at(positions) for pair in store.pairs(records)]
 
-    def without(self, positions: Positions, reason: str | None = None) -> "Corpus":
+    def without(self, positions: Positions, reason: Drop | None = None) -> "Corpus":
         """The other pairs. Given a reason, the summary counts these as dropped."""
-        remaining = np.ones(len(self), bool)
-        remaining[positions] = False
-        keep = self.keep.copy()
-        keep[self.keep] = remaining
-        summary = self.summary
-        if reason:
-            first = self._at(positions[:FIRST_PLACES])
-            places = (at for store, records in first for at in store.places(records["number"]))
-            summary = summary.dropping(reason, Dropped(len(positions), tuple(places)))
-        return replace(self, summary=summary, keep=keep)
+        kept = np.full(len(self), KEPT, np.uint8)
+        kept[positions] = STATUS[reason] if reason else HELD_OUT
+        status = self.status.copy()
+        status[self._is_kept] = kept
+        return replace(self, status=status)
 
     def only(self, index: int) -> "Corpus":
-        """The pairs of one source. The summary stays that of all."""
-        store, start = self.stores[index], sum(map(len, self.stores[:index]))
-        return replace(self, stores=[store], keep=self.keep[start : start + len(store)])
+        """The pairs of one source."""
+        return self._sources(index, index + 1)
+
+    @property
+    def validated(self) -> "Corpus":
+        """The sources that may give validation pairs. Their pairs keep their positions."""
+        return self._sources(0, len(self.stores) - self.num_train_only)
 
     @property
     def parts(self) -> list["Corpus"]:
@@ -91,6 +89,15 @@ class Corpus:
         return np.flatnonzero(np.concatenate([test(block) for block in self.column(name)]))
 
     @cached_property
+    def summary(self) -> Summary:
+        drops: dict[Drop, Dropped] = {}
+        for index, store in enumerate(self.stores):
+            for reason, dropped in [*store.drops.items(), *self.only(index)._filtered()]:
+                drops[reason] = drops.get(reason, Dropped()) + dropped
+        kept = int(np.count_nonzero(self.status <= HELD_OUT))
+        return Summary(tuple(store.layout for store in self.stores), kept, drops)
+
+    @cached_property
     def fingerprint(self) -> str:
         """Depends on the pairs and their order, and on nothing else."""
         digest = hashlib.sha256()
@@ -102,12 +109,29 @@ class Corpus:
     def text_bytes(self) -> int:
         return sum(int(sizes.sum()) for sizes in self.column("sizes"))
 
+    @cached_property
+    def _is_kept(self) -> Bool[np.ndarray, " stored"]:
+        return self.status == KEPT
+
+    def _sources(self, first: int, last: int) -> "Corpus":
+        starts = list(accumulate(map(len, self.stores), initial=0))
+        status = self.status[starts[first] : starts[last]]
+        return replace(self, stores=self.stores[first:last], status=status, num_train_only=0)
+
+    def _filtered(self) -> Iterator[tuple[Drop, Dropped]]:
+        """What the filters have dropped from a corpus of one source."""
+        (store,) = self.stores
+        for reason, status in STATUS.items():
+            if len(found := np.flatnonzero(self.status == status)):
+                numbers = [store.records(at, 1)["number"][0] for at in found[:FIRST_PLACES]]
+                yield reason, Dropped(len(found), store.places(numbers))
+
     def _blocks(self) -> Iterator[tuple[Store, np.ndarray]]:
         stored = 0
         for store in self.stores:
             for start in range(0, len(store), BLOCK):
                 records = store.records(start, BLOCK)
-                yield store, records[self.keep[stored : stored + len(records)]]
+                yield store, records[self._is_kept[stored : stored + len(records)]]
                 stored += len(records)
 
     def _at(self, positions: Positions) -> Iterator[tuple[Store, np.ndarray]]:
@@ -121,53 +145,69 @@ class Corpus:
 
 
 def open_corpus(
-    sources: Sequence[str | Path | Iterable], config: DataConfig, held_out: bool = False
+    sources: Sequence[Source],
+    config: DataConfig,
+    held_out: bool = False,
+    train_only: Sequence[Source] = (),
+    direction: Direction | None = None,
 ) -> Corpus:
-    """Read each source into the cache, unless it is there, and apply the filters asked for.
+    """Read each source into the cache, unless it is there, and apply the filters.
 
-    With `held_out`, a built-in corpus gives the pairs that training never sees.
+    `held_out` is for pairs to score on: a built-in corpus then gives the pairs that training never
+    sees, and untranslated copies stay. Columns that name the languages of `direction` are read in
+    its order.
     """
     if not sources:
         raise InputError("no corpus was given; name one with --data")
-    stores = [open_store(source, config, held_out) for source in sources]
-    drops: dict[str, Dropped] = {}
-    for store in stores:
-        for reason, dropped in store.drops.items():
-            drops[reason] = drops.get(reason, Dropped()) + dropped
-    kept = sum(map(len, stores))
-    layouts = tuple(store.layout for store in stores)
-    summary = Summary(layouts, kept + sum(it.count for it in drops.values()), kept, drops)
+    sources = [*sources, *train_only]
+    stores = [open_store(source, config, held_out, direction) for source in sources]
     names = [str(it).removeprefix("builtin:") for it in sources if has_scheme(it, "builtin")]
     builtins = names if len(names) == len(stores) else []
-    corpus = Corpus(stores, summary, np.ones(kept, bool), builtins, config)
-    named = all(all(layout.languages) for layout in layouts)
-    directed = config.languages or (config.is_mixture and named)  # then directions may differ
-    for index, store in enumerate(stores):
-        for warning in store.warnings:
-            warn(warning)
-        if not directed:
-            checks.warn_if_reversed(stores[0], store)
-        if store.layout.format == ALIGNED and not config.as_text:
-            checks.refuse_markup(store.layout.name, corpus.only(index).sample(SAMPLED))
-    if kept and summary.read - kept > ALARMING_SHARE * summary.read:
-        reasons = ", ".join(f"{reason} ({each.where()})" for reason, each in drops.items())
-        warn(f"{summary.read - kept:,} of {summary.read:,} pairs are unusable: {reasons}")
-    if config.max_length_ratio and len(corpus):
+    status = np.full(sum(map(len, stores)), KEPT, np.uint8)
+    corpus = Corpus(stores, status, builtins, config, len(train_only))
+    if not all(map(len, stores)):
+        raise _no_pairs(min(stores, key=len).layout.name, corpus.summary)
+
+    if not (config.keep_copies or held_out):
+        corpus = corpus.without(_copies(corpus), Drop.COPY)
+    if config.max_length_ratio:
         corpus = corpus.without(_lopsided(corpus, config.max_length_ratio), Drop.LOPSIDED)
-    if config.drop_duplicates and len(corpus):
-        corpus = corpus.without(_duplicates(corpus), Drop.DUPLICATE)
-    for store in stores:
-        if not len(store):
-            raise _no_pairs(store.layout.name, corpus.summary)
+    if config.drop_duplicates:
+        corpus = corpus.without(repeats(corpus.whole_column("hashes")), Drop.DUPLICATE)
     if not len(corpus):
         raise _no_pairs("after filtering, the corpus", corpus.summary)
-    checks.warn_of_markers(corpus.sample(SAMPLED), lambda: corpus.whole_column("hashes"))
     return corpus
 
 
-def _no_pairs(name: str, summary: Summary) -> InputError:
-    advice = f"{name} holds no usable pairs; check the file, --columns and the filters"
-    return InputError("\n".join([advice, *summary.lines()]))
+def repeats(rows: np.ndarray) -> Positions:
+    """The rows that equal an earlier one."""
+    order = np.lexsort(rows.T)  # stable, so the first of equal rows stays first
+    is_repeat = (rows[order[1:]] == rows[order[:-1]]).all(axis=1)
+    return np.sort(order[1:][is_repeat])
+
+
+def spread(total: int, count: int) -> Positions:
+    """A random position in each of `count` equal stretches, so no pattern in a file biases it."""
+    if count >= total:
+        return np.arange(total)
+    edges = np.arange(count + 1) * total // max(count, 1)
+    return np.random.RandomState(0).randint(edges[:-1], edges[1:])
+
+
+def is_monolingual(corpus: Corpus, index: int) -> bool:
+    """Whether both sides of a source are said to be in one language, as in grammar correction."""
+    layout, given = corpus.stores[index].layout, corpus.config.languages or []
+    stated = Direction(*given[index].split(":")) if index < len(given) else layout.direction
+    source, target = stated.standard()
+    return layout.name == "builtin:copy" or (source is not None and source == target)
+
+
+def _copies(corpus: Corpus) -> Positions:
+    is_copy = [
+        corpus.only(index).whole_column("is_copy") & (not is_monolingual(corpus, index))
+        for index in range(len(corpus.stores))
+    ]
+    return np.flatnonzero(np.concatenate(is_copy))
 
 
 def _lopsided(corpus: Corpus, ratio: float) -> Positions:
@@ -175,16 +215,6 @@ def _lopsided(corpus: Corpus, ratio: float) -> Positions:
     return corpus.where("sizes", lambda sizes: sizes.max(1) > ratio * sizes.min(1))
 
 
-def _duplicates(corpus: Corpus) -> Positions:
-    hashes = corpus.whole_column("hashes")
-    order = np.lexsort(hashes.T)  # stable, so the first of equal pairs stays first
-    repeats = (hashes[order[1:]] == hashes[order[:-1]]).all(axis=1)
-    return np.sort(order[1:][repeats])
-
-
-def spread(total: int, count: int) -> Positions:
-    """One position from each of `count` equal stretches: even, yet in step with no pattern."""
-    if count >= total:
-        return np.arange(total)
-    edges = np.arange(count + 1) * total // max(count, 1)
-    return np.random.RandomState(0).randint(edges[:-1], edges[1:])
+def _no_pairs(name: str, summary: Summary) -> InputError:
+    advice = f"{name} holds no usable pairs; {summary.remedy()}"
+    return InputError("\n".join([advice, *summary.lines()]))

@@ -5,29 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from flax_transformer.data.checks import warn_if_reversed
-from flax_transformer.data.corpus import Corpus
-from flax_transformer.data.readers.labels import label_of
+from flax_transformer.config import DataConfig
+from flax_transformer.data.checks import SPELL_OUT
+from flax_transformer.data.corpus import Corpus, Source, open_corpus
 from flax_transformer.data.splitting import Split
 from flax_transformer.data.store import Store
-from flax_transformer.data.summary import Pair
+from flax_transformer.data.summary import Direction, Pair
 from flax_transformer.errors import InputError, warn
-
-SPELL_OUT = "give --languages SRC:TGT, such as en:de, once for every --data"
-
-
-class Direction(NamedTuple):
-    source: str | None = None
-    target: str | None = None
-
-    @property
-    def back(self) -> "Direction":
-        return Direction(self.target, self.source)
-
-    @property
-    def name(self) -> str | None:
-        """Such as en:de, if both languages are known."""
-        return f"{self.source}:{self.target}" if all(self) else None
 
 
 class ValidationSet(NamedTuple):
@@ -38,6 +22,19 @@ class ValidationSet(NamedTuple):
 
 def turned(pairs: Iterable[Pair]) -> list[Pair]:
     return [(target, source) for source, target in pairs]
+
+
+def open_test_set(source: Source, config: DataConfig, model: Direction) -> Corpus:
+    """Pairs to score a model on, in the model's direction if the source names its languages."""
+    model = model.standard()
+    corpus = open_corpus([source], config, held_out=True, direction=model)
+    layout = corpus.stores[0].layout
+    if layout.direction.contradicts(model):
+        problem = f"{layout.name} is read as {layout.direction}, but the model translates {model}"
+        if not config.columns:
+            raise InputError(f"{problem}; to score it all the same, pick its sides with --columns")
+        warn(problem)
+    return corpus
 
 
 def directions_of(corpus: Corpus) -> list[Direction]:
@@ -59,7 +56,7 @@ def directions_of(corpus: Corpus) -> list[Direction]:
                 f"--both-ways needs two different languages, but {name} is {direction.name}; "
                 f"{SPELL_OUT}"
             )
-        if _plain(direction) == _named(store).back != _named(store):
+        if direction.standard() == _named(store).back != _named(store):
             raise InputError(
                 f"{name} is read as {_named(store).name}, but --languages says {direction.name}, "
                 "and it does not turn a corpus round; swap the two files, or give --columns"
@@ -68,18 +65,14 @@ def directions_of(corpus: Corpus) -> list[Direction]:
     return [each if each.name else common for each in directions]
 
 
-def warn_of_joined_targets(corpus: Corpus) -> None:
-    targets = sorted({target for _, target in map(_named, corpus.stores) if target})
-    if len(targets) > 1 and not corpus.config.is_mixture:
-        warn(
-            f"the corpora's targets are in {', '.join(targets)}, and nothing tells the model which "
-            f"to write; unless their sources carry tags, {SPELL_OUT}"
-        )
+def warn_of_joined_targets(corpus: Corpus) -> None:  # SHIM
+    """`split_validation` refuses these."""
 
 
 def validation_sets(split: Split) -> list[ValidationSet]:
     """One for each --valid, or else for each corpus; with --both-ways, two."""
-    whole, directions = split.whole, directions_of(split.whole)
+    whole = split.whole.validated
+    directions = directions_of(split.whole)[: len(whole.parts)]
     if split.given:
         stores = split.given.stores
         found = [
@@ -115,7 +108,7 @@ def _scored_as(
     store, named = valid[place], _named(valid[place])
     fitting: dict[int, Direction] = {}  # by the number of the corpus
     for number, (own, direction) in enumerate(zip(corpus.stores, directions, strict=True)):
-        spellings = _named(own), _plain(direction)
+        spellings = _named(own), direction.standard()
         if not named.name or not direction.name or named in spellings:
             fitting[number] = direction
         elif corpus.config.both_ways and named.back in spellings:
@@ -133,10 +126,7 @@ def _scored_as(
             f"--valid {store.layout.name} could be for more than one of {trained}; name its "
             "languages, as in valid.en,valid.de, or give one --valid for every --data, in order"
         )
-    number = place if in_order else min(fitting)
-    if not named.name:
-        warn_if_reversed(corpus.stores[number], store)
-    return fitting[number]
+    return fitting[place if in_order else min(fitting)]
 
 
 def _named_apart(sets: Sequence[ValidationSet]) -> list[ValidationSet]:
@@ -155,9 +145,4 @@ def _named_apart(sets: Sequence[ValidationSet]) -> list[ValidationSet]:
 
 
 def _named(store: Store) -> Direction:
-    return Direction(*store.layout.languages)
-
-
-def _plain(direction: Direction) -> Direction:
-    """As the readers spell languages: `deu_Latn` and `German` are both `de`."""
-    return Direction(*(code and (label_of(code).language or code) for code in direction))
+    return store.layout.direction

@@ -13,7 +13,7 @@ from flax_transformer.data.tokenizing.tokenizer import Tokenizer, build_tokenize
 from flax_transformer.data.tokenizing.tokens import encode_pairs
 from flax_transformer.errors import InputError, note, warn
 
-SETTINGS = (*READING, "drop_duplicates", "max_length_ratio")
+SETTINGS = (*READING, "keep_copies", "drop_duplicates", "max_length_ratio")
 
 
 def read_pairs(source: str | Path, *, held_out: bool = False, **settings: Any) -> list[Pair]:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int, UInt
 
-from flax_transformer.data.checks import warn_if_reversed
-from flax_transformer.data.corpus import Corpus, Positions, open_corpus, spread
+from flax_transformer.data.checks import check_directions, warn_of_markers
+from flax_transformer.data.corpus import Corpus, Positions, open_corpus, repeats, spread
 from flax_transformer.data.summary import Pair, excerpt
-from flax_transformer.errors import warn
+from flax_transformer.errors import InputError, note, warn
 
 Sentences = UInt[np.ndarray, " sorted"]  # their hashes
 
@@ -22,14 +22,16 @@ UNKNOWN = np.zeros(1, np.uint64)  # among a model's sentences: it trained on oth
 
 class Split(NamedTuple):
     whole: Corpus
-    held: Positions  # in `whole`; none if the validation pairs come from elsewhere
-    given: Corpus | None  # those from elsewhere
+    held: Positions  # the pairs of `whole` that are not trained on
+    given: Corpus | None  # the validation pairs, if they come from elsewhere
     training: Corpus
     valid: list[Pair]
 
 
 def split_validation(corpus: Corpus, valid: Corpus | None, seen: Sentences | None = None) -> Split:
     """The split of a new run. `seen` is what its model has trained on already."""
+    check_directions(corpus, valid)
+    warn_of_markers(corpus)
     seen = UNKNOWN[:0] if seen is None else seen
     if valid is None and UNKNOWN[0] in seen[:1]:
         warn(
@@ -37,19 +39,12 @@ def split_validation(corpus: Corpus, valid: Corpus | None, seen: Sentences | Non
             "which makes their scores too high; give --valid with pairs that are new to it"
         )
     if valid := valid or _builtin_valid(corpus):
-        if not corpus.config.is_mixture:  # there, each is compared with its own corpus
-            warn_if_reversed(corpus.stores[0], valid.stores[0])
-        split = restore_split(corpus, valid, np.zeros(0, int))
-        if (leaks := _leaks(valid.whole_column("sentences"), corpus, seen)).any():
-            row, side = np.argwhere(leaks)[0]
-            warn(
-                f"{leaks.any(axis=1).sum():,} of {len(valid):,} validation pairs have a sentence "
-                f"that also occurs in training, such as {excerpt(split.valid[row][side])}; "
-                "this overlap makes validation scores too high"
-            )
+        split = restore_split(corpus, valid, _also_in(valid, corpus))
+        _warn_of_overlap(valid, split.training, seen)
     else:
         split = restore_split(corpus, None, _held_out(corpus, seen))
-        for part, held in zip(corpus.parts, corpus.in_parts(split.held), strict=True):
+        validated = corpus.validated
+        for part, held in zip(validated.parts, validated.in_parts(split.held), strict=True):
             if split.valid and not len(held):
                 name = part.stores[0].layout.name
                 warn(f"no pair of {name} can be held out, so it is not scored; give --valid")
@@ -64,73 +59,119 @@ def split_validation(corpus: Corpus, valid: Corpus | None, seen: Sentences | Non
 
 
 def restore_split(corpus: Corpus, valid: Corpus | None, held: Positions | None) -> Split:
-    """The split of a run that has begun. A run of format 1 recorded no positions."""
-    if valid := valid or _builtin_valid(corpus):
-        return Split(corpus, np.zeros(0, int), valid, corpus, list(valid))
-    positions = _separable(corpus, plain=True) if held is None else held[held < len(corpus)]
-    pairs = corpus.take(positions)
-    distinct = pairs if held is None else list(dict.fromkeys(pairs))
-    return Split(corpus, positions, None, corpus.without(positions), distinct)
+    """The split that leaves the pairs at `held` out of training."""
+    valid = valid or _builtin_valid(corpus)
+    if held is None:  # SHIM
+        held = np.zeros(0, int) if valid else separable(corpus, "hashes", count_repeats=True)
+        split = restore_split(corpus, valid, held)
+        return split if valid else split._replace(valid=corpus.take(held))
+    held = held[held < len(corpus)]
+    own_pairs = corpus.take(held[held < len(corpus.validated)])
+    pairs = list(valid or dict.fromkeys(own_pairs))
+    return Split(corpus, held, valid, corpus.without(held), pairs)
 
 
 def _builtin_valid(corpus: Corpus) -> Corpus | None:
-    names = [f"builtin:{name}" for name in dict.fromkeys(corpus.builtins)]
-    return open_corpus(names, corpus.config, held_out=True) if names else None
+    names = [f"builtin:{name}" for name in corpus.builtins[: len(corpus.validated.stores)]]
+    return open_corpus(list(dict.fromkeys(names)), corpus.config, held_out=True) if names else None
+
+
+def _also_in(valid: Corpus, corpus: Corpus) -> Positions:
+    """The training pairs that are validation pairs too, either way round."""
+
+    def keys(sentences: np.ndarray) -> np.ndarray:
+        return sentences.sum(axis=1)  # a sum of hashes is a hash that ignores their order
+
+    known = np.unique(keys(valid.whole_column("sentences")))
+    held = corpus.where("sentences", lambda block: _among(keys(block), known))
+    for part, shared in zip(corpus.parts, corpus.in_parts(held), strict=True):
+        if len(shared) > len(part) / 2:
+            raise InputError(
+                f"{len(shared):,} of the {len(part):,} pairs of {part.stores[0].layout.name} are "
+                "also --valid pairs, which are never trained on; give --valid other pairs, or "
+                "leave it out so that a few are held out"
+            )
+    if len(held):
+        note(f"training pairs left out because they are also validation pairs: {len(held):,}")
+    return held
+
+
+def _warn_of_overlap(valid: Corpus, training: Corpus, seen: Sentences) -> None:
+    sentences = valid.whole_column("sentences")
+    known = np.unique(sentences)
+    shared = [np.unique(block[_among(block, known)]) for block in training.column("sentences")]
+    overlaps = np.isin(sentences, np.concatenate(shared)).any(axis=1)
+    overlaps[_seen_before(valid, seen)] = True
+    if overlaps.any():
+        source, _ = valid.take(np.flatnonzero(overlaps)[:1])[0]
+        warn(
+            f"{overlaps.sum():,} of {len(valid):,} validation pairs, such as {excerpt(source)}, "
+            "have a sentence that is also trained on; this overlap raises the validation scores"
+        )
+
+
+def _seen_before(corpus: Corpus, seen: Sentences) -> Positions:
+    """A model may list a sentence as it was written, or without its case and punctuation."""
+    return np.union1d(_holding(corpus, "untagged", seen), _holding(corpus, "sentences", seen))
 
 
 def _held_out(corpus: Corpus, seen: Sentences) -> Positions:
-    """Format 1's choice if that is sound, so that a seed keeps its losses."""
-    held = _separable(corpus, plain=True)
-    pairs = corpus.column_at("sentences", held)
-    has_repeats = len(np.unique(pairs, axis=0)) < len(pairs)
-    if len(held) and not has_repeats and not _leaks(pairs, corpus.without(held), seen).any():
-        return held
-    return _separable(corpus, plain=False, barred=_holding(corpus, "sentences", seen))
+    """The validation pairs, and any pairs of a train-only source that share their sentences."""
+    validated = corpus.validated
+    held = separable(validated, "sentences", barred=_seen_before(validated, seen))
+    return _holding(corpus, "sentences", np.unique(validated.column_at("sentences", held)))
 
 
-def _leaks(pairs: np.ndarray, training: Corpus, seen: Sentences) -> Bool[np.ndarray, "pairs 2"]:
-    known = np.unique(pairs)
-    shared = [np.unique(it[_among(it, known)]) for it in training.column("sentences")]
-    return np.isin(pairs, np.concatenate(shared)) | _among(pairs, seen)
-
-
-def _separable(corpus: Corpus, plain: bool, barred: Positions | None = None) -> Positions:
+def separable(
+    corpus: Corpus, field: str, barred: Positions | None = None, count_repeats: bool = False
+) -> Positions:
     """About a twentieth of each part, which shares no sentence, on either side, with the rest.
 
-    Pairs that share a sentence are linked, and a linked group is held out whole or not at all.
-    The `plain` choice takes a tag for part of its sentence, and counts each repeat of a pair.
+    Two sentences are the same if their hashes in `field` are. Pairs that share a sentence form a
+    group, which is held out whole or not at all. A group with a `barred` pair is never held out.
     """
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    field = "hashes" if plain else "sentences"
-    allowed = corpus if barred is None else corpus.without(barred)
+    barred = np.zeros(0, int) if barred is None else barred
+    allowed = corpus.without(barred)
     if not len(allowed):
         return np.zeros(0, int)
+
+    # The groups are the components of a graph, in which each pair links its two sentences.
     candidates = _candidates(allowed, field)
     hashes = allowed.column_at(field, candidates)
-    sentences, ends, uses = np.unique(hashes, return_inverse=True, return_counts=True)
-    ends = ends.reshape(-1, 2)
-    links = coo_array((np.ones(len(ends), bool), tuple(ends.T)), shape=(len(sentences),) * 2)
-    _, group_of_sentence = connected_components(links, directed=False)
-    tried = list(map(len, allowed.in_parts(candidates)))
-    rows = np.column_stack([ends, np.repeat(np.arange(len(tried)), tried)])
-    counted = rows if plain else np.unique(rows, axis=0)
-    sizes = np.zeros((group_of_sentence.max() + 1, len(tried)), int)  # a group's pairs in each part
-    np.add.at(sizes, (group_of_sentence[counted[:, 0]], counted[:, 2]), 1)
+    sentences, links, uses = np.unique(hashes, return_inverse=True, return_counts=True)
+    links = links.reshape(-1, 2)
+    graph = coo_array((np.ones(len(links), bool), tuple(links.T)), shape=(len(sentences),) * 2)
+    num_groups, group_of_sentence = connected_components(graph, directed=False)
+    group_of_pair = group_of_sentence[links[:, 0]]
+
+    # A group is closed if no pair beyond the candidates uses one of its sentences.
     for block in corpus.column(field):
         np.subtract.at(uses, np.searchsorted(sentences, block[_among(block, sentences)]), 1)
     closed = np.setdiff1d(group_of_sentence, group_of_sentence[uses < 0])
     # Groups are numbered by their lowest hash, which puts big ones first; so shuffle them.
     closed = np.random.RandomState(0).permutation(closed)
+
+    # How many pairs each group has in each part.
+    tried = list(map(len, allowed.in_parts(candidates)))
+    part_of_pair = np.repeat(np.arange(len(tried), dtype=np.uint64), tried)
+    counts = np.ones(len(candidates), int)
+    if not count_repeats:
+        texts = allowed.column_at("hashes", candidates)
+        counts[repeats(np.column_stack([texts, part_of_pair]))] = 0
+    sizes = np.zeros((num_groups, len(tried)), int)
+    np.add.at(sizes, (group_of_pair, part_of_pair), counts)
+
+    # Each part gives its share, or at least its smallest group, but never over half of its pairs.
     distinct_share = sizes.sum(axis=0) / np.maximum(tried, 1)
     whole, free = (np.array([len(part) for part in it.parts]) for it in (corpus, allowed))
     smallest = [min(column[column > 0], default=0) for column in sizes[closed].T]
     wanted = np.maximum((VALID_SHARE * whole * distinct_share).astype(int), smallest)
     room = np.minimum(wanted, (free * distinct_share).astype(int) // 2).clip(max=MOST_VALID)
     chosen = closed[_fitting(sizes[closed], room, whole)]
-    held = candidates[np.isin(group_of_sentence[ends[:, 0]], chosen)]
-    return held if barred is None else restored(held, barred)
+    return restored(candidates[np.isin(group_of_pair, chosen)], barred)
 
 
 def _fitting(
@@ -138,7 +179,7 @@ def _fitting(
     room: Int[np.ndarray, " parts"],
     part_sizes: Int[np.ndarray, " parts"],
 ) -> list[int]:
-    """Groups that fill each part's room. Those of small parts go first, lest others fill theirs."""
+    """Groups that fill each part's room. Small parts, which have few groups, choose first."""
     smallest_part = np.where(sizes > 0, part_sizes, part_sizes.max()).min(axis=1)
     chosen = []
     for group in np.argsort(smallest_part, kind="stable").tolist():
@@ -172,7 +213,7 @@ def _holding(corpus: Corpus, field: str, sentences: Sentences) -> Positions:
     return corpus.where(field, lambda block: _among(block, sentences).max(axis=1))
 
 
-def _among(hashes: np.ndarray, known: Sentences) -> Bool[np.ndarray, "pairs 2"]:
+def _among(hashes: np.ndarray, known: Sentences) -> Bool[np.ndarray, "..."]:
     if not len(known):
         return np.zeros(hashes.shape, bool)
     return known[np.searchsorted(known, hashes).clip(max=len(known) - 1)] == hashes

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,8 +17,10 @@ from flax_transformer.config import READING, DataConfig
 from flax_transformer.data import cache
 from flax_transformer.data.progress import progress
 from flax_transformer.data.readers.sources import read_object, read_source
+from flax_transformer.data.readers.urls import without_secrets
 from flax_transformer.data.summary import (
     FIRST_PLACES,
+    Direction,
     Drop,
     Dropped,
     Entry,
@@ -28,13 +31,17 @@ from flax_transformer.data.summary import (
 )
 from flax_transformer.errors import InputError, require
 
-# One for each kept pair: where its UTF-8 starts in text.bin, its line, and for each side the size,
-# the hash, and the hash of its sentence, which is the text less any tag.
+# One for each stored pair. A field of two values has one for each side.
 RECORD = np.dtype(
-    {
-        "names": ["start", "number", "sizes", "hashes", "sentences"],
-        "formats": ["<i8", "<i8", ("<i4", 2), ("<u8", 2), ("<u8", 2)],
-    }
+    [
+        ("start", "<i8"),  # of its UTF-8 in text.bin
+        ("number", "<i8"),  # of its line, row or record in the source
+        ("sizes", "<i4", 2),  # in bytes
+        ("hashes", "<u8", 2),  # of the text as it is
+        ("untagged", "<u8", 2),  # of the text less any tag
+        ("sentences", "<u8", 2),  # of the text less any tag, case, punctuation and spaces
+        ("is_copy", "?"),  # the target equals the source, and holds words, unlike `007`
+    ]
 )
 BLOCK = 2048
 
@@ -46,16 +53,28 @@ _TAGS = re.compile(
 )
 
 
+class _Normalizing(dict[int, str | None]):
+    """A table for `str.translate` that folds case, and removes punctuation and white space."""
+
+    def __missing__(self, code: int) -> str | None:
+        character = chr(code)
+        is_removed = character.isspace() or unicodedata.category(character).startswith("P")
+        self[code] = None if is_removed else character.casefold()
+        return self[code]
+
+
+_NORMALIZING = _Normalizing()
+
+
 class Store:
-    """Passes over it read the files, which keeps no pages resident."""
+    """The files are read a block at a time and never mapped, so that memory stays flat."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self._folder = folder
         account = json.loads((folder / "account.json").read_text())
         self.layout = Layout(**account["layout"] | {"name": name})
-        self.warnings: list[str] = account["warnings"]
         self.drops = {
-            reason: Dropped(count, self.places(account["first"][reason]))
+            Drop(reason): Dropped(count, self.places(account["first"][reason]))
             for reason, count in account["counts"].items()
         }
 
@@ -83,22 +102,25 @@ class Store:
         return tuple(Place(self.layout.name, self.layout.unit, int(it)) for it in numbers)
 
 
-def open_store(source: str | Path | Iterable, config: DataConfig, held_out: bool) -> Store:
+def open_store(
+    source: str | Path | Iterable, config: DataConfig, held_out: bool, direction: Direction | None
+) -> Store:
     """One source's pairs, read now unless the very same bytes were read this way before."""
-    reading = Reading("the given pairs", config=config, wanted=_checked_columns(config))
+    wanted = _checked_columns(config)
+    reading = Reading("the given pairs", config=config, wanted=wanted, preferred=direction)
     with cache.scratch() as folder:
         if not isinstance(source, str | Path):  # what it holds is known only by reading it
             reading.format, reading.unit = "Python objects", "item"
             _write(folder, read_object(source, reading), reading)
-            key = cache.cache_key([cache.file_digest(file) for file in sorted(folder.iterdir())])
+            key = cache.cache_key(cache.folder_digest(folder))
             return Store(cache.publish(folder, "corpora", key), reading.name)
 
         def build(into: Path) -> None:
             _write(into, entries, reading)
             if times != [path.stat().st_mtime_ns for path in paths]:
-                raise InputError(f"{source} changed while it was being read; try again")
+                raise InputError(f"{reading.name} changed while it was being read; try again")
 
-        reading.name = str(source)
+        reading.name = without_secrets(str(source))
         with _reporting(reading):
             paths, entries = read_source(source, held_out, folder, reading)
             times = [path.stat().st_mtime_ns for path in paths]
@@ -107,7 +129,7 @@ def open_store(source: str | Path | Iterable, config: DataConfig, held_out: bool
             # How a path ends may pick a member or tell a format; where it lies changes nothing.
             name = re.sub(r"^[^#]*[/\\]", "", reading.name) if paths else [source, held_out]
             options = [getattr(config, name) for name in READING]
-            key = cache.cache_key(digests, name, options)
+            key = cache.cache_key(digests, name, options, direction)
             return Store(cache.cached("corpora", key, build), reading.name)
 
 
@@ -143,9 +165,10 @@ def _reporting(reading: Reading) -> Iterator[None]:
         if isinstance(error, ModuleNotFoundError) and error.name:
             require(error.name.partition(".")[0], f"reading {reading.name}")
         cause = " ".join(str(error).split())[:600] or type(error).__name__
+        kind = f" as {reading.format}" if reading.format else ""
         raise InputError(
-            f"cannot read {reading.name}{reading.format and ' as '}{reading.format}: {cause}; "
-            "check the name and any connection; if it is damaged or cut off, fetch or save it again"
+            f"cannot read {reading.name}{kind}: {cause}; "
+            "if it is damaged or cut off, fetch or save it again"
         ) from error
 
 
@@ -162,9 +185,11 @@ def _write(folder: Path, entries: Iterator[Entry], reading: Reading) -> None:
         while block := list(islice(entries, BLOCK)):
             numbers, sides = [], list[bytes]()
             for number, pair in block:
-                if isinstance(outcome := pair if isinstance(pair, str) else _encoded(pair), str):
+                outcome = pair if isinstance(pair, Drop) else _encoded(pair)
+                if isinstance(outcome, Drop):
                     counts[outcome] += 1
-                    first[outcome] += [number] * (counts[outcome] <= FIRST_PLACES)
+                    if counts[outcome] <= FIRST_PLACES:
+                        first[outcome].append(number)
                 else:
                     numbers.append(number)
                     sides += outcome
@@ -173,7 +198,7 @@ def _write(folder: Path, entries: Iterator[Entry], reading: Reading) -> None:
             places.write(np.array([number for number, _ in block], np.int64).tobytes())
             advance(len(block))
     layout = {it.name: getattr(reading, it.name) for it in fields(Layout)}
-    account = {"layout": layout, "warnings": reading.warnings, "counts": counts, "first": first}
+    account = {"layout": layout, "counts": counts, "first": first}
     (folder / "account.json").write_text(json.dumps(account))
 
 
@@ -183,10 +208,16 @@ def _records(numbers: list[int], sides: list[bytes], start: int) -> np.ndarray:
     records["sizes"] = np.reshape(list(map(len, sides)), (-1, 2))
     sizes = records["sizes"].sum(axis=1)
     records["start"] = start + sizes.cumsum() - sizes
-    records["hashes"] = records["sentences"] = hashes_of(sides).reshape(-1, 2)
-    if any(map(_TAGS.match, sides)):
-        bare = (side[tags.end() :] if (tags := _TAGS.match(side)) else side for side in sides)
-        records["sentences"] = hashes_of(bare).reshape(-1, 2)
+    records["hashes"] = records["untagged"] = hashes_of(sides).reshape(-1, 2)
+    untagged = [side[tags.end() :] if (tags := _TAGS.match(side)) else side for side in sides]
+    if untagged != sides:
+        records["untagged"] = hashes_of(untagged).reshape(-1, 2)
+    normalized = (side.decode().translate(_NORMALIZING).encode() for side in untagged)
+    records["sentences"] = hashes_of(normalized).reshape(-1, 2)
+    records["is_copy"] = [
+        source == target and any(map(str.isalpha, source.decode()))
+        for source, target in zip(sides[::2], sides[1::2], strict=True)
+    ]
     return records
 
 

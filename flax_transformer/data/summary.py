@@ -1,11 +1,13 @@
 """The account of a corpus: how it was read, and what became of every pair."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import groupby
 from typing import NamedTuple
 
 from flax_transformer.config import DataConfig
+from flax_transformer.data.readers.labels import label_of
 
 FIRST_PLACES = 5
 
@@ -20,14 +22,51 @@ class Drop(StrEnum):
     TITLE = "title"
     NOT_TEXT = "not text"
     REPEATED_HEADER = "repeated header"
+    COPY = "untranslated copy"
     DUPLICATE = "duplicate"
     LOPSIDED = "lopsided"
     TOO_LONG = "too long"
 
 
+REMEDIES = {
+    Drop.EXTRA_COLUMNS: "check --separator, and put quotes around a cell that holds it",
+    Drop.BROKEN_QUOTES: "give --no-quoted if the quotes are part of the text",
+    Drop.NOT_TEXT: "check --encoding, and that the cells hold text",
+    Drop.COPY: "give --keep-copies if a target is meant to equal its source",
+    Drop.LOPSIDED: "raise --max-length-ratio",
+    Drop.TOO_LONG: "raise --max-length, or split the texts into sentences",
+}
+
 Pair = tuple[str, str]
 Entry = tuple[int, Pair | Drop]
 """What a reader yields: a line's or record's number, and its pair or the reason to drop it."""
+
+
+class Direction(NamedTuple):
+    """The languages of the source and the target, where they are known."""
+
+    source: str | None = None
+    target: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.source or '?'}:{self.target or '?'}"
+
+    @property
+    def back(self) -> "Direction":
+        return Direction(self.target, self.source)
+
+    @property
+    def name(self) -> str | None:
+        """Such as en:de, if both languages are known."""
+        return str(self) if all(self) else None
+
+    def standard(self) -> "Direction":
+        """As the readers spell languages: `deu_Latn` and `German` are both `de`."""
+        return Direction(*(code and (label_of(code).language or code) for code in self))
+
+    def contradicts(self, other: "Direction") -> bool:
+        """Whether both name the language of a side, and not the same one."""
+        return any(a and b and a != b for a, b in zip(self, other, strict=True))
 
 
 @dataclass
@@ -42,6 +81,10 @@ class Layout:
     unit: str = "line"  # what the numbers in messages count
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def direction(self) -> Direction:
+        return Direction(*self.languages)
+
     def lines(self) -> list[str]:
         columns = self.columns and f"columns {self.columns}"
         chosen = "; ".join(filter(None, [self.format, self.encoding, columns]))
@@ -54,7 +97,7 @@ class Reading(Layout):
 
     config: DataConfig
     wanted: list[str]  # the two parts of --columns, or none
-    warnings: list[str] = field(default_factory=list)
+    preferred: Direction | None = None  # a model's direction, for columns that name it
 
 
 class Place(NamedTuple):
@@ -75,35 +118,33 @@ class Dropped:
 
     def where(self, name_sources: bool = False) -> str:
         """Such as `lines 3, 7, …`."""
-        numbers: dict[tuple[str, str], list[str]] = {}
-        for place in self.first:
-            numbers.setdefault((place.source, place.unit), []).append(str(place.number))
-        groups = [
-            f"{source + ' ' if name_sources else ''}{unit}{'s' * (len(each) > 1)} {', '.join(each)}"
-            for (source, unit), each in numbers.items()
-        ]
+        groups = []
+        for (source, unit), places in groupby(self.first, lambda place: place[:2]):
+            numbers = [str(place.number) for place in places]
+            group = f"{unit if len(numbers) == 1 else unit + 's'} {', '.join(numbers)}"
+            groups.append(f"{source} {group}" if name_sources else group)
         return "; ".join(groups) + (", …" if self.count > len(self.first) else "")
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Read equals kept plus dropped."""
-
     layouts: tuple[Layout, ...]
-    read: int
     kept: int
-    drops: dict[str, Dropped]
+    drops: dict[Drop, Dropped]
 
     @property
-    def dropped(self) -> dict[str, int]:
+    def dropped(self) -> dict[Drop, int]:
         return {reason: each.count for reason, each in self.drops.items()}
 
-    def dropping(self, reason: str, dropped: Dropped) -> "Summary":
-        """This account after some of its kept pairs are dropped."""
-        if not dropped.count:
-            return self
-        drops = self.drops | {str(reason): self.drops.get(reason, Dropped()) + dropped}
-        return replace(self, kept=self.kept - dropped.count, drops=drops)
+    @property
+    def read(self) -> int:
+        return self.kept + sum(self.dropped.values())
+
+    def remedy(self) -> str:
+        """What to do about the commonest reason for which pairs were lost."""
+        lost = [reason for reason in self.drops if reason != Drop.DUPLICATE]
+        commonest = max(lost, key=self.dropped.__getitem__, default=Drop.EMPTY_SIDE)
+        return REMEDIES.get(commonest, "check the file, --columns and --separator")
 
     def lines(self) -> list[str]:
         lines = [line for layout in self.layouts for line in layout.lines()]

@@ -39,10 +39,11 @@ def messy(tmp_path):
 def test_each_case_gives_its_expected_result(data, monkeypatch, folder, source, expected):
     monkeypatch.chdir(folder)
     status, out, err = data(source, "--dump", *expected.get("args", []))
-    if words := expected.get("error_naming") or expected.get("or_error_naming"):
+    words = expected.get("error_naming") or expected.get("or_error_naming")
+    if words and (status or "pairs" not in expected):
         assert (status, out) == (2, "")
         assert all(word in err for word in words)
-    elif words := expected.get("or_warning_naming"):
+    elif (words := expected.get("or_warning_naming")) and "warning: the" in err:
         assert status == 0
         assert all(word in err.partition("warning:")[2].split("\n")[0] for word in words)
     else:

@@ -41,10 +41,5 @@ def test_another_encoding_is_refused_until_it_is_named(read, capsys, encoding, p
     assert "--encoding" not in capsys.readouterr().err
 
 
-def test_an_encoding_that_is_overruled_is_warned_of_each_time(read, capsys):
-    Path("one.tsv").write_bytes("One\t一\n".encode("gbk"))
-    for _ in range(2):
-        assert list(read("one.tsv", encoding="gbk")) == [("One", "һ")]
-        assert "warning: one.tsv is valid UTF-8, so --encoding gbk" in capsys.readouterr().err
-    read("one.tsv", encoding="utf8")
-    assert not capsys.readouterr().err
+def test_a_named_encoding_wins_though_the_bytes_are_valid_utf_8(read):
+    assert list(read("one.tsv", "One\t一\n".encode("gbk"), encoding="gbk")) == [("One", "一")]

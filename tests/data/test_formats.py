@@ -116,6 +116,7 @@ BROKEN = {
     "texts.jsonl": (lines(GERMAN), "not a pair"),
     "one_key.jsonl": (lines({"text": it} for it in GERMAN), "only one column"),
     "three.tmx": (tmx({"de": "Ja.", "fr": "Oui.", "en": "Yes."}), "--columns de,fr"),
+    "long.tmx.gz": (gzip.compress(tmx({"de": "a " * 10**6}).encode()), "unit 1 is over the limit"),
     "cut.tmx": (tmx(*RECORDS)[:-20], "as TMX: .* line 5"),
     "entities.tmx": (tmx(*RECORDS, start='<!DOCTYPE tmx [<!ENTITY a "b">]>'), "entities"),
     "page.html": ("<!DOCTYPE html><html><p>a,b</p></html>", "an HTML page"),
@@ -186,7 +187,7 @@ texts = st.text(st.characters(codec="utf-8"), max_size=12).map("A{}.".format)
 def test_any_text_survives_json(tmp_path_factory, pairs, write, keyed):
     path = tmp_path_factory.mktemp("json") / "a.json"
     path.write_bytes(write([{"en": a, "zh": b} for a, b in pairs] if keyed else pairs).encode())
-    assert list(open_corpus([path], DataConfig())) == pairs
+    assert list(open_corpus([path], DataConfig(keep_copies=True))) == pairs
 
 
 def test_tmx_markup_goes_and_its_text_stays(read):
@@ -206,11 +207,22 @@ def test_tmx_markup_goes_and_its_text_stays(read):
         ("문을<ph/>닫아", "문을 닫아"),
         ("请关<ph/>门", "请关门"),
         ("a <ph/>b (<ph/>c<ph/>), l'<ph/>eau<ph/>.", "a b (c), l'eau."),
+        ("Open<ph>{name}</ph> at <ph>%d</ph><ph>&amp;nbsp;</ph>h", "Open{name} at %d h"),
+        ("a<ph>{\\b}</ph>b<x/>c <g>d</g><bx/>e", "a b c de"),
         ("un<bpt>&lt;b></bpt>told<ept>&lt;/b></ept>", "untold"),
     ],
 )
 def test_a_tmx_placeholder_keeps_words_apart(read, segment, text):
     assert list(read("a.tmx", tmx({"de": segment, "fr": "Oui."}))) == [(text, "Oui.")]
+
+
+def test_variants_of_a_language_share_a_tmx_column_unless_a_unit_holds_both(read):
+    units = [{"de-DE": "Ja.", "fr": "Oui."}, {"FR-ca": "Non.", "DE": "Nein."}]
+    corpus = read("a.tmx", tmx(*units))
+    assert list(corpus) == [("Ja.", "Oui."), ("Nein.", "Non.")]
+    assert "fr is made of fr, fr-ca" in account(corpus)
+    assert list(read("a.tmx", columns="de,fr-CA")) == [("Nein.", "Non.")]
+    assert list(read("b.tmx", tmx({"de-CH": "Velo", "de": "Rad"}))) == [("Rad", "Velo")]
 
 
 @pytest.mark.parametrize("write", [lambda units: tmx(*units), lines], ids=["tmx", "jsonl"])
@@ -251,7 +263,6 @@ def test_markup_and_timed_text_are_refused_by_the_name_of_their_format(read, nam
     [
         ("<title>{}</title>", "markup"),
         ('<SPEAKER ID=7 NAME="{}">', "markup"),
-        ("<P>", "markup"),
         ("<s>{}</s>", "markup"),
         ("12:07", "timed text"),
         ("00:12:07 {}", "timed text"),
@@ -331,6 +342,17 @@ def test_a_blank_line_that_shifts_one_file_is_refused(read):
     Path("a.de").write_text("Eins.\n\nZwei.\n")
     Path("a.fr").write_text("Un.\nDeux.\n")
     with pytest.raises(InputError, match=r"a\.fr has 2 lines but a\.de has 3"):
+        read("a.de,a.fr")
+
+
+def test_ids_before_the_texts_of_aligned_files_must_agree_and_are_no_side(read):
+    for name, side in ("a.de", GERMAN), ("a.fr", FRENCH):
+        Path(name).write_text(raw((f"LOG 1:{n}", text) for n, text in enumerate(side)), "utf-8")
+    assert list(read("a.de,a.fr")) == PAIRS
+    with pytest.raises(InputError, match="column 1 holds numbers"):
+        read("a.de")
+    Path("a.fr").write_text(Path("a.fr").read_text("utf-8").replace("1:3", "1:9"), "utf-8")
+    with pytest.raises(InputError, match="line 4 is not the same ID in the first column"):
         read("a.de,a.fr")
 
 

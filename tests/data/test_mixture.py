@@ -97,11 +97,10 @@ def test_a_resumed_mixture_has_the_same_batches_though_its_files_lost_their_name
         prepare(replace(new.request, data=shifted, settings=settings), 1e9, new.tokenizer)
 
 
-def test_without_the_options_corpora_are_one_and_mixed_targets_are_warned_of(corpus, capsys):
-    data = [corpus("a", "en:de", range(60)), corpus("b", "en:fr", range(60, 90))]
+def test_without_the_options_corpora_are_one(corpus):
+    data = [corpus("a", "de:en", range(60)), corpus("b", "fr:en", range(60, 90))]
     several = prepared_from(data)
-    assert "targets are in de, fr" in capsys.readouterr().err
-    one = prepared_from([pairs_of("en:de", range(60)) + pairs_of("en:fr", range(60, 90))])
+    one = prepared_from([pairs_of("de:en", range(60)) + pairs_of("fr:en", range(60, 90))])
     assert several.settings == one.settings and several.split.valid == one.split.valid
     assert texts(several, drawn(several, 0)) == texts(one, drawn(one, 0))
 
@@ -160,7 +159,7 @@ def test_a_corpus_with_nothing_to_hold_out_is_warned_of(corpus, capsys):
     assert "no pair of b.en,b.fr can be held out" in capsys.readouterr().err
 
 
-def test_a_validation_set_finds_its_direction_by_its_names_or_else_by_its_place(corpus, capsys):
+def test_a_validation_set_finds_its_direction_by_its_names_or_else_by_its_place(corpus):
     data = [corpus("a", "en:de", range(9)), corpus("b", "en:fr", range(9), named=False)]
     codes = ["eng_Latn:deu_Latn", "eng_Latn:fra_Latn"]
     de, fr = pairs_of("en:de", [50]), pairs_of("en:fr", [60])
@@ -169,7 +168,6 @@ def test_a_validation_set_finds_its_direction_by_its_names_or_else_by_its_place(
     assert sets_of(data, [de, fr], languages=codes) == {codes[0]: de, codes[1]: fr}
     both = sets_of(data[:1], [corpus("x", "de:en", [50])], both_ways=True)
     assert both == {"en:de": de, "de:en": pairs_of("de:en", [50])}
-    assert "the other way" not in capsys.readouterr().err
 
 
 def test_sets_of_one_direction_are_named_by_their_files(corpus, tmp_path):
@@ -183,6 +181,7 @@ def test_sets_of_one_direction_are_named_by_their_files(corpus, tmp_path):
     ("data", "valid", "settings", "message"),
     [
         ("de fr", "", {"languages": "en:de"}, "found 1 --languages for 2 --data"),
+        ("de fr", "", {}, "b.en,b.fr is en:fr, but a.en,a.de is en:de.*--languages"),
         ("de", "", {"weight": [1, 2]}, "found 2 --weight for 1 --data"),
         ("de fr", "", {"weight": [1, 0]}, r"--weight\) must be a number above 0, not 0"),
         ("de fr", "", {"weight": [1, 1e-9]}, "--weight of b.en,b.fr gives it none"),
@@ -200,8 +199,8 @@ def test_sets_of_one_direction_are_named_by_their_files(corpus, tmp_path):
 def test_bad_input_is_named(corpus, data, valid, settings, message):
     files = {
         "de": corpus("a", "en:de", range(30)),
-        "fr": corpus("b", "en:fr", range(30)),
-        "plain": corpus("c", "en:de", range(30), named=False),
+        "fr": corpus("b", "en:fr", range(30, 60)),
+        "plain": corpus("c", "en:de", range(60, 90), named=False),
     }
     with pytest.raises(ft.InputError, match=message):
         prepared_from(*([files[it] for it in names.split()] for names in (data, valid)), **settings)
@@ -224,11 +223,12 @@ def test_data_and_plan_take_the_options(corpus, command):
 
 def test_a_file_of_settings_may_hold_the_corpora_and_their_mixture(corpus, monkeypatch):
     data = [corpus("a", "en:de", range(9)), corpus("b", "en:fr", range(9))]
-    table = {"data": data, "valid": data[0], "weight": [2, 1], "languages": ["en:de", "en:fr"]}
+    valid = corpus("v", "en:de", [50])
+    table = {"data": data, "valid": valid, "weight": [2, 1], "languages": ["en:de", "en:fr"]}
     Path("job.toml").write_text("\n".join(f"{key} = {json.dumps(table[key])}" for key in table))
     monkeypatch.setattr(api, "_lead", lambda request, *_: request)
     request = ft.train(config="job.toml")
-    assert (request.data, request.valid) == (data, data[:1])
+    assert (request.data, request.valid) == (data, [valid])
     assert prepare_text(request, 1e9).draws == [12, 6]
 
 

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -18,7 +20,8 @@ from requests.adapters import Retry
 
 from flax_transformer.data import cache
 from flax_transformer.data.readers import formats
-from flax_transformer.data.readers.sources import absolute_source, local_paths
+from flax_transformer.data.readers.sources import absolute_source, local_paths, recorded_source
+from flax_transformer.data.readers.urls import lacks_secrets
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.errors import InputError
 from tests.data.samples import PAIRS, REVERSED, account, raw
@@ -58,7 +61,12 @@ def server(own_cache, monkeypatch):
                 return self.send_error(404)
             if self.path == "/down.tsv" or (self.path == "/busy.tsv" and len(served.requests) < 3):
                 return self.send_error(503)
+            etag = f'"{zlib.crc32(files[self.path])}"' if served.has_etags else ""
+            if self.headers["If-None-Match"] == etag:
+                self.send_response(304)
+                return self.end_headers()
             self.send_response(200)
+            self.send_header("ETag", etag)
             self.send_header("Content-Length", len(files[self.path]) + (self.path == "/cut.tsv"))
             self.send_header("Content-Type", "text/html" if self.path in AS_HTML else "text/plain")
             self.end_headers()
@@ -68,18 +76,78 @@ def server(own_cache, monkeypatch):
             pass
 
     with HTTPServer(("127.0.0.1", 0), Handler) as served:
+        served.files, served.has_etags = files, True
         served.requests, served.url = [], f"http://127.0.0.1:{served.server_port}"
         threading.Thread(target=served.serve_forever, args=[0.01], daemon=True).start()
         yield served
         served.shutdown()
 
 
-def test_a_url_is_downloaded_once(read, server, capsys):
+def test_a_url_is_downloaded_once_while_the_server_confirms_it(read, server, capsys):
     url = f"{server.url}/a.tsv.gz?x=1,2"
     assert list(read(url)) == PAIRS
     assert list(read(url, columns="2,1")) == REVERSED
-    assert len(server.requests) == 1
-    assert "downloading" in capsys.readouterr().err
+    assert capsys.readouterr().err.count("downloading") == 1
+
+
+@pytest.mark.parametrize("has_etags", [True, False])
+def test_a_copy_of_a_url_serves_only_while_it_is_current_or_the_server_is_gone(
+    read, server, own_cache, capsys, has_etags
+):
+    server.has_etags, url = has_etags, f"{server.url}/new.tsv"
+    for pairs in PAIRS, REVERSED:
+        server.files["/new.tsv"] = raw(pairs).encode()
+        assert list(read(url)) == pairs
+    assert len(list(own_cache.glob("downloads/*"))) == 1
+    del server.files["/new.tsv"]
+    with pytest.raises(InputError, match="404"):
+        read(url)
+    server.shutdown()
+    server.server_close()
+    assert list(read(url)) == REVERSED
+    assert "refused; using the copy" in capsys.readouterr().err
+
+
+def test_a_password_or_token_reaches_no_message_and_no_file(read, server, own_cache, capsys):
+    server.files["/a.tsv?token=SECRET"] = raw(PAIRS).encode()
+    host = server.url.replace("//", "//me:SECRET@")
+    told = [account(read(f"{host}/a.tsv?token=SECRET"))]
+    server.shutdown()
+    server.server_close()
+    unescaped = host.replace("SECRET", "SECRET/SECRET#")
+    for source in (
+        f"{host}/gone.tsv?token=SECRET",
+        f"{host}/a.de?token=SECRET,{host}/a.fr,a.it",
+        f"{unescaped}/a.zip#a.tsv",
+        host.replace("http", "ftp"),
+    ):
+        with pytest.raises(InputError) as refusal:
+            read(source)
+        told += traceback.format_exception(refusal.value)
+    told += [f"{it} {it.read_bytes()}" for it in own_cache.rglob("*") if it.is_file()]
+    assert "SECRET" not in "".join([*told, *capsys.readouterr()])
+
+
+@pytest.mark.parametrize(
+    ("source", "recorded"),
+    [
+        ("https://me:a@b,c@host/x.zip?k=1,2#a,b", "https://***@host/x.zip?***#a,b"),
+        ("http://token@host/a?k=1,http://host/b?k=2", "http://***@host/a?***,http://host/b?***"),
+        ("https://host?mail=a@b&k=1", "https://host?***"),
+        ("https://host:8080/set@v2/a.tsv", "https://host:8080/set@v2/a.tsv"),
+    ],
+)
+def test_a_url_is_recorded_without_its_secrets(read, source, recorded):
+    assert recorded_source(source) == recorded_source(recorded) == recorded
+    assert lacks_secrets(recorded) == (source != recorded)
+    if source != recorded:
+        with pytest.raises(InputError, match="give the whole URL again"):
+            read(recorded)
+
+
+def test_only_its_owner_can_read_the_cache(read, server, own_cache):
+    read(f"{server.url}/a.tsv.gz?x=1,2")
+    assert {path.stat().st_mode & 0o077 for path in [own_cache, *own_cache.rglob("*")]} == {0}
 
 
 def test_two_urls_are_aligned_files(read, server):
@@ -217,8 +285,13 @@ def test_an_hf_name_takes_a_configuration_and_a_split(read, monkeypatch, tmp_pat
     assert list(read("hf:set:fr-de")) == REVERSED
     Path("test.parquet").replace("set/de-fr/test.parquet")
     assert list(read(absolute_source("hf:set:de-fr:test"))) == PAIRS[:2]
-    with pytest.raises(InputError, match="de-fr"):
-        read("hf:set:de-en")
+    for source, cause in {
+        "hf:set:test": "'test' not found.*de-fr.*hf:NAME::SPLIT",
+        "hf:set/README.md": "give set/README.md without it",
+        "hf:./sets": "there is no folder './sets'",
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            read(source)
 
 
 def test_a_hub_configuration_gives_the_direction(read, monkeypatch, own_cache):

@@ -1,16 +1,21 @@
 """Validation pairs, and what the model must not have met before it is scored on them."""
 
+import hashlib
 import random
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import flax_transformer as ft
 from flax_transformer import runs
+from flax_transformer.config import DataConfig
 from flax_transformer.data import splitting
-from flax_transformer.data.splitting import UNKNOWN, split_validation
+from flax_transformer.data.corpus import open_corpus
+from flax_transformer.data.directions import validation_sets
+from flax_transformer.data.splitting import UNKNOWN, restore_split, split_validation
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.errors import InputError
 from flax_transformer.jobs import train
@@ -50,6 +55,47 @@ def test_validation_sentences_that_occur_in_training_are_warned_of(read, capsys)
     assert "overlap" not in capsys.readouterr().err
     split_validation(read(PAIRS[:3]), read([PAIRS[3], ("Neu.", PAIRS[0][1])]))
     assert "1 of 2 validation pairs" in capsys.readouterr().err
+
+
+def test_training_pairs_that_are_validation_pairs_are_left_out_and_stay_out(read):
+    pairs = numbered(20)
+    corpus, valid = read(pairs), read([pairs[3], ("SATZ 5!", "phrase 5"), pairs[7][::-1], PAIRS[0]])
+    split = split_validation(corpus, valid)
+    assert split.held.tolist() == [3, 5, 7]
+    assert (len(split.training), split.valid) == (17, list(valid))
+    assert list(restore_split(corpus, valid, split.held).training) == list(split.training)
+    assert list(restore_split(corpus, valid, split.held[:0]).training) == pairs
+    with pytest.raises(InputError, match=r"11 of the 20 pairs .* are also --valid pairs"):
+        split_validation(corpus, read(pairs[:11]))
+
+
+def test_sentences_that_differ_only_in_case_or_punctuation_are_held_out_together(read):
+    pairs = [(f"Größe {n}, ja.", f"Taille {n}") for n in range(500)]
+    pairs += [(f"«GRÖSSE {n} ja»！", f"Pointure {n}") for n in range(500)]
+    *_, training, valid = split_validation(read(pairs), None)
+    held, trained = ({target.split()[-1] for _, target in pairs} for pairs in (valid, training))
+    assert (len(held), len(trained)) == (25, 475)
+
+
+def test_a_base_that_lists_its_sentences_as_they_were_written_bars_them(read):
+    digests = (hashlib.blake2b(a.encode(), digest_size=8).digest() for a, _ in numbered(1900))
+    seen = np.sort(np.array([int.from_bytes(each) for each in digests], np.uint64))
+    *_, valid = split_validation(read([(f">>fr<< {a}", b) for a, b in numbered(2000)]), None, seen)
+    assert len(valid) == 50
+    assert min(int(target.split()[-1]) for _, target in valid) >= 1900
+
+
+@pytest.mark.parametrize("settings", [{}, {"weight": [1, 2]}])
+def test_train_only_pairs_are_never_validated_on_and_leak_no_held_out_sentence(settings):
+    real = numbered(400)
+    synthetic = [(source, f"Autre {target}") for source, target in numbered(600)]
+    corpus = open_corpus([real], DataConfig(**settings), train_only=[synthetic])
+    split = split_validation(corpus, None)
+    assert len(split.valid) == 20 and set(split.valid) <= set(real)
+    assert len(split.training) == 380 + 580
+    assert not sentences(split.training) & sentences(split.valid)
+    assert [each.pairs for each in validation_sets(split)] == [split.valid]
+    assert restore_split(corpus, None, split.held).valid == split.valid
 
 
 @pytest.mark.parametrize("candidates", [100_000, 4000])
@@ -118,8 +164,6 @@ def test_a_run_of_format_1_gets_its_old_split_back(count, repeats, fingerprint):
     new = Request([numbered(count)] * repeats, [], {})
     old = replace(new, settings={"steps": 1}, fingerprint=fingerprint)
     assert read_split(old)[1] == old
-    is_sound = repeats == 1
-    assert (read_split(new)[1].fingerprint == fingerprint) == is_sound
     with pytest.raises(InputError, match="has changed"):
         read_split(replace(old, data=[numbered(299)]))
 

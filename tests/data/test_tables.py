@@ -97,7 +97,7 @@ def test_a_header_is_not_a_pair(read, names):
 )
 def test_a_pair_that_resembles_a_header_is_a_pair(read, first):
     pairs = [first, ("pear", "梨"), ("gate", "大门"), ("it", "es"), ("van", "货车")]
-    assert list(read("a.tsv", raw(pairs))) == pairs
+    assert list(read("a.tsv", raw(pairs), keep_copies=True)) == pairs
 
 
 @pytest.mark.parametrize(
@@ -234,7 +234,7 @@ def sentences(extra):
 
 def reread(folder, content):
     (folder / "a.txt").write_bytes(content)
-    return list(open_corpus([folder / "a.txt"], DataConfig()))
+    return list(open_corpus([folder / "a.txt"], DataConfig(keep_copies=True)))
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)

@@ -3,38 +3,95 @@
 import re
 from collections.abc import Iterator
 from itertools import islice, zip_longest
+from pathlib import PurePath
 
-from flax_transformer.data.readers.columns import choose_columns, columns_of, refuse_numbers
+from flax_transformer.data.readers.columns import (
+    choose_columns,
+    columns_of,
+    preferred_columns,
+    refuse_numbers,
+)
 from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.readers.text import TextFile
-from flax_transformer.data.summary import Entry, Reading
+from flax_transformer.data.summary import Entry, Pair, Reading, excerpt
 from flax_transformer.errors import InputError
 
-ALIGNED = "two aligned files"
+_INLINE = "a|b|i|u|g|x|br|em|big|small|span|strong|font|code|tt|sub|sup|ph|unk"
+# What both of two aligned lines may be instead of text, and from what share it is no accident.
+_NOT_TEXT = {
+    "SGML or XML markup": (rf"<(?!(?:{_INLINE})\b)(\w+)(?:\s[^<>]*>|(?:\s[^<>]*)?>.+</\1>)", 0.01),
+    "timed text": (r"\[?\d+(:)\d\d(?:\]?|[:.,]\d\d.*)", 0.2),
+}
 
 
 def read_aligned(files: list[TextFile], reading: Reading) -> Iterator[Entry]:
-    reading.format, (first, second) = ALIGNED, files
-    if _is_table(first) and _is_table(second):
-        raise InputError(
-            f"{first.name} and {second.name} each hold columns, not one sentence a line; "
-            "to train on both, repeat --data"
-        )
+    reading.format, (first, second) = "two aligned files", files
+    has_ids = _is_table(first) and _is_table(second)
+    if has_ids:
+        reading.notes.append("the first column of both files is an ID, and is left out")
     names = side_names(first.name, second.name) or ["", ""]
-    columns = columns_of(names, list(islice(zip(*map(TextFile.lines, files), strict=False), 99)), 2)
-    if not reading.wanted:
+    head = islice(zip(first.lines(), second.lines(), strict=False), 99)
+    columns = columns_of(names, list(head), 2)
+    if not reading.wanted and not preferred_columns(columns, reading):
         refuse_numbers(columns, reading, declared=True)
         reading.wanted = ["1", "2"]
     source, target = choose_columns(columns, reading)
-    for number, lines in enumerate(zip_longest(first.lines(), second.lines()), 1):
-        if None not in lines:
-            yield number, (lines[source], lines[target])
-        elif (lines[0] or lines[1] or "").strip():  # blank lines at the end shift nothing
-            counts = [sum(1 for _ in file.lines()) for file in files]
+    shared = _suffix_languages(first)
+    if not any(reading.languages) and len(shared) == 1 and shared == _suffix_languages(second):
+        reading.languages = [shared[0], shared[0]]  # as in wrong.en,right.en
+
+    suspects: dict[str, list[str]] = {kind: [] for kind in _NOT_TEXT}
+    for number, lines in _line_pairs(first, second):
+        if has_ids:
+            lines = _without_ids(lines, number, reading)
+        for kind in _markup_in(lines):
+            suspects[kind].append(excerpt(lines[0]))
+        yield number, (lines[source], lines[target])
+    for kind, found in suspects.items():
+        if len(found) > max(1, _NOT_TEXT[kind][1] * number) and not reading.config.as_text:
+            raise InputError(
+                f"{reading.name} is {kind}, with lines such as {found[0]}; keep only the "
+                "sentences, or give --as-text if those lines are meant to be translated"
+            )
+
+
+def _suffix_languages(file: TextFile) -> list[str]:
+    labels = map(label_of, PurePath(file.name).suffixes)
+    return [it.language for it in labels if it.language and it.certain and not it.variety]
+
+
+def _line_pairs(first: TextFile, second: TextFile) -> Iterator[tuple[int, Pair]]:
+    for number, (one, other) in enumerate(zip_longest(first.lines(), second.lines()), 1):
+        if one is not None and other is not None:
+            yield number, (one.strip(" "), other.strip(" "))
+        elif (one or other or "").strip():  # blank lines at the end shift nothing
+            counts = [sum(1 for _ in file.lines()) for file in (first, second)]
             raise InputError(
                 f"{second.name} has {counts[1]} lines but {first.name} has {counts[0]}; "
                 "the files must align line by line"
             )
+
+
+def _without_ids(lines: Pair, number: int, reading: Reading) -> Pair:
+    """Two tables are the sides of one corpus only if each line is a shared ID, a tab and a text."""
+    (one_id, _, one), (other_id, _, other) = (line.partition("\t") for line in lines)
+    is_id = one_id == other_id and re.search(r"\d", one_id) and one_id.count(" ") < 3
+    if "".join(lines).strip() and not (is_id and "\t" not in (one + other).strip()):
+        raise InputError(
+            f"{reading.name}: both files hold columns, but line {number} is not the same ID in the "
+            "first column and then one text. If they are two languages, align them and remove all "
+            "but the text; if each holds whole pairs, repeat --data"
+        )
+    return one, other
+
+
+def _markup_in(lines: Pair) -> Iterator[str]:
+    """The kinds of markup that both lines are."""
+    if lines[0][:1] in "<[0123456789":  # most lines are spared the patterns
+        for kind, (pattern, _) in _NOT_TEXT.items():
+            one, other = (re.fullmatch(pattern, line, re.IGNORECASE) for line in lines)
+            if one and other and one[1] == other[1]:
+                yield kind
 
 
 def side_names(first: str, second: str) -> list[str]:
@@ -63,4 +120,4 @@ def source_first(members: list[str], archive: str) -> list[str]:
 def _is_table(file: TextFile) -> bool:
     head = list(islice(filter(str.strip, file.lines()), 100))
     marks = "\t,;" if file.suffix == ".csv" else "\t"
-    return bool(head) and any(all(mark in line.strip() for line in head) for mark in marks)
+    return any(sum(mark in line.strip() for line in head) > 0.9 * len(head) for mark in marks)

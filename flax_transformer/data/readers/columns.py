@@ -15,6 +15,7 @@ CREDIT = re.compile(r"CC[- ]BY|CC0|Attribution:|©|^https?://\S+$|^www\.\S+$")
 SENTENCE_END = re.compile(r"[.!?…。！？؟।։።][\s\"'”’»」』）)]*$")
 _CODE = re.compile(r"[\W\d_]+|(?a:(?=.*\d)[\w#:/.@-]+)")  # no letters, or an identifier
 _NUMBER = re.compile(r"(?i)[-+−]?[\d.,]*\d(e[-+]?\d+)? ?%?|nan")
+_ID = re.compile(r"\d?[A-Za-z]+[ _.:#-]?[\d_.:-]*\d")  # such as s17 or GEN 1:1
 _FRACTION = re.compile(r"(?i)[-+−]?(\d?[.,]\d+|\d+\.\d+|[01])(e[-+]?\d+)?|nan")
 
 
@@ -47,6 +48,8 @@ def choose_columns(columns: list[Column], reading: Reading) -> tuple[int, int]:
         source, target = (_asked_for(part, columns, reading) for part in reading.wanted)
         if source is target:
             raise InputError(f"--columns names column {source} twice; give two different ones")
+    elif preferred := preferred_columns(columns, reading):
+        source, target = preferred
     else:
         source, target = both = _inferred(columns, reading)
         paired = reading.unit == "item" and not source.name  # by a caller in Python
@@ -59,6 +62,20 @@ def choose_columns(columns: list[Column], reading: Reading) -> tuple[int, int]:
     reading.columns = f"{source} → {target}"
     reading.languages = [source.label.language, target.label.language]
     return source.at, target.at
+
+
+def preferred_columns(columns: Sequence[Column], reading: Reading) -> list[Column]:
+    """The columns for a model's source and target, if just one is named for each."""
+    found = [
+        [
+            it
+            for it in columns
+            if language and it.label.language == language and not _is_named_about(it)
+        ]
+        for language in reading.preferred or ()
+    ]
+    is_clear = list(map(len, found)) == [1, 1] and found[0] != found[1]
+    return [each[0] for each in found] if is_clear else []
 
 
 def _asked_for(part: str, columns: Sequence[Column], reading: Reading) -> Column:
@@ -108,10 +125,13 @@ def _inferred(columns: list[Column], reading: Reading) -> list[Column]:
 def refuse_numbers(both: list[Column], reading: Reading, declared: bool) -> None:
     """Scores or row numbers are no translation, though a `declared` side may be whole numbers."""
     numbers = [it for it in both if it.mostly((_FRACTION if declared else _NUMBER).fullmatch, 0.7)]
+    if not declared and not numbers and both[0].mostly(_ID.fullmatch):
+        is_text = both[1].mostly(lambda value: not re.search(r"\d", value), 0.5)
+        numbers = both[:1] if is_text and len(both[0].values) > 2 else []
     counts = not declared and any(map(_is_counter, both))
     if (len(numbers) == 1 or counts) and not reading.config.as_text:
         raise InputError(
-            f"{reading.name}: column {numbers[0]} holds numbers, such as scores or row numbers; "
+            f"{reading.name}: column {numbers[0]} holds numbers, such as scores or row IDs; "
             f"if it really is one side of the pairs, say so with --columns{_listing(both)}"
         )
 

@@ -48,10 +48,18 @@ def named_header(rows: Sequence[Cells], wanted: Sequence[str] = ()) -> int | Non
             cells = [it for it in cells if _is_spelt_out(it) and label_of(it).is_side]
         if len({label for label in map(label_of, cells) if label.certain}) >= 2:
             return index
+        if not crowded and _names_one_language_twice(cells):
+            return index
         if not crowded and _names_rare_languages(cells, below):
             return index
         crowded = bool(filled) and (crowded or len(filled) >= 2)
     return None
+
+
+def _names_one_language_twice(row: Cells) -> bool:
+    """As `en, en` does above corrections of grammar. `no, no` is more likely a pair."""
+    repeated = (label_of(cell) for cell in row if row.count(cell) > 1 and cell.lower() != "no")
+    return any(label.language and label.certain for label in repeated)
 
 
 def _names_rare_languages(row: Cells, below: Sequence[Cells]) -> bool:

@@ -30,8 +30,16 @@ def named_rows(source: str, reading: Reading) -> Iterator[dict]:
     from datasets import load_dataset
 
     name, config, split = split_name(source)
-    # Unless it streams, the library fetches and converts every split to give one.
-    dataset = load_dataset(name, config, split=split, streaming=True)
+    if Path(name).is_file():
+        raise InputError(f"{source}: hf: takes a data set's name or folder; give {name} without it")
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise InputError(f"{source}: there is no folder {name!r}")
+    try:
+        # Unless it streams, the library fetches and converts every split to give one.
+        dataset = load_dataset(name, config, split=split, streaming=True)
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = " ".join(str(error).split())[:600].rstrip(".")
+        raise InputError(f"cannot load {source}: {cause}; {_remedy(error)}") from error
     sides = (config or "").split("-")
     for row in dataset_rows(dataset, None, "hf:NAME:CONFIG:SPLIT", reading):
         # The configuration `zh-en` gives a direction, but its languages may be stored as en, zh.
@@ -39,6 +47,18 @@ def named_rows(source: str, reading: Reading) -> Iterator[dict]:
         if not reading.wanted and len(sides) == 2 and set(sides) <= set(languages):
             reading.wanted = sides
         yield row
+
+
+def _remedy(error: Exception) -> str:
+    from datasets.exceptions import DatasetNotFoundError
+
+    if isinstance(error, DatasetNotFoundError):
+        return "check the name, and for a private or gated data set run `hf auth login`"
+    if isinstance(error, ConnectionError | TimeoutError):
+        return "check the connection, and that HF_HUB_OFFLINE is not set"
+    if isinstance(error, ValueError):
+        return "the form is hf:NAME:CONFIG:SPLIT, or hf:NAME::SPLIT for the default configuration"
+    return "give a data set that holds plain data files, or give those files directly"
 
 
 def split_name(source: str) -> tuple[str, str | None, str | None]:

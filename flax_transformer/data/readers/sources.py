@@ -14,6 +14,7 @@ from flax_transformer.data.readers.download import download
 from flax_transformer.data.readers.formats import read_files
 from flax_transformer.data.readers.tables import read_records
 from flax_transformer.data.readers.text import File
+from flax_transformer.data.readers.urls import is_url, lacks_secrets, without_secrets
 from flax_transformer.data.summary import Entry, Reading
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.errors import InputError
@@ -32,8 +33,13 @@ def read_source(
     if has_scheme(source, "hf"):
         paths = [file for folder in local_paths(name) for file in _files_in(folder)]
         return paths, read_records(enumerate(huggingface.named_rows(name, reading), 1), reading)
+    if lacks_secrets(name):
+        raise InputError(
+            f"a run keeps no password or token, so it knows only {name}; give the whole URL again "
+            "with --data, --valid or --train-only, as when the run began"
+        )
     place, part = (locations := _locate(name))[0]
-    if len(locations) == 1 and not _is_url(place) and (root := Path(place).expanduser()).is_dir():
+    if len(locations) == 1 and not is_url(place) and (root := Path(place).expanduser()).is_dir():
         if (root / "dataset_dict.json").exists() or (root / "state.json").exists():
             rows = huggingface.saved_rows(root, part, reading)
             return _files_in(root), read_records(enumerate(rows, 1), reading)
@@ -65,6 +71,11 @@ def has_scheme(source: object, scheme: str) -> bool:
     return isinstance(source, str) and source.startswith(f"{scheme}:") and not _exists(source)
 
 
+def recorded_source(source: str) -> str:
+    """SRC as a run may record it: valid from any folder, and with no URL's password or token."""
+    return without_secrets(absolute_source(source))
+
+
 def absolute_source(source: str) -> str:
     """The same SRC, valid from any working directory."""
     if has_scheme(source, "builtin"):
@@ -94,6 +105,7 @@ def _locate(source: str) -> list[Location]:
             return [first, second]
     if whole := _location(source):
         return [whole]
+    source = without_secrets(source)
     missing = [part for part in source.split(",") if not _location(part.strip())]
     if not missing:
         raise InputError(f"{source}: a comma joins two aligned files; for more, repeat --data")
@@ -105,9 +117,9 @@ def _locate(source: str) -> list[Location]:
 
 
 def _location(text: str) -> Location | None:
-    for mark in [len(text), *(found.start() for found in re.finditer("#", text))]:
+    for mark in reversed([found.start() for found in re.finditer(r"#|\Z", text)]):
         place = text[:mark]
-        if _exists(place) or (_is_url(place) and "#" not in place):
+        if _exists(place) or (is_url(place) and "#" not in without_secrets(place)):
             return place, text[mark + 1 :] or None
     return None
 
@@ -120,11 +132,7 @@ def _exists(name: str) -> bool:
 
 
 def _absolute(place: str) -> str:
-    return place if _is_url(place) else str(Path(place).expanduser().absolute())
-
-
-def _is_url(name: str) -> bool:
-    return re.match("https?://", name, re.IGNORECASE) is not None
+    return place if is_url(place) else str(Path(place).expanduser().absolute())
 
 
 def _builtin_records(source: str, held_out: bool, reading: Reading) -> Iterator[dict[str, str]]:
@@ -135,7 +143,7 @@ def _builtin_records(source: str, held_out: bool, reading: Reading) -> Iterator[
 
 
 def _fetched(place: str, part: str | None, spare: Path) -> File:
-    if _is_url(place):
+    if is_url(place):
         return download(place)._replace(part=part)
     path = Path(place).expanduser()
     if path.is_file():

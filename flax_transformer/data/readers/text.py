@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from flax_transformer.data.summary import Reading, printable
+from flax_transformer.data.summary import Reading
 from flax_transformer.errors import InputError
 
 MAX_CHARACTERS = 1_000_000  # in one line or record; far above any real one
 HEAD_BYTES = 2**20
+CHUNK = 2**16  # characters
 _XML_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["'](?!(?i:utf))([\w.-]+)""")
 
 
@@ -26,8 +27,16 @@ class File(NamedTuple):
             return file.read(HEAD_BYTES)
 
 
+def _declared_encoding(head: bytes) -> str | None:
+    """What an XML file declares, unless an editor has since saved it as UTF-8."""
+    declared = _XML_ENCODING.match(head)
+    text, size = codecs.utf_8_decode(head, "ignore")
+    is_utf8 = not text.isascii() and len(text.encode()) == size
+    return declared[1].decode() if declared and not is_utf8 else None
+
+
 class TextFile:
-    """--encoding is used unless the file itself shows that it is UTF-8, UTF-16 or UTF-32.
+    """A byte-order mark gives the encoding; or else --encoding, or an XML declaration.
 
     A stray byte in UTF-8 is read as a lone surrogate, and a pair that holds one is not stored.
     """
@@ -36,17 +45,8 @@ class TextFile:
         self._path, self.name, head = file.path, file.name, file.head()
         self.suffix = PurePosixPath(re.sub(r"(\.(gz|bz2|xz))+$", "", file.name.lower())).suffix
         self._codec: str = json.detect_encoding(head)  # by byte-order mark, or by where NULs stand
-        given, declared = reading.config.encoding, _XML_ENCODING.match(head)
-        named = given or (declared and declared[1].decode())
-        if named and self._codec not in ("utf-8-sig", "utf-16", "utf-32"):
-            text, size = codecs.utf_8_decode(head, "ignore", len(head) < HEAD_BYTES)
-            if text.isascii() or len(text.encode()) < size:
-                self._codec = named
-            elif given and not codecs.lookup(given).name.startswith("utf-8"):
-                reading.warnings.append(
-                    f"{printable(Path(self.name).name)} is valid UTF-8, so --encoding {given} is "
-                    "not applied to it; if its text comes out garbled, convert it to UTF-8 yourself"
-                )
+        if self._codec not in ("utf-8-sig", "utf-16", "utf-32"):
+            self._codec = reading.config.encoding or _declared_encoding(head) or self._codec
         self.encoding = self._codec.upper().replace("-SIG", " with BOM")
         self.head = head.decode(self._codec, errors="replace").lstrip("\ufeff")
         feeds = self.head.count("\n")
@@ -65,7 +65,7 @@ class TextFile:
     def chunks(self, errors: str = "surrogateescape") -> Iterator[str]:
         """The text in pieces, for formats in which a whole file may be one line."""
         with self._path.open(encoding=self._codec, errors=errors, newline="") as file:
-            yield from iter(lambda: file.read(2**16), "")
+            yield from iter(lambda: file.read(CHUNK), "")
 
     def too_long(self, place: str) -> InputError:
         return InputError(
