@@ -77,13 +77,18 @@ def _builtin_valid(corpus: Corpus) -> Corpus | None:
 
 
 def _also_in(valid: Corpus, corpus: Corpus) -> Positions:
-    """The training pairs that are validation pairs too, either way round."""
+    """The training pairs that are validation pairs too, either way round.
 
-    def keys(sentences: np.ndarray) -> np.ndarray:
-        return sentences.sum(axis=1)  # a sum of hashes is a hash that ignores their order
+    Those that differ in case or punctuation count as well, if they are enough to move a score.
+    """
 
-    known = np.unique(keys(valid.whole_column("sentences")))
-    held = corpus.where("sentences", lambda block: _among(keys(block), known))
+    def matching(field: str) -> Positions:
+        # The sum of two hashes is a hash of the pair that ignores their order.
+        known = np.unique(valid.whole_column(field).sum(axis=1))
+        return corpus.where(field, lambda block: _among(block.sum(axis=1), known))
+
+    alike = matching("sentences")
+    held = alike if len(alike) > len(valid) / 100 else matching("untagged")
     for part, shared in zip(corpus.parts, corpus.in_parts(held), strict=True):
         if len(shared) > len(part) / 2:
             raise InputError(

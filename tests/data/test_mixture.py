@@ -118,7 +118,7 @@ def test_both_ways_trains_each_pair_twice_behind_a_tag_of_one_token(corpus):
     # Russian is a target only on the way back, and is still written a word at a time.
     source, target = prepared.pairs[0][0][1:], prepared.pairs[95][1]
     assert source.tolist() == target.tolist() and target.max() < prepared.model.num_outputs
-    assert prepared.model.language_pair is None
+    assert prepared.settings["language_pair"] is None
 
 
 def test_each_direction_is_varied_and_keeps_its_tag(corpus):

@@ -65,6 +65,8 @@ def test_training_pairs_that_are_validation_pairs_are_left_out_and_stay_out(read
     assert (len(split.training), split.valid) == (17, list(valid))
     assert list(restore_split(corpus, valid, split.held).training) == list(split.training)
     assert list(restore_split(corpus, valid, split.held[:0]).training) == pairs
+    published = read([pairs[3], ("SATZ 5!", "phrase 5"), *numbered(400)[20:]])
+    assert split_validation(corpus, published).held.tolist() == [3]
     with pytest.raises(InputError, match=r"11 of the 20 pairs .* are also --valid pairs"):
         split_validation(corpus, read(pairs[:11]))
 
