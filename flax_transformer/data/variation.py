@@ -11,6 +11,7 @@ from random import Random
 
 import numpy as np
 import regex
+from jaxtyping import Int
 
 from flax_transformer.data.summary import Pair
 from flax_transformer.data.tokenizing import tasks
@@ -38,6 +39,15 @@ class VariedPairs(TokenizedPairs):
 
     def __getitem__(self, index: int) -> tuple[Ids, Ids]:
         return self.varied.get(index) or super().__getitem__(index)
+
+    def gather(self, indices: Int[np.ndarray, " count"]) -> Ids:
+        ids = super().gather(indices)
+        ends = np.cumsum(self.lengths[indices].sum(axis=1))
+        for index, end in zip(indices.tolist(), ends.tolist(), strict=True):
+            if index in self.varied:
+                both = np.concatenate(self.varied[index])
+                ids[end - len(both) : end] = both
+        return ids
 
 
 def stand_in(number: int) -> str:

@@ -48,6 +48,18 @@ class TokenizedPairs:
         both = self.ids[start : start + source + labels].astype(np.int32)
         return both[:source], both[source:]
 
+    def gather(self, indices: Positions) -> Ids:
+        """The ids of these pairs, end to end. Much faster than asking for one pair at a time."""
+        slots = ranges(self.starts[indices], self.lengths[indices].sum(axis=1))
+        # A varied pair may be longer than the one that it replaces, and so reach past the end.
+        return self.ids.take(slots, mode="clip").astype(np.int32)
+
+
+def ranges(starts: Int[np.ndarray, " count"], sizes: Int[np.ndarray, " count"]) -> np.ndarray:
+    """`arange(start, start + size)` for each start and size, end to end."""
+    before = np.cumsum(sizes) - sizes
+    return np.repeat(starts - before, sizes) + np.arange(sizes.sum())
+
 
 @dataclass(frozen=True, eq=False)
 class JoinedPairs(TokenizedPairs):
@@ -59,6 +71,14 @@ class JoinedPairs(TokenizedPairs):
     def __getitem__(self, index: int) -> tuple[Ids, Ids]:
         part = bisect.bisect(self.firsts, index) - 1
         return self.parts[part][index - self.firsts[part]]
+
+    def gather(self, indices: Positions) -> Ids:
+        part_of_pair = np.searchsorted(self.firsts, indices, side="right") - 1
+        part_of_token = np.repeat(part_of_pair, self.lengths[indices].sum(axis=1))
+        ids = np.empty(len(part_of_token), np.int32)
+        for number, (part, first) in enumerate(zip(self.parts, self.firsts, strict=True)):
+            ids[part_of_token == number] = part.gather(indices[part_of_pair == number] - first)
+        return ids
 
 
 def joined(parts: Sequence[TokenizedPairs]) -> TokenizedPairs:
