@@ -34,4 +34,5 @@ from flax_transformer.runs.saved_model import (
     write_length_penalty,
     write_weights,
 )
+from flax_transformer.runs.score import final_score
 from flax_transformer.runs.sentences import read_sentences, write_sentences
