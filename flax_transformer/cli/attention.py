@@ -3,7 +3,6 @@ from typing import Annotated
 
 import typer
 
-import flax_transformer as ft
 from flax_transformer.cli.languages import From, To, load_directed
 from flax_transformer.cli.options import Run
 
@@ -25,6 +24,5 @@ def command(
     from flax_transformer.plots.page import check_destination
 
     check_destination(out)
-    ft.tune_process()
     maps = load_directed(run, source_language, target_language).attention_maps(text, target)
     print(attention_page(maps, out, given_target=target is not None))

@@ -2,12 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-import flax_transformer as ft
-from flax_transformer.cli.languages import From, To, load_directed
+from flax_transformer.cli.languages import From, To, load_directed, load_with_pairs
 from flax_transformer.cli.options import (
     AsJson,
     Beam,
@@ -17,18 +16,16 @@ from flax_transformer.cli.options import (
     Split,
     with_settings,
 )
-from flax_transformer.config import BEAM, DataConfig, gather_settings
-from flax_transformer.errors import InputError, note, warn
-
-if TYPE_CHECKING:
-    from flax_transformer.data.corpus import Corpus
+from flax_transformer.cli.translate import GlossaryFile
+from flax_transformer.config import BEAM
+from flax_transformer.errors import InputError
 
 READING = ["columns", "encoding", "separator", "quoted"]
 PLAIN = (
     "BLEU {bleu:.2f} (95% interval {bleu_interval[0]:.2f} to {bleu_interval[1]:.2f})  "
     "chrF {chrf:.2f}  chrF++ {chrf_plus_plus:.2f}  exact {exact:.1%}  on {pairs:,} pairs"
 )
-AGAINST = "\nBLEU {against_bleu:.2f} for the other run; p = {p_value:.3f} by the paired bootstrap"
+AGAINST = "BLEU {against_bleu:.2f} for the other run; p = {p_value:.3f} by the paired bootstrap"
 
 
 @with_settings(READING)
@@ -40,6 +37,7 @@ def command(
     beam: Beam = BEAM,
     length_penalty: LengthPenalty = None,
     split: Split = None,
+    glossary: GlossaryFile = None,
     precision: Precision = "float32",
     against: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Test whether this run's BLEU differs.")
@@ -58,23 +56,26 @@ def command(
     if hypotheses:
         parts = runs.own_paths(run) + (runs.own_paths(against) if against else [])
         _check_destination(hypotheses, local_paths(source), parts)
-    ft.tune_process()
-    corpus = read_corpus(run, source, settings)
-    languages = source_language, target_language
-    translators = [load_directed(each, *languages, corpus) for each in (run, against) if each]
+    translator, corpus = load_with_pairs(run, source, source_language, target_language, settings)
+    translators = [translator]
+    if against:  # it gets the same direction, unless it knows of none
+        rival = load_directed(against, None, None)
+        has_languages = any(target for _, target in rival.directions)
+        translators.append(rival.directed(*translator.direction) if has_languages else rival)
     # Line n here is line n of the corpus, so warnings name it; one with no usable pair is blank.
     places, lines = corpus.whole_column("number") - 1, [""] * corpus.stores[0].numbers().max()
     for place, (text, _) in zip(places, corpus, strict=True):
         lines[place] = text
     options: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty, "split": split}
-    written = [each.translate(lines, precision=precision, **options) for each in translators]
+    options |= {"glossary": glossary, "precision": precision}
+    written = [each.translate(lines, **options) for each in translators]
     ours, *other = ([each[place] for place in places] for each in written)
     found = evaluate(ours, [reference for _, reference in corpus], *other)
 
     result = {name: value for name, value in vars(found).items() if value is not None}
     del result["translations"]
     result["pairs"] = len(corpus)
-    plain = PLAIN + AGAINST * bool(against) + "\n{signature}"
+    plain = "\n".join([PLAIN, AGAINST, "{signature}"] if against else [PLAIN, "{signature}"])
     print(json.dumps(result) if as_json else plain.format(**result), flush=True)
     if hypotheses:
         try:
@@ -84,17 +85,6 @@ def command(
                 f"cannot write the translations to {hypotheses}: {error.strerror}; mend that, or "
                 "give --hypotheses another file"
             ) from error
-
-
-def read_corpus(run: Path, source: str, settings: dict[str, Any]) -> "Corpus":
-    from flax_transformer import runs
-    from flax_transformer.data.corpus import open_corpus
-
-    corpus = open_corpus([source], DataConfig(**gather_settings(settings)), held_out=True)
-    note("\n".join(corpus.summary.lines()))
-    if not settings["columns"] and (columns := runs.read_settings(run).get("columns")):
-        warn(f"the model was trained with --columns {columns}; add that if {source} is alike")
-    return corpus
 
 
 def _check_destination(path: Path, corpus: list[Path], run: list[Path]) -> None:

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-import flax_transformer as ft
-from flax_transformer.cli.evaluate import READING, read_corpus
-from flax_transformer.cli.languages import From, To, load_directed
+from flax_transformer.cli.evaluate import READING
+from flax_transformer.cli.languages import From, To, load_with_pairs
 from flax_transformer.cli.options import Run, with_settings
 
 BLOCK = 4096  # pairs
@@ -24,14 +23,12 @@ def command(
     **settings: Any,
 ) -> None:
     """Print each pair's log-probability as a JSON line, in order, for filtering a corpus."""
-    ft.tune_process()
-    corpus = read_corpus(run, source, settings)
-    translator = load_directed(run, source_language, target_language, corpus)
+    translator, corpus = load_with_pairs(run, source, source_language, target_language, settings)
     pairs, kept = iter(corpus), set(corpus.whole_column("number").tolist())
     numbers = iter(corpus.stores[0].numbers().tolist())
     while block := list(islice(numbers, BLOCK)):
         usable = [number for number in block if number in kept]
-        scored = translator._score(islice(pairs, len(usable)), usable)
+        scored = translator.score_and_count(islice(pairs, len(usable)), usable)
         found = dict(zip(usable, scored, strict=True))
         for number in block:
             log_prob, tokens = found.get(number, (-math.inf, 0))

@@ -1,22 +1,19 @@
 """`flax-transformer translate`"""
 
 import codecs
-import gc
 import io
 import json
 import sys
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from select import select
-from typing import Annotated, Any, cast
+from typing import Annotated, cast
 
 import typer
 
-import flax_transformer as ft
-from flax_transformer.cli.languages import From, To
+from flax_transformer.cli.languages import From, To, load_directed
 from flax_transformer.cli.options import LengthPenalty, Precision, Run, Split
 from flax_transformer.config import BEAM
 from flax_transformer.errors import InputError
@@ -24,6 +21,11 @@ from flax_transformer.errors import InputError
 BLOCK = 4096  # lines that are sorted by length and translated before the next are read
 FULL_PIPE, MOST_BYTES = 2**12, 2**22
 BAD = "\udfff"  # no text holds this; it marks bytes that cannot be decoded
+
+GlossaryFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Terms and the translations to use for them, as TSV or CSV."),
+]
 
 codecs.register_error(__name__, lambda error: (BAD, cast(UnicodeDecodeError, error).end))
 
@@ -46,6 +48,7 @@ def command(
     ] = None,
     length_penalty: LengthPenalty = None,
     split: Split = None,
+    glossary: GlossaryFile = None,
     sample: Annotated[
         bool, typer.Option("--sample", help="Draw each token by its probability; do not search.")
     ] = False,
@@ -58,37 +61,33 @@ def command(
     precision: Precision = "float32",
 ) -> None:
     """Translate each TEXT, or each line of --input or of stdin, to one line."""
+    from flax_transformer.translator.pipeline import report
+
     if texts and file:
         raise InputError("give either TEXT or --input, not both")
     if file and (file.is_dir() or not file.exists()):
         raise InputError(f"there is no file {file}; give --input one with a sentence on each line")
 
-    # The collector would search JAX's modules for garbage again and again, and once more at exit.
-    gc.disable()
-    try:
-        ft.tune_process()
-        translator = ft.load(run)
-        gc.freeze()
-    finally:
-        gc.enable()
-
-    options: dict[str, Any] = {
-        "n_best": 1 if n_best is None else n_best,
-        "beam": beam,
-        "batch_size": batch_size,
-        "length_penalty": length_penalty,
-        "split": split,
-        "_seen": Counter(),
-    }
-    options |= {"source_language": source_language, "target_language": target_language}
-    options |= {"sample": sample, "seed": seed, "precision": precision}
-    options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    translator.search([], **options)  # refuses a bad option before any line is read
+    pipeline = load_directed(run, source_language, target_language).pipeline(
+        n_best=1 if n_best is None else n_best,
+        beam=beam,
+        batch_size=batch_size,
+        length_penalty=length_penalty,
+        split=split,
+        glossary=glossary,
+        sample=sample,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        precision=precision,
+    )
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack the script
         sys.stdout.reconfigure(encoding="utf-8")
     number = 1
     for block in [texts] if texts else _read_blocks(file):
-        results = translator.search(block, **options, _first_line=number)
+        results = pipeline(block, number)
+        report(results, number)
         for source, found in zip(block, results, strict=True):
             print(found[0].text if n_best is None else _json_line(source, found))
         sys.stdout.flush()
@@ -96,7 +95,10 @@ def command(
 
 
 def _json_line(source: str, found: list) -> str:
-    record = {"source": source, "translations": [each._asdict() for each in found]}
+    translations = [
+        {"text": each.text, "score": each.score, "warnings": each.warnings} for each in found
+    ]
+    record = {"source": source, "translations": translations}
     # Some readers end a line at these three, which JSON need not escape.
     breaks = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
     return json.dumps(record, ensure_ascii=False).translate(breaks)

@@ -1,6 +1,7 @@
 """One sentence, followed through the search and through the model."""
 
 import html
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -15,7 +16,7 @@ from flax_transformer.explaining.stages import describe_stages, record
 from flax_transformer.plots.explain import explain_page
 from flax_transformer.plots.page import save_page
 from flax_transformer.translator import Translator
-from flax_transformer.translator.sentences import Draft, translate_lines
+from flax_transformer.translator.pipeline import report
 
 MOST_TOKENS = 100
 
@@ -49,19 +50,17 @@ def explain_sentence(translator: Translator, text: str, target: str | None) -> E
             raise InputError(
                 f"the {name} has {len(ids)} tokens but explain takes {most}; shorten it"
             )
-    typed = translator._encode(text, target=False)
-    given = [] if target is None else translator._encode(target, target=True)
+    typed = translator.encode(text)
+    given = [] if target is None else translator.encode(target, target=True)
 
-    drafts: list[Draft] = []
-    search = translator.search_config
-    ((translation,),) = translate_lines(
-        model, params, tokenizer, [text], search, translator.text_config, observe=drafts.extend
-    )
-    searched = [draft for draft in drafts if draft.parts]
-    if not searched:
+    pipeline = translator.pipeline()
+    line = pipeline.read(text)
+    if not (searched := line.sentences):
         raise InputError("the text has no words, so it is copied and not translated; add some")
-    first = searched[0]
-    followed, winner = first.sources[0], first.parts[0].ids
+    ((translation,),) = results = pipeline.translate([line])
+    report(results)
+    followed, winner = searched[0].ids, searched[0].drafts[0].hypothesis.ids
+    search = replace(pipeline.search, no_repeat_ngram=searched[0].no_repeat_ngram)
     # A target belongs to the whole text, so the model reads that as `score` does.
     source, written = (typed, given) if given else (followed, winner)
     read = [model.config.start_id, *written[:-1]]
@@ -74,7 +73,7 @@ def explain_sentence(translator: Translator, text: str, target: str | None) -> E
         # Without its end token, a sentence that was read as typed is how the text begins.
         "rewritten": followed[:-1] != (typed[: len(followed) - 1] if searched[1:] else typed[:-1]),
         "ids": {"source": source, "read": read, "written": written, "winner": winner},
-        "search": follow_search(model, params, followed, first.search),
+        "search": follow_search(model, params, followed, search),
         "forced": search.forced_first_id,
         "no_repeat": search.no_repeat_ngram,
         **describe_stages(model, params, calls, written),

@@ -1,99 +1,206 @@
-"""Spans that a translation must keep as they are: placeholders, tags, addresses, emoji, numbers."""
+"""Spans: the parts of a text that are copied into its translation, and never shown to a model."""
 
 from collections import Counter
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
 
 import regex
 
-from flax_transformer.data.variation import TAUGHT, UNSPACED, stand_in
+from flax_transformer.data.variation import UNSPACED
 
+Kind = Literal["word", "emoji", "open", "close", "mark"]
+
+# In masked text each span is one character, which tells its kind. Unicode sets these
+# "noncharacters" aside for a program's internal use.
+SLOTS = WORD, EMOJI, OPEN, CLOSE, MARK = "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4"
+SLOT_OF = {"word": WORD, "emoji": EMOJI, "open": OPEN, "close": CLOSE, "mark": MARK}
+MARKUP = OPEN + CLOSE + MARK
+SLOT = regex.compile(f"[{SLOTS}]")
+
+# Each pattern starts only where its kind of span can start, and gives nothing back (`*+`, `++`).
+# That keeps the time linear in the length of a line.
 LETTER = rf"[\w--[{UNSPACED}]]"  # in a script with no spaces, a span touches the next word
-IN_URL = rf"(?:{LETTER}|[\-.~:/?#@!$&'*+,;=%{{}}]|(?<=[/=])\w+|\([\w.,%\-]*\))"
-URL = rf"(?i:(?<![a-z])(?:[a-z]{{3,5}}://|www\.)){IN_URL}+(?<![.,:;?!'])"
-ADDRESS = rf"(?<![{LETTER}.+\-])[{LETTER}.+\-]+@[{LETTER}\-]+(?:\.[{LETTER}\-]+)+"
-PLACEHOLDER = (  # {{name}}, {name}, ${name}, %{name}; %s, %1$s, %(name)s, %.2f, %1; &amp;
-    r"\{\{[^{}]*\}\}|[$%]?\{ ?[^{}\s]* ?\}"
-    r"|(?<!\d)%(?:(?:\d+\$|\(\w+\))?[-+#]?\d*(?:\.\d+)?l{0,2}[sdifuxXr@]|\d(?!\d))"
-    r"|&(?!apos;|quot;|#3[49];)#?\w+;"  # a translation may drop a quote or an apostrophe
+CODE = rf"(?<![{LETTER}`])(?:```[^`]++```|``[^`]++``|`[^`]++`)(?![a-z])"
+TAG = (
+    r"<(?P<slash>/?)(?P<name>[A-Za-z][\w:.\-]*+|[0-9]{1,3})"
+    r"""(?:\s[^<>=]*+=(?:"[^"<]*+"|[^<>])*+|\s?/?)>"""
+    rf"|(?<!{LETTER})<(?P<name>[a-z]++)(?: [a-z]++){{1,3}} ?/?>|<!--[^<>]*-->"
 )
-TAG = r"</?[A-Za-z][\w:.\-]*(?:\s[^<>]*=[^<>]*|\s)?/?>"
-EMOJI = r"(?:(?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|[\d#*]\uFE0F)\X)+"
-# One digit is as good as a word, but a model may take a percent sign for a placeholder.
-NUMBER = r"(?<![A-Za-z0-9]|&#)[0-9](?:(?:[.,:]?[0-9])+%?|%)(?![A-Za-z0-9])"
+IN_URL = rf"(?>{LETTER}|[\-.~:/?#@!$&'*+,;=%{{}}]|(?<=[/=])\w+|\([\w.,%\-]*+\))"
+URL = rf"(?i:(?<![a-z])(?:[a-z][a-z0-9]{{1,9}}://|www\.|mailto:)){IN_URL}+(?<![.,:;?!'])"
+ADDRESS = rf"(?<![{LETTER}.+\-])[{LETTER}.+\-]++@[{LETTER}\-]++(?:\.[{LETTER}\-]++)++"
+PLACEHOLDER = (
+    r"\{\{[^{}]*+\}\}|\{%[^{}]*%\}|[$%#]?\{ ?[^{}\s]*+ ?\}"  # {{name}} {% if %} {name} ${name}
+    r"|\{\w++, ?(?:plural|select|number|date|time)"  # ICU's, which hold others
+    r"(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}"
+    r"|(?<!\d)%(?:[A-Z_]{2,}+%|(?:\d++\$|\(\w++\))?[\-+#]?\d*+(?:\.\d++)?l{0,2}[sdifuxXr@])"
+    r"|&(?!apos;|quot;|#3[49];)#?\w++;"  # but a translation may drop a quote or an apostrophe
+)
+IN_PATH = rf"\.?+[{LETTER}\-+~@]++(?:\.[{LETTER}\-]++)*+"
+PATH = (
+    rf"(?<![{LETTER}/.~<)\]%])(?:~|\.\.?)?(?:/{IN_PATH})++/?"  # /etc/hosts
+    rf"|(?:(?<![A-Za-z])[A-Za-z]:|(?<![\w\\])\\)(?:\\{IN_PATH})++\\?"  # C:\Users
+)
+PICTURE = r"(?:(?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|[\d#*]\uFE0F)\X)++"
+FILE_NAME = (  # config.yaml, src/main.c, example.org/about, .gitignore
+    rf"(?<![{LETTER}./\-])(?:[A-Za-z0-9_\-]++/)*+[A-Za-z0-9_\-]{{2,}}+(?<!\b\d++)"
+    rf"(?:\.(?:[a-z][a-z0-9]{{1,7}}+|[ch])(?![\p{{LC}}\d]))++(?:/{IN_PATH})*+"
+    r"|(?<!\S)\.[a-z]{3,}+"
+)
+ALNUM = r"[\p{LC}0-9]"  # in scripts with no case, a word and a number often touch
+IDENTIFIER = (
+    rf"(?<![\p{{LC}}\p{{M}}\d_])(?:"
+    rf"[A-Za-z][A-Za-z0-9]*+(?:_++[A-Za-z0-9]++)++|__[A-Za-z][A-Za-z0-9_]*__"  # snake_case
+    rf"|(?:\p{{LC}}++|[A-Z]++-)[0-9]{ALNUM}*+"  # NL004, COVID-19
+    rf"|(?=[0-9]++[a-f]++[0-9])[0-9a-f]{{7,}}+)"  # a hash
+    rf"(?:[\-._](?:\p{{LC}}*+[0-9]{ALNUM}*+|[A-Z]{{2,}}+\b))*+"  # and what goes on, as in v1.2-rc1
+)
+VARIABLE = rf"(?<![{LETTER}$@])[$@][A-Za-z_][A-Za-z0-9_]*+|(?<!\d)%\d(?![\d.,]?\d)|\\[nt]"
+OPTION = r"(?<![\p{LC}\p{P}\d])--[a-z][a-z\-]++"
 
-SPAN = regex.compile("|".join([URL, ADDRESS, PLACEHOLDER, TAG, EMOJI, NUMBER]), regex.V1)
-MARKUP = regex.compile(f"{TAG}|{EMOJI}", regex.V1)  # spans that are not words of their sentence
-STAND_IN = regex.compile(r"\{[0-9]+\}")
-MYRIADS = regex.compile(r"\d ?[千万萬亿億천만억]")  # so 25 million is 2500万
+UNMISTAKABLE = "|".join([CODE, URL, ADDRESS, PLACEHOLDER, PATH])
+SPAN = regex.compile(
+    rf"(?P<tag>{TAG})|(?P<emoji>{PICTURE})|{UNMISTAKABLE}"
+    rf"|{FILE_NAME}|{IDENTIFIER}|{VARIABLE}|{OPTION}",
+    regex.V1,
+)
+# A translation may rightly join a word and a number, but it has no reason to make up one of these.
+INVENTED = regex.compile(
+    rf"{TAG}|{PICTURE}|{UNMISTAKABLE}|%[sd](?![a-z])|\bX[0-9]|[{{}}<>`]", regex.V1
+)
+# Every span holds one of these. Most sentences hold none, and this is far quicker to search for.
+HINT = regex.compile(
+    r"[{}<>%&`/\\@$_0-9\uFE0F\p{Extended_Pictographic}\p{Regional_Indicator}]|[.:]\w|--"
+)
 
 
-def is_number(span: str) -> bool:
-    return span[0].isdigit() and regex.fullmatch(NUMBER, span) is not None
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Text for a translation to hold exactly once. Two spans with the same text are still two.
+
+    A word or an emoji goes wherever the model puts it. The rest is markup, which stays nested as
+    it was: an "open" pairs with a "close", and a "mark", such as a line break, stands alone.
+    """
+
+    text: str
+    kind: Kind = "word"
 
 
-def has_number(text: str) -> bool:
-    return any(map(str.isdecimal, text))
+class Found(NamedTuple):
+    """The span that takes the place of `text[start:end]`."""
+
+    start: int
+    end: int
+    span: Span
 
 
-def around_spans(change: Callable[[str], str], text: str) -> str:
-    """`text` with `change` applied to all but its spans."""
-    kept = [*SPAN.findall(text), ""]
-    return "".join(change(part) + span for part, span in zip(SPAN.split(text), kept, strict=True))
+Segment = str | Sequence[str | Span]
 
 
-def with_stand_ins(source: str) -> str:
-    numbers = count()
-    return SPAN.sub(lambda _: stand_in(next(numbers)), source)
+class Masked(NamedTuple):
+    """A text in which each span is one of the `SLOTS`, and those spans in order."""
+
+    text: str
+    spans: Sequence[Span] = ()
+
+    @classmethod
+    def of(cls, segment: Segment, find: Callable[[str], Iterable[Found]]) -> Self:
+        """Mask the segment's own spans, and those that `find` gives, in order, for its text."""
+        texts: list[str] = []
+        spans: list[Span] = []
+
+        def add_text(text: str) -> None:
+            spans.extend(map(Span, SLOT.findall(text)))  # a slot that was typed is a span itself
+            texts.append(SLOT.sub(WORD, text))
+
+        for piece in [segment] if isinstance(segment, str) else segment:
+            if isinstance(piece, Span):
+                texts.append(SLOT_OF[piece.kind])
+                spans.append(piece)
+                continue
+            done = 0
+            for start, end, span in find(piece):
+                add_text(piece[done:start])
+                texts.append(SLOT_OF[span.kind])
+                spans.append(span)
+                done = end
+            add_text(piece[done:])
+        return cls("".join(texts), spans)
+
+    def pieces(self) -> list[str | Span]:
+        if not self.spans:
+            return [self.text]
+        first, *others = SLOT.split(self.text)
+        pieces: list[str | Span] = [first]
+        for span, text in zip(self.spans, others, strict=True):
+            pieces += [span, text]
+        return pieces
+
+    def divided(self, texts: Iterable[str]) -> list["Masked"]:
+        """Each of `texts`, which add up to this text, with its own spans."""
+        if not self.spans:
+            return list(map(Masked, texts))
+        spans = iter(self.spans)
+        return [Masked(text, [next(spans) for _ in SLOT.findall(text)]) for text in texts]
 
 
-def restored(source: str, translation: str) -> tuple[str, list[str]]:
-    """The translation with each span in the first place of its stand-in, and the spans left."""
-    left = {stand_in(number): span for number, span in enumerate(SPAN.findall(source))}
-    return STAND_IN.sub(lambda found: left.pop(found[0], ""), translation), [*left.values()]
-
-
-def lost(source: str, translation: str) -> list[str]:
-    """The spans that a translation of the source as typed lacks."""
-    if not (wanted := SPAN.findall(source)):
+def find_spans(text: str) -> list[Found]:
+    """The placeholders, tags, URLs, addresses, paths, code, identifiers and emoji of a text."""
+    if not HINT.search(text):
         return []
-    missing = (Counter(wanted) - Counter(SPAN.findall(translation))).elements()
-    scaled = bool(MYRIADS.search(f"{source}\n{translation}"))
-    return [it for it in missing if not (is_number(it) and _rewritten(it, translation, scaled))]
+    matches = list(SPAN.finditer(text))
+    paired = _paired_tags(matches)
+    found = []
+    for index, match in enumerate(matches):
+        kind: Kind = "mark" if match["tag"] else "emoji" if match["emoji"] else "word"
+        found.append(Found(*match.span(), Span(match[0], paired.get(index, kind))))
+    return found
 
 
-def invented(source: str, translation: str) -> list[str]:
-    """The spans of training that the translation holds more often than the source."""
-    return [*Counter(TAUGHT.findall(translation)) - Counter(TAUGHT.findall(source))]
+def find_invented(text: str, source: str) -> list[str]:
+    """The spans in a translation, and the signs left from half of one, that its source lacks."""
+    if not HINT.search(text):
+        return []
+    return [match[0] for match in INVENTED.finditer(text) if match[0] not in source]
 
 
-def with_numbers_mended(source: str, translation: str) -> str:
-    """If it holds one strange number for each that it lost, those were garbled copies."""
-    missing = [*filter(is_number, lost(source, translation))] if has_number(source) else []
-    if not missing or MYRIADS.search(f"{source}\n{translation}"):
-        return translation
-    known = [*filter(is_number, SPAN.findall(source))]
-    numbers = (span for span in SPAN.finditer(translation) if is_number(span[0]))
-    strange = [it for it in numbers if not any(_rewritten(own, it[0], False) for own in known)]
-    if len(strange) == len(missing):
-        for wrong, right in zip(reversed(strange), reversed(missing), strict=True):
-            translation = translation[: wrong.start()] + right + translation[wrong.end() :]
-    return translation
+def nesting(spans: Iterable[Span]) -> dict[Span, Span | None]:
+    """For each piece of markup, the one that it lies in or must follow.
+
+    Two orders of the same spans with the same nesting differ only in the order of whole pairs.
+    """
+    enclosing: list[Span | None] = [None]
+    parents = {}
+    for span in spans:
+        if span.kind in ("word", "emoji"):
+            continue
+        parents[span] = enclosing[-1]
+        if span.kind == "open":
+            enclosing.append(span)
+        elif span.kind == "close" and len(enclosing) > 1:
+            enclosing.pop()
+        else:
+            enclosing[-1] = span
+    return parents
 
 
-def well_nested(source: str, translation: str) -> str:
-    """The translation, with any tag that the model closed before opening it turned round."""
-    for name in dict.fromkeys(regex.findall(r"</(\w+)>", source)):
-        opening = rf"<{name}(?:\s[^<>]*)?>"
-        reverse = regex.compile(rf"^((?:(?!{opening}).)*?)(</{name}>)(.*?)({opening})")
-        if not reverse.match(source):
-            translation = reverse.sub(r"\1\4\3\2", translation)
-    return translation
-
-
-def _rewritten(number: str, translation: str, scaled: bool) -> bool:
-    """Whether it is there in other digits, or with other signs between them, as 1.000 for 1,000."""
-    text = regex.sub(r"\d", lambda digit: str(int(digit[0])), translation)
-    digits = regex.sub(r"\D", "", number)
-    digits, zeros = (digits.strip("0"), "0*") if scaled else (digits.lstrip("0"), "")
-    return bool(regex.search(r"(?<!\d)0*" + r"\D?".join(digits or "0") + rf"{zeros}(?!\d)", text))
+def _paired_tags(matches: list[regex.Match]) -> dict[int, Kind]:
+    """Which of the matches open a pair of tags, and which close one."""
+    kinds: dict[int, Kind] = {}
+    unclosed: list[tuple[str, int]] = []
+    counts: Counter[str] = Counter()
+    for index, match in enumerate(matches):
+        if not match["name"] or match[0].endswith("/>"):
+            continue
+        name = match["name"].lower()
+        if not match["slash"]:
+            unclosed.append((name, index))
+            counts[name] += 1
+        elif counts[name]:
+            inner = None
+            while inner != name:  # passing over those that are never closed, such as <br>
+                inner, opening = unclosed.pop()
+                counts[inner] -= 1
+            kinds |= {opening: "open", index: "close"}
+    return kinds

@@ -1,30 +1,47 @@
-"""A line into sentences that fit the model, and their translations into a line again."""
+"""A masked line into the sentences that a model reads, and their translations into a line again."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import regex
 
 from flax_transformer.data.readers.header import script_of
-from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.errors import require
-from flax_transformer.text.spans import MARKUP, SPAN, TAG, is_number
+from flax_transformer.text.spans import CLOSE, EMOJI, MARKUP, OPEN, WORD
 
 # >>de<<, <2de>, __de__, [de], deu_Latn, T5's `translate English to German:`, and <de> unless it
 # is HTML's.
 LANGUAGE_TAG = regex.compile(
     r"(?:(?:>>\S+?<<|<(?:2|to_)[\w\-]+>|__[a-z]{2,3}__|\[[a-z]{2}\]|[a-z]{3}_[A-Z][a-z]{3}\b"
-    r"|translate \w+ to \w+:|<(?!br|hr|li|[dou]l|[dt][dhrt])([a-z]{2})>(?!.*</\1>))\s*)+(?=\S)"
+    r"|[Tt]ranslate \w+ to \w+:|<(?!br|hr|li|[dou]l|[dt][dhrt])([a-z]{2})>(?!.*</\1>))\s*+){1,3}"
+    r"(?=\S)"
 )
-INNER_END = regex.compile(r"(?:[\p{Sentence_Terminal}…។]|\p{Greek};).*\w", regex.DOTALL)
+STOP = r"[\p{Sentence_Terminal}…។]"
+INNER_END = regex.compile(rf"(?:{STOP}|\p{{Greek}};)[^\w{WORD}]*+(*SKIP)[\w{WORD}]")
 LANGUAGE_OF_SCRIPT = {"CYRILLIC": "ru", "GREEK": "el", "MYANMAR": "my"}  # where none is named
-QUOTATION = regex.compile(r'["“„«「(（][^"“”«»「」()（）]+["”“»」)）]')
-BULLET = regex.compile(r"\s*(?:(?:[-*•>]|#+)\s+(?=[^\d\s]))*")  # but not a minus sign
-OPENING_TAGS = regex.compile(rf"(?:(?!</){TAG}\s*)+$")
-# Where to split a sentence that is too long, from best to worst: clauses, words.
-BREAKS = (r"[,;:،]\s+|[，；：、]", r"\s+")
+# The splitter sees a letter with no case for a word, since a capital would pass for an initial.
+# It lacks Khmer's full stop.
+FOR_SPLITTER = str.maketrans(WORD + "។" + MARKUP + EMOJI, "字।    ")
+# These dots may or may not end a sentence. Two sentences read as one fare better than two halves.
+LAST_OF_INITIALS = regex.compile(r"\.(?<=\b\p{LC}\.\p{LC}\.)(?= )")  # 9 a.m. Monday
+ORDINAL = regex.compile(r"\.(?<=\p{L},? \d{1,3}\.)(?= )")  # im 3. Stock
+DOTTED_ORDINALS = "bs cs da de et fi hr hu is lv nb nn no pl sk sl sr tr".split()  # noqa: SIM905
+QUOTATION = regex.compile(r'["“„«「(（]([^"“”«»「」()（）]++)["”“»」)）]')
+WINDOW = 4000  # characters that the splitter gets at once, since its time grows faster than they do
+
+BULLET = r"(?:[-*•>]|#++|\d{1,3}[.)])\s++(?=[^\d\s])"  # but not a minus sign
+BEFORE = regex.compile(rf"(?:[\s{MARKUP}]|{BULLET}|{EMOJI}\s(?!\p{{Ll}}))*+")
+AFTER = regex.compile(  # (?r) matches backwards from the end
+    rf"(?r)(?<={STOP}[\"'\p{{Pf}}\p{{Pe}}]?)[\s{MARKUP}{EMOJI}]*+|[\s{MARKUP}]*+"
+)
+OPENING = regex.compile(rf"(?r){OPEN}[\s{OPEN}]*|")
+# Where to cut a text that is too long, from best to worst: sentences, clauses, words.
+BREAKS = [regex.compile(it) for it in (rf"{STOP}\s|[。！？]", r"[,;:،]\s|[，；：、]", r"\s")]
 # Chinese and Japanese put no space between sentences. Thai, with none between words, does.
-ENDS_TIGHTLY = regex.compile(r"(?:[\p{Han}\p{Hiragana}\p{Katakana}]\p{P}*|[。！？]\p{P}*)$")
+ENDS_TIGHTLY = regex.compile(
+    rf"(?r)[\p{{Han}}\p{{Hiragana}}\p{{Katakana}}。！？，；：、][\p{{P}}{MARKUP}]*"
+)
+LINE_BREAK = regex.compile(r"\R")
 
 
 def language_tag(line: str) -> tuple[str, str]:
@@ -34,66 +51,75 @@ def language_tag(line: str) -> tuple[str, str]:
 
 
 def split_sentences(text: str, language: str | None = None) -> list[str]:
-    """By sentencex, whose abbreviations are those of `language`. No span is ever cut."""
+    """Parts that add up to `text`, by sentencex, whose abbreviations are those of `language`."""
     if not INNER_END.search(text):
         return [text]
     require("sentencex", "splitting a line into sentences, unless with --no-split,")
-    from sentencex import segment
-
     language = language or LANGUAGE_OF_SCRIPT.get(script_of([text]) or "", "en")
-    plain = SPAN.sub(lambda span: "X" * len(span[0]), _without_markup(text))
-    plain = plain.replace("។", "।")  # the library lacks Khmer's full stop
-    ends, end = [], 0
-    for outer in map(str.strip, segment(language, plain)):
-        # It keeps a quotation whole, even one that is all there is.
-        inner = segment(language, outer[1:-1]) if QUOTATION.fullmatch(outer) else []
-        found = [*filter(None, map(str.strip, inner or [outer]))]
-        for place, sentence in enumerate(found):
-            start = plain.index(sentence if place else outer, end)
-            opening = OPENING_TAGS.search(text, end, start)
-            ends.append(opening.start() if opening else start)
-            end = plain.index(sentence, start) + len(sentence)
-    return [text[start:end].strip() for start, end in pairwise([0, *ends[1:], len(text)])]
+    plain = LAST_OF_INITIALS.sub("-", text.translate(FOR_SPLITTER))
+    if language in DOTTED_ORDINALS:
+        plain = ORDINAL.sub("-", plain)
+    starts = set(_later_starts(plain, language))
+    for quotation in QUOTATION.finditer(plain):  # the splitter keeps these whole
+        starts |= {quotation.start(1) + start for start in _later_starts(quotation[1], language)}
+    cuts = [OPENING.match(text, 0, start).start() for start in sorted(starts)]
+    return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
 
 
 def peeled(sentence: str) -> tuple[str, str, str]:
-    """The tags, emoji and bullet before a sentence, the rest, and those after it."""
-    if not SPAN.search(sentence):
-        start = len(sentence) - len(BULLET.sub("", sentence, count=1))
-        return sentence[:start], sentence[start:], ""
-    bare = _without_markup(sentence)
-    start, end = len(bare) - len(BULLET.sub("", bare, count=1)), len(bare.rstrip())
-    words = SPAN.sub(lambda span: span[0] * is_number(span[0]), sentence)
-    if words != sentence and not any(map(str.isalnum, words)):
-        return sentence, "", ""  # there is nothing to translate
-    if regex.search(TAG, sentence[start:end]):  # an outer tag may belong to an inner one
-        return "", sentence, ""
+    """The white space, bullet, markup and emoji before a sentence; the sentence; those after it."""
+    start = BEFORE.match(sentence).end()
+    end = AFTER.match(sentence, start).start()
+    if OPEN in sentence:  # a pair that holds only some of the words must move with them
+        opened = []
+        for tag in regex.finditer(f"[{OPEN}{CLOSE}]", sentence):
+            if tag[0] == OPEN:
+                opened.append(tag.start())
+            elif opened:
+                first, last = opened.pop(), tag.start()
+                if start <= first < end or start <= last < end:
+                    start, end = min(start, first), max(end, last + 1)
     return sentence[:start], sentence[start:end], sentence[end:]
 
 
-def split_to_fit(text: str, tokenizer: Tokenizer, limit: int, prefix: str = "") -> list[list[int]]:
-    """The ids of `text` in parts of at most `limit`, halved at the best break near the middle."""
-    (ids,) = tokenizer.encode([prefix + text])
-    if len(ids) <= limit:
-        return [ids]
-    if len(text) == 1:
-        return [ids[: limit - 1] + ids[-1:]]
-    middle = cut = len(text) // 2
+def halves(text: str) -> tuple[str, str]:
+    """Two parts that add up to `text`, cut at the best break near its middle."""
+    middle = len(text) // 2
     for pattern in BREAKS:
-        ends = [match.end() for match in regex.finditer(pattern, text) if match.end() < len(text)]
+        ends = [match.end() for match in pattern.finditer(text)]
         if near := [end for end in ends if abs(end - middle) <= 0.8 * middle]:
-            cut = min(near, key=lambda end: abs(end - middle))
+            middle = min(near, key=lambda end: abs(end - middle))
             break
-    halves = filter(None, [text[:cut].strip(), text[cut:].strip()])
-    return [part for half in halves for part in split_to_fit(half, tokenizer, limit, prefix)]
+    return text[:middle], text[middle:]
 
 
-def joined(parts: Iterable[str]) -> str:
-    """One line, with a space between the parts if their script takes one."""
-    texts = list(filter(None, (" ".join(part.splitlines()).strip() for part in parts)))
-    gaps = ["" if ENDS_TIGHTLY.search(MARKUP.sub("", text).strip()) else " " for text in texts[:-1]]
-    return "".join(text + gap for text, gap in zip(texts, [*gaps, ""], strict=False))
+def joined(sources: Sequence[str], parts: Sequence[str]) -> str:
+    """The translated parts of a line, with a space between two if their script takes one.
+
+    Each part keeps the white space around its source, which is one of `sources`.
+    """
+    line = list(parts)
+    for index, (source, part) in enumerate(zip(sources[:-1], parts, strict=False)):
+        source, part = LINE_BREAK.sub(" ", source), LINE_BREAK.sub(" ", part)
+        if part != source and ENDS_TIGHTLY.match(part.rstrip(" ")):
+            part = part.rstrip(" ")
+        elif ENDS_TIGHTLY.match(source) and not ENDS_TIGHTLY.match(part):
+            part += " "
+        line[index] = part
+    return "".join(line)
 
 
-def _without_markup(text: str) -> str:
-    return SPAN.sub(lambda span: " " * len(span[0]) if MARKUP.match(span[0]) else span[0], text)
+def _later_starts(text: str, language: str) -> Iterator[int]:
+    """Where the sentences after the first begin."""
+    from sentencex import segment
+
+    offset = 0
+    while offset < len(text):
+        window, starts, end = text[offset : offset + WINDOW], [], 0
+        for sentence in filter(None, map(str.strip, segment(language, window))):
+            starts.append(window.index(sentence, end))
+            end = starts[-1] + len(sentence)
+        yield from (offset + start for start in starts[1:])
+        # The last sentence may go on beyond the window, so the next window begins with it.
+        is_cut = len(window) == WINDOW and len(starts) > 1
+        offset += starts[-1] if is_cut else WINDOW

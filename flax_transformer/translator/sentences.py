@@ -1,205 +1,206 @@
-"""From lines of text to their translations: one line out for each line in."""
+"""Searching for the translations of sentences. What the model writes is never rewritten.
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from itertools import chain, islice
-from statistics import fmean
-from typing import Any, NamedTuple
+If the best hypothesis loops, or all of them make up a span, the search runs again with a ban on the
+cause. A stand-in that the model leaves out goes where the model scores it best.
+"""
 
-from flax_transformer.config import ModelConfig, SearchConfig, TextConfig
-from flax_transformer.data.readers.labels import label_of
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import regex
+
+from flax_transformer.config import SearchConfig
 from flax_transformer.data.summary import excerpt
-from flax_transformer.data.tokenizing.tasks import TaskTokenizer
+from flax_transformer.data.tokenizing.stand_ins import stand_ins_for
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, written
 from flax_transformer.decoding.hypothesis import Cut, Hypothesis
-from flax_transformer.errors import warn
-from flax_transformer.fast.search.buckets import search_all
-from flax_transformer.model import Transformer
-from flax_transformer.text import spans, splitting
-from flax_transformer.text.spelling import familiar
+from flax_transformer.text.placing import Placing
+from flax_transformer.text.spans import SLOT, find_invented
+from flax_transformer.translator.engine import Engine, Ids
 
-SURE = -0.25  # a token's mean log-probability, above which a model may put a number in words
-LOOPS = """; it loops, which "no_repeat_ngram": 4 in the run's model/config.json would stop"""
+LOOP_NGRAM = 4  # a sentence that loops is searched again, and may repeat no run of this many tokens
+LOOP_TURNS, LOOP_TOKENS = 4, 6  # a loop has at least this many of each
+SIGN = regex.compile(
+    r"(?i:www)|^X(?=[0-9])|\uFE0F|[^\w\s.:#*+\-]"
+)  # a span cannot be written without these
 
 
-class Translation(NamedTuple):
+@dataclass
+class Draft:
+    """One translation of one sentence, with stand-ins for its spans."""
+
     text: str
     score: float
+    hypothesis: Hypothesis
+    warnings: list[str] = field(default_factory=list)
 
 
-class Sentence(NamedTuple):
-    """The model reads `prefix` and `text`. The markup `before` and `after` goes around it."""
+@dataclass(eq=False)
+class Sentence:
+    """What a model is asked, and in the end its answers, best first."""
 
-    prefix: str
-    before: str
     text: str
-    after: str
+    ids: list[int]
+    placing: Placing | None  # if it has spans
+    translates: bool
+    copies_spans: bool
     seed: int
+    warnings: list[str]
+    no_repeat_ngram: int | None = None
+    quotas: dict[int, int] = field(default_factory=dict)
+    drafts: list[Draft] = field(default_factory=list)
 
 
-class Draft(NamedTuple):
-    """One translation of one sentence."""
+def translate_sentences(
+    engine: Engine, tokenizer: Tokenizer, sentences: Sequence[Sentence], search: SearchConfig
+) -> None:
+    """Give each sentence its `drafts`: at most `search.n_best`, each with every stand-in once."""
+    vocabulary = tokenizer.vocabulary(target=True)
+    names = stand_ins_for(tokenizer).names
+    reserved = {name: vocabulary[name] for name in names if name in vocabulary}
+    for sentence in sentences:
+        sentence.no_repeat_ngram = _sparing_numbers(search.no_repeat_ngram, sentence, tokenizer)
+        if sentence.copies_spans or sentence.placing:
+            sentence.quotas = {id: sentence.text.count(name) for name, id in reserved.items()}
 
-    text: str
-    parts: Sequence[Hypothesis] = ()  # more than one if the sentence is too long
-    lost: Sequence[str] = ()
-    sources: Sequence[list[int]] = ()  # what the model read for each part
-    search: SearchConfig = SearchConfig()
-    invented: Sequence[str] = ()
-
-
-def translate_lines(
-    model: Transformer,
-    params: dict[str, Any],
-    tokenizer: Tokenizer,
-    lines: Sequence[str],
-    search: SearchConfig,
-    handling: TextConfig,
-    first_line: int = 1,
-    split: bool | None = None,
-    seeds: Sequence[int] = (),
-    observe: Callable[[list[Draft]], None] = lambda drafts: None,
-) -> list[list[Translation]]:
-    """Each line's best translations, best first. Sampling takes one of `seeds` for each line.
-
-    `observe` is given the drafts that each line's best translation is made of.
-    """
-    config = model.config
-    named = tokenizer.task.source if isinstance(tokenizer, TaskTokenizer) else None
-    language = label_of(named).language if named else (handling.language_pair or "").split(":")[0]
-    split = handling.translates if split is None else split
-
-    def sentences_of(line: str, seed: int) -> list[Sentence]:
-        whole = not split and len(tokenizer.encode([line])[0]) <= config.max_length
-        prefix, rest = splitting.language_tag(line.lstrip("\ufeff"))  # as in joined files
-        sentences, texts = [], [rest] if whole else splitting.split_sentences(rest, language)
-        for place, text in enumerate(texts):
-            before = after = ""
-            numbering = len(texts) > 1 and not any(map(str.isalpha, text))  # as in a list
-            if numbering or (split and not any(map(str.isalnum, text))):
-                before, text = text, ""
-            elif handling.translates:
-                before, text, after = splitting.peeled(text)
-                text = familiar(text, tokenizer)
-            sentences.append(Sentence(prefix, before, text, after, (seed + place) % 2**32))
-        return sentences
-
-    by_line = list(map(sentences_of, map(str.strip, lines), seeds or [0] * len(lines)))
-    found = iter(
-        _keeping_spans(model, params, tokenizer, [*chain(*by_line)], search, handling.translates)
-    )
-
-    results = []
-    for number, sentences in enumerate(by_line, first_line):
-        drafts = list(islice(found, len(sentences)))
-        _report(number, [best for best, *_ in drafts], split, config)
-        # A line's n-th translation joins the n-th of each sentence, or the last that it has.
-        ranks = [[each[:n][-1] for each in drafts] for n in range(1, max(map(len, drafts)) + 1)]
-        observe(ranks[0])
-        results.append([_assembled(rank, sentences, handling.translates) for rank in ranks])
-    return results
+    waiting = list(sentences)
+    while waiting:  # this ends, since a sentence only comes back with a ban that it did not have
+        found = _search(engine, waiting, replace(search, n_best=search.beam))
+        waiting = [it for it in waiting if not _choose(it, found[it], tokenizer, search.n_best)]
+    _place_lacking(engine, tokenizer, sentences, search)
 
 
-def _keeping_spans(
-    model: Transformer,
-    params: dict[str, Any],
-    tokenizer: Tokenizer,
-    sentences: list[Sentence],
-    search: SearchConfig,
-    translates: bool,
-) -> list[list[Draft]]:
-    """Translate each sentence as typed. If that loses or invents a span, try with stand-ins."""
-    run = partial(_drafts, model, params, tokenizer)
-
-    def checked(draft: Draft, source: str) -> Draft:
-        if translates:
-            text = spans.with_numbers_mended(source, draft.text)
-            draft = draft._replace(text=text, invented=spans.invented(source, text))
-        lost = spans.lost(source, draft.text)
-        means = (each.score * len(each.ids) ** (search.length_penalty - 1) for each in draft.parts)
-        if lost and (not translates or (min(means) > SURE and not spans.has_number(draft.text))):
-            lost = [span for span in lost if not spans.is_number(span)]
-        return draft._replace(lost=lost)
-
-    def faults(draft: Draft) -> tuple[str, ...]:
-        return *draft.lost, *draft.invented
-
-    def filled(draft: Draft, source: str) -> Draft:
-        text, left = spans.restored(source, draft.text)
-        return draft._replace(text=text, lost=left, invented=spans.invented(source, text))
-
-    first = zip(run(sentences, search), sentences, strict=True)
-    found = [[checked(draft, sentence.text) for draft in drafts] for drafts, sentence in first]
-    again = [i for i, (best, *_) in enumerate(found) if translates and faults(best)]
-    again = [i for i in again if spans.SPAN.search(sentences[i].text)]
-    masked = [sentences[i]._replace(text=spans.with_stand_ins(sentences[i].text)) for i in again]
-    for i, drafts in zip(again, run(masked, replace(search, n_best=search.beam)), strict=True):
-        drafts = [filled(draft, sentences[i].text) for draft in drafts]
-        fewest, before = min(len(faults(draft)) for draft in drafts), faults(found[i][0])
-        # A tie goes to the stand-ins, which leave no garbled copy, unless a number may be in words.
-        if fewest < len(before) + (not all(map(spans.is_number, before))):
-            found[i] = [draft for draft in drafts if len(faults(draft)) == fewest][: search.n_best]
+def _search(
+    engine: Engine, sentences: list[Sentence], search: SearchConfig
+) -> dict[Sentence, list[Hypothesis]]:
+    groups = defaultdict(list)
+    for sentence in sentences:
+        groups[sentence.no_repeat_ngram].append(sentence)
+    found: dict[Sentence, list[Hypothesis]] = {}
+    for ngram, group in groups.items():
+        sources = [sentence.ids for sentence in group]
+        quotas = [it.quotas for it in group] if any(it.quotas for it in group) else []
+        seeds = [sentence.seed for sentence in group] if search.sampling else []
+        results = engine.search(sources, replace(search, no_repeat_ngram=ngram), quotas, seeds)
+        found.update(zip(group, results, strict=True))
     return found
 
 
-def _drafts(
-    model: Transformer,
-    params: dict[str, Any],
-    tokenizer: Tokenizer,
-    sentences: list[Sentence],
-    search: SearchConfig,
-) -> list[list[Draft]]:
-    limit = model.config.max_length
-    encoded = tokenizer.encode([sentence.prefix + sentence.text for sentence in sentences])
-    parts = [
-        splitting.split_to_fit(sentence.text, tokenizer, limit, sentence.prefix)
-        if len(ids) > limit
-        else [ids] * bool(sentence.text)
-        for sentence, ids in zip(sentences, encoded, strict=True)
-    ]
-    seeds = [sentence.seed for sentence, each in zip(sentences, parts, strict=True) for _ in each]
-    found = iter(search_all(model, params, [*chain(*parts)], search, None, seeds))
-    return [
-        [
-            Draft(splitting.joined(written(tokenizer, i.ids) for i in rank), rank, (), each, search)
-            for rank in zip(*islice(found, len(each)), strict=False)
-        ]
-        or [Draft("")]
-        for each in parts
-    ]
+def _choose(
+    sentence: Sentence, hypotheses: list[Hypothesis], tokenizer: Tokenizer, count: int
+) -> bool:
+    """Take the best drafts and return true, or else add a ban to the sentence and return false."""
+    can_ban_loops = not sentence.no_repeat_ngram or sentence.no_repeat_ngram > LOOP_NGRAM
+    if can_ban_loops and _loops(hypotheses[0], sentence, tokenizer):
+        sentence.no_repeat_ngram = LOOP_NGRAM
+        return False
+
+    placing = sentence.placing
+    complete: list[Draft] = []
+    incomplete: list[Draft] = []
+    inventing: list[Draft] = []
+    signs: set[str] = set()
+    for hypothesis in hypotheses:
+        text = SLOT.sub("", " ".join(written(tokenizer, hypothesis.ids).splitlines())).strip()
+        draft = Draft(placing.allowed(text) if placing else text, hypothesis.score, hypothesis)
+        if isinstance(hypothesis, Cut):
+            draft.warnings.append("the translation was cut at the limit on its length")
+        if invented := _invented(draft.text, sentence):
+            draft.warnings.append(f"the model made up {excerpt(invented[0])}")
+            signs.update(sign for span in invented for sign in SIGN.findall(span)[:1])
+            inventing.append(draft)
+        elif placing and (draft.text != text or placing.lacking(text)):
+            incomplete.append(draft)
+        else:
+            complete.append(draft)
+        if len(complete) == count:
+            break
+
+    sentence.drafts = (complete or incomplete or inventing)[:count]
+    if complete or incomplete:
+        return True
+    bans = _tokens_of(signs, hypotheses, tokenizer) - sentence.quotas.keys()
+    sentence.quotas |= dict.fromkeys(bans, 0)
+    return not bans
 
 
-def _assembled(drafts: list[Draft], sentences: list[Sentence], mend: bool) -> Translation:
-    texts = []
-    for draft, sentence in zip(drafts, sentences, strict=True):
-        added = [span for span in draft.lost if mend and not spans.is_number(span)]
-        text = spans.well_nested(sentence.text, " ".join([draft.text, *added]))
-        texts.append(sentence.before + text + sentence.after)
-    scores = [part.score for draft in drafts for part in draft.parts]
-    return Translation(splitting.joined(texts), fmean(scores or [0.0]))
+def _invented(text: str, sentence: Sentence) -> list[str]:
+    if not sentence.copies_spans:
+        return []
+    if placing := sentence.placing:
+        return find_invented(*map(placing.without_stand_ins, (text, sentence.text)))
+    return find_invented(text, sentence.text)
 
 
-def _report(number: int, drafts: list[Draft], split: bool, config: ModelConfig) -> None:
-    parts = [part for draft in drafts for part in draft.parts]
-    if any(len(draft.parts) > 1 for draft in drafts) or (len(drafts) > 1 and not split):
-        warn(
-            f"line {number} has more than the {config.max_length} tokens that the model takes; "
-            f"it is translated in {len(parts)} parts"
-        )
-    if cut := [part.ids for part in parts if isinstance(part, Cut)]:
-        loops = not drafts[0].search.no_repeat_ngram and any(map(_ends_in_a_loop, cut))
-        warn(f"line {number}: the translation was cut at the limit on its length" + LOOPS * loops)
-    if lost := [span for draft in drafts for span in draft.lost]:
-        warn(f"line {number}: the model did not copy {', '.join(map(excerpt, lost))}")
-    if invented := [span for draft in drafts for span in draft.invented]:
-        warn(f"line {number}: the model made up {', '.join(map(excerpt, invented))}")
+def _place_lacking(
+    engine: Engine, tokenizer: Tokenizer, sentences: Sequence[Sentence], search: SearchConfig
+) -> None:
+    """Each round scores every place for one more stand-in of each draft, all in one batch."""
+    limit = engine.config.max_length
+    waiting = [(it, it.placing, draft) for it in sentences if it.placing for draft in it.drafts]
+    while waiting := [(it, own, draft) for it, own, draft in waiting if own.lacking(draft.text)]:
+        options, pairs = [], []
+        for sentence, placing, draft in waiting:
+            name = placing.lacking(draft.text)[0]
+            hidden = "".join(span.text for span in placing.groups[name].spans)
+            draft.warnings.append(f"the model left out {excerpt(hidden)}; check where it was put")
+            options.append(placing.insertions(draft.text, name))
+            pairs += [(sentence.ids, ids[:limit]) for ids in tokenizer.encode(options[-1], True)]
+        scored = zip(engine.score(pairs, search), pairs, strict=True)
+        for (_, _, draft), texts in zip(waiting, options, strict=True):
+            own = zip(texts, islice(scored, len(texts)), strict=True)
+            draft.text, (total, (_, target)) = max(own, key=lambda each: each[1][0])
+            draft.score = total / len(target) ** search.length_penalty
 
 
-def _ends_in_a_loop(ids: list[int]) -> bool:
-    """Whether the same tokens come three times or more before the last, which may be the end."""
-    ids = ids[:-1]
-    return any(
-        ids[-(length := max(2 * period, 8)) :] == ids[-length - period : -period]
-        for period in range(1, len(ids) // 3 + 1)
-    )
+def _tokens_of(signs: set[str], hypotheses: list[Hypothesis], tokenizer: Tokenizer) -> set[int]:
+    """The tokens that hold one of these signs, and those with which the model spelt one."""
+    encoded = [sign.encode() for sign in signs]
+    used = {id for hypothesis in hypotheses for id in hypothesis.ids}
+    tokens = tokenizer.token_bytes(range(tokenizer.vocab_size), target=True)
+    found = {id for sign in encoded for id, token in enumerate(tokens) if sign in token}
+    for id in used.intersection(range(len(tokens))):
+        if (piece := tokens[id].strip(b" ")) and any(piece in sign for sign in encoded):
+            found.add(id)
+    # Tokens such as </s> and >>de<< hold signs, but they are not text.
+    return {id for id in found if tokenizer.decode([id]) or len(tokens[id]) < 4}
+
+
+def _loops(hypothesis: Hypothesis, sentence: Sentence, tokenizer: Tokenizer) -> bool:
+    """Whether it repeats itself until it is cut, or where its source does not."""
+    if isinstance(hypothesis, Cut):
+        return max(_ngrams(hypothesis.ids, LOOP_NGRAM).values(), default=0) > 1
+    if not sentence.translates or not _stutters(hypothesis.ids) or _stutters(sentence.ids):
+        return False
+    tokens = zip(hypothesis.ids, tokenizer.token_bytes(hypothesis.ids, target=True), strict=True)
+    return _stutters([id for id, token in tokens if not token.isdigit()])  # 1000000 is no loop
+
+
+def _stutters(ids: Ids) -> bool:
+    if len(ids) - len(set(ids)) < LOOP_TURNS - 1:
+        return False
+    for period in range(1, len(ids) // LOOP_TURNS + 1):
+        needed, run = max(LOOP_TURNS * period, LOOP_TOKENS) - period, 0
+        for earlier, later in zip(ids, ids[period:], strict=False):
+            run = run + 1 if earlier == later else 0
+            if run == needed:
+                return True
+    return False
+
+
+def _sparing_numbers(ngram: int | None, sentence: Sentence, tokenizer: Tokenizer) -> int | None:
+    """The ban on repeats, loosened until the source's own numbers, such as 1000000, obey it."""
+
+    def is_number(ids: Ids) -> bool:
+        return regex.fullmatch(rb"\W*\d[\W\d]*", b"".join(tokenizer.token_bytes(ids))) is not None
+
+    if ngram and regex.search(r"\d", sentence.text):
+        while any(n > 1 and is_number(ids) for ids, n in _ngrams(sentence.ids, ngram).items()):
+            ngram *= 2  # each value costs a compile
+    return ngram
+
+
+def _ngrams(ids: Ids, n: int) -> Counter[tuple[int, ...]]:
+    return Counter(tuple(ids[start : start + n]) for start in range(len(ids) - n + 1))

@@ -36,7 +36,7 @@ def test_samples_come_as_often_as_the_model_expects(random_params, sampling):
         after = {(word,): it for word, it in chances(logits[first - 2, 1]).items()}
         for rest, share in ({(): 1} if first == 2 else after).items():
             expected[first, *rest] = DRAWS * chance * share
-    search = SearchConfig(1, limit=2, sampling=sampling)
+    search = SearchConfig(beam=1, limit=2, sampling=sampling)
     found = search_all(model, params, [SOURCE] * DRAWS, search, seeds=range(DRAWS))
     drawn = [tuple(best.ids) for (best,) in found]
     assert set(drawn) <= expected.keys() and len(expected) > 3
@@ -67,21 +67,15 @@ def test_impossible_sampling_is_refused_by_name(tiny_run, options):
 
 
 @pytest.mark.parametrize("beam", [1, 4])
-def test_a_loop_is_stopped_and_otherwise_its_cut_is_reported(tiny_run, beam, capsys):
+def test_a_model_with_no_ban_of_its_own_does_not_loop(tiny_run, beam, capsys):
     trained = ft.load(tiny_run)
     (word, end), bias = trained.tokenizer.encode(["a"])[0], np.zeros(trained.tokenizer.vocab_size)
     bias[[word, end]] = 60, 30
-
-    def written(**changes):
-        config = replace(trained.model.config, output_bias=True, **changes)
-        model, params = trained.model.clone(config=config), trained.params | {"output_bias": bias}
-        translator = ft.Translator.from_weights(model, params, trained.tokenizer)
-        return translator.translate(["", "Hi."], beam)[1], capsys.readouterr().err
-
-    assert written() == ("a" * trained.model.config.no_repeat_ngram, "")
-    text, warning = written(no_repeat_ngram=None)
-    assert len(text) > 16 and "line 2: the translation was cut" in warning
-    assert 'it loops, which "no_repeat_ngram"' in warning
+    model = trained.model.clone(config=replace(trained.model.config, output_bias=True))
+    params = trained.params | {"output_bias": bias}
+    translator = ft.Translator.from_weights(model, params, trained.tokenizer)
+    assert translator.search_config.no_repeat_ngram is None
+    assert (translator.translate(["Hi."], beam), capsys.readouterr().err) == (["aaaa"], "")
 
 
 def test_the_ban_spares_what_the_corpus_repeats():

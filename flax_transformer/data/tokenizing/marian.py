@@ -24,6 +24,7 @@ class MarianTokenizer:
     """Gives the ids that transformers' class of the same name gives."""
 
     output_vocab_size: int | None = None
+    is_byte_level = False
 
     def __init__(self, folder: Path) -> None:
         require("sentencepiece", "a Marian tokenizer")

@@ -17,6 +17,7 @@ from flax_transformer.data.tokenizing.tokenizer import TASK_FILE, Extensible, To
 from flax_transformer.errors import InputError, note, warn
 
 TYPED_TAG = re.compile(r">>(\S+?)<< *")
+INSTRUCTION = re.compile(r"(?:[a-z]|Translate)[\w ]{1,60}:\s")  # such as T5's `summarize: `
 CODE = re.compile(r"[a-z]{2,3}([-_]\w+)*")
 LOOSE_SPACE = re.compile(r" ([.?!,]|n't|'(?:m|s|ve|re))| (') ")
 M2M100_FILES = ("sentencepiece.bpe.model", "vocab.json")  # which its class in transformers reads
@@ -48,6 +49,7 @@ class TaskTokenizer:
         self.bare, self.task, self.files = bare, task, files
         self.vocab_size, self.output_vocab_size = bare.vocab_size, bare.output_vocab_size
         self.pad_id, self.start_id, self.eos_id = bare.pad_id, bare.start_id, bare.eos_id
+        self.is_byte_level = bare.is_byte_level
 
     def prompted(self, text: str) -> str:
         """The source as the model reads it. A prefix or tag that it has already is not added."""
@@ -83,6 +85,9 @@ class TaskTokenizer:
 
     def vocabulary(self, target: bool = False) -> Mapping[str, int]:
         return self.bare.vocabulary(target)
+
+    def unknown_id(self, target: bool) -> int | None:
+        return self.bare.unknown_id(target)
 
     def save(self, folder: Path) -> None:
         self.bare.save(folder)
@@ -262,6 +267,28 @@ def check_directed(tokenizer: Tokenizer) -> None:
             f"this model writes {len(task.tags)} languages; name one with --to, here or when you "
             "import it"
         )
+
+
+def check_told(task: Task, text: str) -> None:
+    """With no prefix or tag, a model that knows several directions would echo its input."""
+    if task.target or task.prefix or _key(task.source, task.target) in task.directions:
+        return
+    if task.directions and not INSTRUCTION.match(text):
+        raise InputError(
+            f"this model must be told its task; add --to for one of {', '.join(task.directions)}, "
+            "or begin the text with a prefix, such as 'summarize: '; import it with --prefix '' "
+            "to give it text as it is"
+        )
+    if len(task.tags) > 1 and not TYPED_TAG.match(text):
+        raise InputError(f"this model writes {len(task.tags)} languages; name one with --to")
+
+
+def directions_of(task: Task) -> list[Direction]:
+    """Those that it has a prefix or was trained for, or else all that its tags can name."""
+    if task.directions:
+        return [Direction(*(it or None for it in key.split(":"))) for key in task.directions]
+    sources = [None] if task.layout == "typed" else [*task.tags]
+    return [Direction(one, other) for one in sources for other in task.tags if one != other]
 
 
 def _key(source: str | None, target: str | None) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
@@ -61,6 +62,7 @@ class Tokenizer(Protocol):
     pad_id: int
     start_id: int
     eos_id: int
+    is_byte_level: bool  # and so can spell any text
 
     def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
         """Each text's ids with its special tokens; never truncated. A target's end in `eos_id`."""
@@ -74,14 +76,14 @@ class Tokenizer(Protocol):
     def vocabulary(self, target: bool = False) -> Mapping[str, int]:
         """Each token's id."""
 
+    def unknown_id(self, target: bool) -> int | None: ...
+
     def save(self, folder: Path) -> None:
         """Write files that `load_tokenizer` and `transformers.AutoTokenizer` load."""
 
 
 class Extensible(Tokenizer, Protocol):
     """A tokenizer with no task, to which fine-tuning can add tokens."""
-
-    def unknown_id(self, target: bool) -> int | None: ...
 
     def missing(self, texts: Sequence[str], target: bool) -> set[str]: ...
 
@@ -110,7 +112,7 @@ class FastTokenizer:
         self._backend = backend
         self._specials = dict(specials)
         self._added = backend.get_added_tokens_decoder()
-        self._byte_level = isinstance(backend.decoder, decoders.ByteLevel)
+        self.is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
         self._vocabulary = vocabulary = backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.output_vocab_size = output_vocab_size
@@ -119,6 +121,8 @@ class FastTokenizer:
         self.eos_id: int = vocabulary[specials["eos_token"]]
         self._silent = {id for id, token in self._added.items() if token.special}
         self._silent |= {self.pad_id, self.start_id, self.eos_id}
+        # SentencePiece's rules, as `tokenizers` applies them, drop marks from decomposed letters.
+        self._composes = "Precompiled" in repr(backend.normalizer)
         self._bytes: dict[int, bytes] = {}
         self._words: dict[str, list[int]] | None = {} if self._is_ours() else None
 
@@ -133,6 +137,8 @@ class FastTokenizer:
 
     def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
         check_texts(texts)
+        if self._composes:
+            texts = [unicodedata.normalize("NFC", text) for text in texts]
         if self._words is None:
             encoded = self._encode_whole(texts, with_specials=True)
         else:
@@ -164,7 +170,7 @@ class FastTokenizer:
 
     def missing(self, texts: Sequence[str], target: bool) -> set[str]:
         """The characters that become the unknown token, if this kind of model can take more."""
-        if self._byte_level or not isinstance(self._backend.model, models.Unigram | models.BPE):
+        if self.is_byte_level or not isinstance(self._backend.model, models.Unigram | models.BPE):
             return set()
         normalizer, unknown = self._backend.normalizer, self.unknown_id(target)
         found = [*{*"".join(map(normalizer.normalize_str, texts) if normalizer else texts)}]
@@ -223,7 +229,7 @@ class FastTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         spoken = [id for id in checked_ids(ids, self.vocab_size) if id not in self._silent]
-        if self._byte_level:
+        if self.is_byte_level:
             return b"".join(self.token_bytes(spoken)).decode(errors="ignore")
         return self._backend.decode(spoken).replace("\ufffd", "")
 
@@ -235,7 +241,7 @@ class FastTokenizer:
         token = self._backend.id_to_token(id) or ""  # a model's table may have spare rows
         if id in self._added:
             return token.encode()
-        if self._byte_level and all(character in _BYTE_OF for character in token):
+        if self.is_byte_level and all(character in _BYTE_OF for character in token):
             return bytes(_BYTE_OF[character] for character in token)
         if re.fullmatch("<0x[0-9A-F]{2}>", token):  # SentencePiece's spelling of a lone byte
             return bytes.fromhex(token[3:5])

@@ -1,0 +1,78 @@
+"""A glossary: terms whose translation is given. Each one that a text holds becomes a span."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import regex
+
+from flax_transformer.data.summary import Pair, excerpt
+from flax_transformer.data.variation import UNSPACED
+from flax_transformer.errors import InputError
+from flax_transformer.text.spans import Found, Span
+
+# Terms are matched unit by unit. A unit is a whole word or number, or else one character: a sign,
+# or a letter of a script that has no spaces.
+UNIT = regex.compile(
+    rf"\d++(?:[.,]\d++)++|[\w--[{UNSPACED}]]++(?:['’]t\b)?|(?!\s)\X",  # don't is not don
+    regex.V1,
+)
+
+Key = tuple[str, ...]
+
+
+class Glossary:
+    """Terms match whole words in any case. Of two that differ only in case, the exact one wins."""
+
+    def __init__(self, terms: Mapping[str, str] | Iterable[Pair] = ()) -> None:
+        self._terms: dict[Key, dict[Key, str]] = defaultdict(dict)
+        self._lengths: dict[str, set[int]] = defaultdict(set)  # of the terms with this first unit
+        for term, translation in terms.items() if isinstance(terms, Mapping) else terms:
+            if not all(isinstance(it, str) and it.strip() for it in (term, translation)):
+                raise InputError(
+                    f"the glossary pairs {excerpt(term)} with {excerpt(translation)}; "
+                    "a term and its translation must both be text"
+                )
+            translation = " ".join(translation.strip().splitlines())
+            exact = tuple(map(_composed, UNIT.findall(term)))
+            key = tuple(map(str.casefold, exact))
+            if (other := self._terms[key].setdefault(exact, translation)) != translation:
+                raise InputError(
+                    f"the glossary translates {excerpt(term)} both as {excerpt(other)} and as "
+                    f"{excerpt(translation)}; keep one"
+                )
+            self._lengths[key[0]].add(len(key))
+
+    def __len__(self) -> int:
+        return len(self._terms)
+
+    def find(self, text: str, spans: list[Found]) -> list[Found]:
+        """The terms of a text among its other `spans`, in order. The longest is matched first.
+
+        A term may take in a whole span, as "Windows NT4" does, but never a part of one.
+        """
+        inside = {place for start, end, _ in spans for place in range(start + 1, end)}
+        taken = bytearray(len(text))
+        found = []
+        for term in sorted(self._matches(text), key=lambda term: term.start - term.end):
+            start, end, _ = term
+            if start not in inside and end not in inside and not any(taken[start:end]):
+                taken[start:end] = b"\1" * (end - start)
+                found.append(term)
+        found += [span for span in spans if not taken[span.start]]
+        return sorted(found, key=lambda each: each.start)
+
+    def _matches(self, text: str) -> Iterable[Found]:
+        units = list(UNIT.finditer(text))
+        exact = tuple(_composed(unit[0]) for unit in units)
+        folded = tuple(map(str.casefold, exact))
+        for first, unit in enumerate(folded):
+            for length in self._lengths.get(unit, ()):
+                last = first + length
+                if last <= len(units) and (spellings := self._terms.get(folded[first:last])):
+                    translation = spellings.get(exact[first:last]) or next(iter(spellings.values()))
+                    yield Found(units[first].start(), units[last - 1].end(), Span(translation))
+
+
+def _composed(unit: str) -> str:
+    return unicodedata.normalize("NFC", unit).replace("’", "'")

@@ -1,0 +1,33 @@
+"""What a translator needs of a model: to search and to score token ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from flax_transformer.config import ModelConfig, SearchConfig
+from flax_transformer.decoding.hypothesis import Hypothesis
+
+Ids = Sequence[int]
+
+
+class Engine(Protocol):
+    @property
+    def config(self) -> ModelConfig: ...
+
+    def starting_with(self, start_id: int) -> "Engine":
+        """The same weights with another start token, which is how mBART is told its language."""
+
+    def search(
+        self,
+        sources: Sequence[Ids],
+        search: SearchConfig,
+        quotas: Sequence[Mapping[int, int]] = (),
+        seeds: Sequence[int] = (),
+    ) -> list[list[Hypothesis]]:
+        """Each source's best hypotheses, best first. Sampling takes one seed for each source.
+
+        A source's quotas say how often a token may be written. An engine must obey a quota of 0,
+        and may pass over the others.
+        """
+
+    def score(self, pairs: Sequence[tuple[Ids, Ids]], search: SearchConfig) -> list[float]:
+        """The log-probability of each target given its source, summed over its tokens."""

@@ -1,0 +1,75 @@
+import pytest
+
+import flax_transformer as ft
+
+TERMS = {
+    "tea": "乌龙茶",
+    "green tea": "G",
+    "tea house party": "H",
+    "Apple": "Firma",
+    "apple": "Apfel",
+    "café": "C",
+    "C++": "P",
+    "Windows NT4": "W",
+    "don": "D",
+    "北京": "Peking",
+    "北京大学": "PKU",
+    "แมว": "cat",
+}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("I like TEA, not steak or teas.", "I like 乌龙茶, not steak or teas."),
+        ("A green  tea, a green tea house party.", "A G, a green H."),
+        ("An apple of Apple's.", "An Apfel of Firma's."),
+        ("In a cafe\u0301 we don't use C++.", "In a C we don't use P."),
+        ("See https://a.org/tea or `tea` on Windows NT4.", "See https://a.org/tea or `tea` on W."),
+        ("我在北京大学喝tea，不在北京。", "我在PKU喝乌龙茶，不在Peking。"),
+        ("ฉันชอบแมวมาก", "ฉันชอบcatมาก"),
+        ("Tea", "乌龙茶"),
+    ],
+)
+def test_terms_match_whole_words_in_any_case_and_longest_first(scripted, text, expected):
+    assert scripted().translate([text], glossary=TERMS) == [expected]
+
+
+def test_every_term_appears_whatever_the_model_writes(scripted):
+    (text,) = scripted(lambda _: "x.").translate(["tea and " * 25 + "so."], glossary=TERMS)
+    assert text.count("乌龙茶") == 25
+
+
+def test_a_model_of_another_job_takes_a_glossary_too(scripted):
+    translator = scripted(translates=False)
+    assert translator.translate(["tea {0} is"], glossary=TERMS) == ["乌龙茶 {0} is"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "encoding"),
+    [
+        ("a.tsv", "tea\t乌龙茶\nJAX\tJAX\n", "utf-8"),
+        ("a.tsv", "tea\t乌龙茶", "utf-16"),
+        ("a.csv", 'source,target\r\n"a, b",甲\r\ntea,乌龙茶\r\n', "utf-8-sig"),
+        ("a.csv", "zh;en\n乌龙茶;tea\n", "utf-8"),
+    ],
+)
+def test_a_file_is_read_as_people_save_it(scripted, tmp_path, name, content, encoding):
+    (tmp_path / name).write_bytes(content.encode(encoding))
+    translator = scripted(str.lower, language_pair="en:zh")
+    expected = "my 乌龙茶 in " + ("JAX" if "JAX" in content else "jax")
+    assert translator.translate(["My tea in Jax"], glossary=tmp_path / name) == [expected]
+
+
+@pytest.mark.parametrize("terms", [{"tea": ""}, {"tea": 1}, {"a b": "x", "a  b": "y"}, ["tea"]])
+def test_a_glossary_that_says_nothing_or_two_things_is_refused(scripted, terms):
+    with pytest.raises(ft.InputError, match="glossary"):
+        scripted().translate(["Hi."], glossary=terms)
+
+
+def test_the_command_takes_a_glossary(command, tiny_run, tmp_path):
+    (tmp_path / "terms.tsv").write_text("tea\t乌龙茶\n", "utf-8")
+    status, output, _ = command(
+        "translate", tiny_run, "I like tea.", "--glossary", tmp_path / "terms.tsv"
+    )
+    assert (status, output.count("乌龙茶")) == (0, 1)
