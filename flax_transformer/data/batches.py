@@ -14,7 +14,7 @@ import numpy as np
 from flax_transformer.config import ModelConfig, TrainConfig
 from flax_transformer.data.packing import WINDOW, Lengths, Shape, choose_shape, pack
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
-from flax_transformer.data.tokenizing.tokens import TokenizedPairs
+from flax_transformer.data.tokenizing.tokens import TokenizedPairs, ranges
 
 Draw = Callable[[int], np.ndarray]
 """From an epoch's number to its pairs: as many as there are, but some repeated and some missing."""
@@ -42,6 +42,18 @@ class Layout(NamedTuple):
     rows: Sequence[Sequence[int]]
     shape: Shape
 
+    def indices(self) -> np.ndarray:
+        """Its pairs, row after row."""
+        return np.fromiter(itertools.chain.from_iterable(self.rows), np.int64)
+
+    def row_sizes(self) -> np.ndarray:
+        return np.fromiter(map(len, self.rows), np.int64)
+
+    def only(self, rows: slice) -> "Layout":
+        """Some of the batch's rows, such as those that one host feeds to its devices."""
+        count = len(range(self.shape.rows)[rows])
+        return Layout(self.rows[rows], self.shape._replace(rows=count))
+
 
 class Position(NamedTuple):
     """The next batch to read."""
@@ -52,20 +64,30 @@ class Position(NamedTuple):
 
 def fill_batch(pairs: TokenizedPairs, layout: Layout, special: ModelConfig | Tokenizer) -> Batch:
     """`special` gives the ids of padding and of the start token."""
-    rows, source_width, target_width = layout.shape
-    src = np.full((rows, source_width), special.pad_id, np.int32)
-    tgt = np.full((rows, target_width), special.pad_id, np.int32)
-    batch = Batch(src, tgt, tgt.copy(), np.zeros_like(src), np.zeros_like(tgt))
-    for row, indices in enumerate(layout.rows):
-        s = t = 0
-        for segment, index in enumerate(indices, 1):
-            source, labels = pairs[index]
-            s_end, t_end = s + len(source), t + len(labels)
-            src[row, s:s_end], batch.src_segments[row, s:s_end] = source, segment
-            batch.labels[row, t:t_end], batch.tgt_segments[row, t:t_end] = labels, segment
-            tgt[row, t], tgt[row, t + 1 : t_end] = special.start_id, labels[:-1]
-            s, t = s_end, t_end
-    return batch
+    num_rows, source_width, target_width = layout.shape
+    indices, row_sizes = layout.indices(), layout.row_sizes()
+    ids, lengths = pairs.gather(indices), pairs.lengths[indices]
+    ends = np.cumsum(lengths).reshape(-1, 2)  # of each source and each target in `ids`
+    row = np.repeat(np.arange(len(row_sizes)), row_sizes)
+    first_in_row = (np.cumsum(row_sizes) - row_sizes)[row]
+    segment = np.arange(len(indices)) - first_in_row + 1
+
+    def filled(side: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+        sizes = lengths[:, side]
+        before = np.cumsum(sizes) - sizes
+        slots = ranges(row * width + before - before[first_in_row], sizes)
+        tokens = np.full((num_rows, width), special.pad_id, np.int32)
+        segments = np.zeros_like(tokens)
+        tokens.reshape(-1)[slots] = ids[ranges(ends[:, side] - sizes, sizes)]
+        segments.reshape(-1)[slots] = np.repeat(segment, sizes)
+        return tokens, segments
+
+    src, src_segments = filled(0, source_width)
+    labels, tgt_segments = filled(1, target_width)
+    tgt = np.roll(labels, 1, axis=1)
+    tgt[np.diff(tgt_segments, prepend=0) > 0] = special.start_id
+    tgt[tgt_segments == 0] = special.pad_id
+    return Batch(src, tgt, labels, src_segments, tgt_segments)
 
 
 class PackedBatches:
@@ -80,7 +102,7 @@ class PackedBatches:
         narrow: bool = False,
         draw: Draw | None = None,
     ):
-        """`narrow` takes the second shape for a smaller gain, as suits costly steps."""
+        """With `narrow`, a smaller gain justifies a second shape, as suits a large model."""
         self.lengths, self.seed, self.draw = lengths, seed, draw
         self.groups = [
             (members, choose_shape(lengths[self._typical(members)], batch_tokens, row_multiple))
@@ -99,7 +121,7 @@ class PackedBatches:
         return drawn[np.isin(drawn, members)]
 
     def _typical(self, members: np.ndarray) -> np.ndarray:
-        """What a shape must suit: the members as they are drawn, and the longest that may be."""
+        """The pairs that a shape must suit: those of one epoch, and the longest of any epoch."""
         if self.draw is None:
             return members
         return np.concatenate([self._drawn(members, 0), members[self.lengths[members].argmax(0)]])
@@ -117,7 +139,9 @@ class PackedBatches:
     def _rows(self, members: np.ndarray, shape: Shape, rng: np.random.Generator) -> Iterator[list]:
         for window in np.array_split(rng.permutation(members), max(len(members) // WINDOW, 1)):
             rows = pack(self.lengths[window], shape.source, shape.target)
-            yield from (window[rows[i]].tolist() for i in rng.permutation(len(rows)))
+            indices = window.tolist()
+            for number in rng.permutation(len(rows)).tolist():
+                yield [indices[at] for at in rows[number]]
 
 
 class PaddedBatches:
@@ -162,7 +186,7 @@ def read_from(batches: Batches, start: Position) -> Iterator[tuple[Layout, Posit
 
 
 def _separate_outliers(lengths: Lengths, batch_tokens: int, gain: float) -> list[np.ndarray]:
-    """All indices, or the usual pairs' and those of the few that widen rows `gain` times."""
+    """One group of all pairs; or two, if the longest 1% would widen rows over `gain` times."""
     size = (lengths / lengths.mean(0).astype(np.float32)).max(1)
     usual = max(np.quantile(size, 0.99), 3)
     # Each group ends its epoch on a part-filled batch, which a small corpus cannot afford.

@@ -6,16 +6,22 @@ as its source does. The pairs keep their slots, so this costs no time.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import regex
+from jaxtyping import Bool
 
 from flax_transformer.config import ModelConfig, TrainConfig
 from flax_transformer.data.batches import Layout
+from flax_transformer.data.packing import Lengths
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
-from flax_transformer.data.tokenizing.tokens import Ids, TokenizedPairs
+from flax_transformer.data.tokenizing.tokens import Ids, TokenizedPairs, ranges
 from flax_transformer.data.variation import UNSPACED
 from flax_transformer.errors import InputError
+
+Flags = Bool[np.ndarray, "pairs ..."]
 
 UNSPACED_LETTER = regex.compile(f"[{UNSPACED}]")
 
@@ -28,28 +34,78 @@ class Concatenation:
     max_length: int
 
     def __call__(
-        self, pairs: TokenizedPairs, layout: Layout, seed: Sequence[int]
+        self, pairs: TokenizedPairs, layout: Layout, seed: Sequence[int], rows: slice = slice(None)
     ) -> tuple[TokenizedPairs, Layout]:
-        """The batch's pairs, some of them concatenated, and their layout in the same rows."""
-        rng = np.random.default_rng(seed)
-        new: list[tuple[Ids, Ids]] = []
-        rows: list[list[int]] = [[] for _ in layout.rows]
-        for row, indices in zip(rows, layout.rows, strict=True):
-            for index in indices:
-                if row and rng.random() < self.chance:
-                    source, target = map(self._joined, new[-1], pairs[index], (False, True))
-                    if max(len(source), len(target)) <= self.max_length:
-                        new[-1] = source, target
-                        continue
-                row.append(len(new))
-                new.append(pairs[index])
-        return TokenizedPairs.from_ids(new), layout._replace(rows=rows)
+        """The pairs in these `rows` of a batch, some of them concatenated, and their layout."""
+        continues = self._drawn(layout, seed, rows)
+        layout = layout.only(rows)
+        indices = layout.indices()
+        ids, lengths = pairs.gather(indices), pairs.lengths[indices].astype(np.int64)
+        starts = np.cumsum(lengths).reshape(-1, 2) - lengths
+        has_space = self._has_space(ids, starts, lengths, continues)
+        self._keep_within_limit(continues, lengths, has_space)
 
-    def _joined(self, first: Ids, second: Ids, is_target: bool) -> Ids:
-        """A space takes the end token's place, unless the second text's script has none."""
-        text = b"".join(self.tokenizer.token_bytes(second.tolist(), is_target))
-        is_spaced = not UNSPACED_LETTER.search(text.decode(errors="ignore"))
-        return np.array([*first[:-1], *self.spaces[is_target] * is_spaced, *second])
+        # The text before a continuation loses its end token, or has a space in its place.
+        for side, space in enumerate(self.spaces):
+            spaced = np.flatnonzero(continues & has_space[:, side]) - 1
+            ids[starts[spaced, side] + lengths[spaced, side] - 1] = space
+            lengths[np.flatnonzero(continues & ~has_space[:, side]) - 1, side] -= 1
+
+        # Each new pair has the sources of its old pairs, and then their targets.
+        new_pair = np.cumsum(~continues) - 1
+        order = np.argsort(2 * new_pair[:, None] + [0, 1], axis=None, kind="stable")
+        ids = ids[ranges(starts.ravel()[order], lengths.ravel()[order])]
+        lengths = np.add.reduceat(lengths, np.flatnonzero(~continues))
+        sizes = lengths.sum(axis=1)
+        begun = np.cumsum([0, *(~continues).tolist()])  # new pairs, before each old one
+        edges = begun[np.cumsum([0, *map(len, layout.rows)])].tolist()
+        new_rows = [range(start, end) for start, end in pairwise(edges)]
+        return TokenizedPairs(ids, np.cumsum(sizes) - sizes, lengths), Layout(
+            new_rows, layout.shape
+        )
+
+    def _drawn(self, layout: Layout, seed: Sequence[int], rows: slice) -> Flags:
+        """Which pairs continue the one before. Every host draws for all rows, so hosts agree."""
+        row = np.repeat(np.arange(len(layout.rows)), layout.row_sizes())
+        continues = np.diff(row, prepend=-1) == 0
+        continues[continues] = np.random.default_rng(seed).random(continues.sum()) < self.chance
+        wanted = range(layout.shape.rows)[rows]
+        return continues[(wanted.start <= row) & (row < wanted.stop)]
+
+    def _has_space(self, ids: Ids, starts: Lengths, lengths: Lengths, continues: Flags) -> Flags:
+        """Whether a space goes before each side of a continuation: not if its script has none."""
+        has_space = np.zeros(lengths.shape, bool)
+        for side, table in enumerate(self._token_bytes):
+            tokens = table[ids[ranges(starts[continues, side], lengths[continues, side])]].tolist()
+            edges = [0, *np.cumsum(lengths[continues, side]).tolist()]
+            texts = (b"".join(tokens[start:end]) for start, end in pairwise(edges))
+            if self.spaces[side]:
+                has_space[continues, side] = list(map(_is_spaced, texts))
+        return has_space
+
+    def _keep_within_limit(self, continues: Flags, lengths: Lengths, has_space: Flags) -> None:
+        """A pair starts afresh where continuing would take a side past `max_length`."""
+        sources, targets = lengths.T.tolist()  # with those of the pairs that each continues
+        source_growth, target_growth = (lengths + has_space - 1).T.tolist()
+        for at in np.flatnonzero(continues).tolist():
+            source, target = (
+                sources[at - 1] + source_growth[at],
+                targets[at - 1] + target_growth[at],
+            )
+            if source <= self.max_length and target <= self.max_length:
+                sources[at], targets[at] = source, target
+            else:
+                continues[at] = False
+
+    @cached_property
+    def _token_bytes(self) -> list[np.ndarray]:
+        """The bytes of every token, in a source and in a target."""
+        ids = range(self.tokenizer.vocab_size)
+        return [np.array(self.tokenizer.token_bytes(ids, side), object) for side in (False, True)]
+
+
+def _is_spaced(text: bytes) -> bool:
+    return text.isascii() or not UNSPACED_LETTER.search(text.decode(errors="ignore"))
 
 
 def concatenation_for(

@@ -1,5 +1,7 @@
 """Fitting sentence pairs into rows of fixed width, with little room to spare."""
 
+from bisect import bisect_right
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -29,25 +31,54 @@ def pack(lengths: Lengths, source_width: int, target_width: int) -> list[list[in
     A row starts with the largest pair left. It then takes, among the pairs that fit, the one whose
     lengths have the largest dot product with the room left, which fills both sides evenly.
     """
-    # Pairs of equal lengths are interchangeable, so the search is over distinct lengths.
-    kinds, kind_of = np.unique(lengths, axis=0, return_inverse=True)
-    waiting: list[list[int]] = [[] for _ in kinds]
-    for index, kind in enumerate(kind_of.ravel().tolist()):
-        waiting[kind].append(index)
-    source, target = kinds.T.astype(np.int64)
-    if np.any(source > source_width) or np.any(target > target_width):
+    if np.any(lengths > (source_width, target_width)):
         raise ValueError("a pair is wider than the rows")
-    left, rows = np.ones(len(kinds), bool), []
-    while left.any():
+    waiting, rows = _Waiting(lengths), []
+    while waiting.sources:
         row, source_room, target_room = [], source_width, target_width
-        while (fits := left & (source <= source_room) & (target <= target_room)).any():
-            kind = int(np.where(fits, source * source_room + target * target_room, -1).argmax())
-            row.append(waiting[kind].pop())
-            left[kind] = bool(waiting[kind])
-            source_room -= int(source[kind])
-            target_room -= int(target[kind])
+        while best := waiting.best_fit(source_room, target_room):
+            row.append(waiting.pop(best))
+            source_room -= best[0]
+            target_room -= best[1]
         rows.append(row)
     return rows
+
+
+class _Waiting:
+    """The pairs that have no row yet, arranged by length so that a search looks at few of them."""
+
+    def __init__(self, lengths: Lengths) -> None:
+        self.indices: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for index, both in enumerate(zip(*lengths.T.tolist(), strict=True)):
+            self.indices[both].append(index)
+        # The distinct source lengths, and for each the target lengths that go with it, all sorted.
+        self.targets: dict[int, list[int]] = defaultdict(list)
+        for source, target in sorted(self.indices):
+            self.targets[source].append(target)
+        self.sources = list(self.targets)
+
+    def best_fit(self, source_room: int, target_room: int) -> tuple[int, int] | None:
+        """The lengths with the largest dot product. The shorter source wins a tie."""
+        best, best_product = None, 0
+        for source in reversed(self.sources[: bisect_right(self.sources, source_room)]):
+            if source * source_room + target_room * target_room < best_product:
+                break  # not even a target that fills its room would win
+            targets = self.targets[source]
+            if fitting := bisect_right(targets, target_room):
+                product = source * source_room + targets[fitting - 1] * target_room
+                if product >= best_product:
+                    best, best_product = (source, targets[fitting - 1]), product
+        return best
+
+    def pop(self, lengths: tuple[int, int]) -> int:
+        """The index of a pair of these lengths."""
+        indices = self.indices[lengths]
+        if len(indices) == 1:
+            source, target = lengths
+            self.targets[source].remove(target)
+            if not self.targets[source]:
+                self.sources.remove(source)
+        return indices.pop()
 
 
 def choose_shape(lengths: Lengths, batch_tokens: int, row_multiple: int = 1) -> Shape:

@@ -5,7 +5,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flax_transformer.data.batches import PackedBatches, PaddedBatches, Position, read_from
+from flax_transformer.data import train_tokenizer
+from flax_transformer.data.batches import (
+    PackedBatches,
+    PaddedBatches,
+    Position,
+    fill_batch,
+    read_from,
+)
+from flax_transformer.data.concatenation import Concatenation
+from flax_transformer.data.packing import pack
+from flax_transformer.data.tokenizing.tokens import TokenizedPairs, encode_pairs, joined
+from flax_transformer.data.variation import VariedPairs
 
 LENGTHS = st.lists(st.tuples(st.integers(1, 60), st.integers(1, 60)), min_size=1, max_size=80)
 
@@ -47,6 +58,46 @@ def test_at_least_nine_slots_in_ten_hold_real_tokens(lengths, batch_tokens):
     batches = PackedBatches(lengths, batch_tokens, 0)
     assert all(shape.slots <= batch_tokens for shape in batches.shapes)
     assert lengths.sum() >= 0.9 * batch_tokens * len(list(batches.epoch(0)))
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(LENGTHS, st.integers(60, 150), st.integers(60, 150))
+def test_a_row_takes_the_pair_that_brute_force_finds_best(lengths, source_width, target_width):
+    left = dict(enumerate(lengths))
+    for row in pack(np.array(lengths), source_width, target_width):
+        room = np.array([source_width, target_width])
+        for index in row:
+            ranks = [(room @ it, -it[0], at) for at, it in left.items() if (it <= room).all()]
+            assert index == max(ranks)[2]
+            room -= left.pop(index)
+        assert not any((it <= room).all() for it in left.values())
+    assert not left
+
+
+def test_pairs_are_gathered_as_they_are_indexed():
+    plain = TokenizedPairs.from_ids([([4, 2], [5, 6, 2]), ([7, 2], [2])])
+    longer = {1: (np.array([8, 9, 2]), np.array([3, 2]))}
+    varied = VariedPairs(plain.ids, plain.starts, np.array([[2, 3], [3, 2]]), varied=longer)
+    gathered = joined([plain, varied]).gather(np.array([3, 1, 2]))
+    assert gathered.tolist() == [8, 9, 2, 3, 2, 7, 2, 2, 4, 2, 5, 6, 2]
+
+
+@pytest.mark.parametrize("chance", [0, 0.7])
+def test_hosts_that_build_their_own_rows_build_the_whole_batch(chance):
+    texts = [("word " * (n % 5) + str(n), "字" * (n % 3) + str(n)) for n in range(99)]
+    tokenizer = train_tokenizer(texts, 300)
+    pairs, space = encode_pairs(texts, tokenizer, 99), tokenizer.encode([" "])[0][:1]
+    concatenation = Concatenation(chance, tokenizer, [space, space], 12)
+
+    def built(layout, rows):
+        own = concatenation(pairs, layout, [1], rows) if chance else (pairs, layout.only(rows))
+        return np.concatenate(fill_batch(*own, tokenizer), axis=1)
+
+    for layout in PackedBatches(pairs.lengths, 400, 0).epoch(0):
+        count = layout.shape.rows
+        layout = layout._replace(shape=layout.shape._replace(rows=count + 2))
+        hosts = [built(layout, rows) for rows in (slice(2), slice(2, count), slice(count, None))]
+        np.testing.assert_equal(np.concatenate(hosts), built(layout, slice(None)))
 
 
 def test_a_few_long_pairs_do_not_widen_every_row():
