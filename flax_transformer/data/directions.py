@@ -39,7 +39,7 @@ def open_test_set(source: Source, config: DataConfig, model: Direction) -> Corpu
 
 def directions_of(corpus: Corpus) -> list[Direction]:
     """One for each of `corpus.parts`, as it is read: from --languages, or else from its names."""
-    config, named = corpus.config, list(map(_named, corpus.stores))
+    config, named = corpus.config, [store.layout.direction for store in corpus.stores]
     if not config.is_mixture:
         return named[:1] if len(set(named)) == 1 else [Direction()]
     directions = [Direction(*each.split(":")) for each in config.languages or ()] or named
@@ -56,9 +56,9 @@ def directions_of(corpus: Corpus) -> list[Direction]:
                 f"--both-ways needs two different languages, but {name} is {direction.name}; "
                 f"{SPELL_OUT}"
             )
-        if direction.standard() == _named(store).back != _named(store):
+        if direction.standard() == (own := store.layout.direction).back != own:
             raise InputError(
-                f"{name} is read as {_named(store).name}, but --languages says {direction.name}, "
+                f"{name} is read as {own}, but --languages says {direction.name}, "
                 "and it does not turn a corpus round; swap the two files, or give --columns"
             )
     common = next((each for each in directions if each.name), directions[0])
@@ -76,9 +76,8 @@ def validation_sets(split: Split) -> list[ValidationSet]:
     if split.given:
         stores = split.given.stores
         found = [
-            (store, direction, list(split.given.only(place)))
-            for place, store in enumerate(stores)
-            for direction in [_scored_as(stores, place, whole, directions)]
+            (store, _scored_as(stores, at, whole, directions), list(split.given.only(at)))
+            for at, store in enumerate(stores)
         ]
     elif len(directions) == 1:
         found = [(whole.stores[0], directions[0], split.valid)]
@@ -105,10 +104,10 @@ def _scored_as(
     """The direction of one --valid: by the languages that it names, or else by its place."""
     if not corpus.config.is_mixture:
         return directions[0]
-    store, named = valid[place], _named(valid[place])
+    store, named = valid[place], valid[place].layout.direction
     fitting: dict[int, Direction] = {}  # by the number of the corpus
     for number, (own, direction) in enumerate(zip(corpus.stores, directions, strict=True)):
-        spellings = _named(own), direction.standard()
+        spellings = own.layout.direction, direction.standard()
         if not named.name or not direction.name or named in spellings:
             fitting[number] = direction
         elif corpus.config.both_ways and named.back in spellings:
@@ -142,7 +141,3 @@ def _named_apart(sets: Sequence[ValidationSet]) -> list[ValidationSet]:
         each._replace(name=f"{name} ({number})" if names.count(name) > 1 else name)
         for number, (each, name) in enumerate(zip(sets, names, strict=True), 1)
     ]
-
-
-def _named(store: Store) -> Direction:
-    return store.layout.direction

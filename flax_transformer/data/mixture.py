@@ -51,7 +51,7 @@ def parts_of(training: Corpus) -> list[Part]:
 
 
 def sample_of(parts: Sequence[Part], count: int) -> list[Pair]:
-    """About `count` pairs in all: half by weight, and half evenly so that every part is heard."""
+    """About `count` pairs in all: half by weight, and half evenly so that a small part counts."""
     total = sum(part.weight for part in parts)
     shares = [(part.weight / total + 1 / len(parts)) / 2 for part in parts]
     samples = (part.sample(math.ceil(count * it)) for part, it in zip(parts, shares, strict=True))

@@ -17,6 +17,7 @@ from flax_transformer.config import READING, DataConfig
 from flax_transformer.data import cache
 from flax_transformer.data.progress import progress
 from flax_transformer.data.readers.sources import read_object, read_source
+from flax_transformer.data.readers.text import MAX_CHARACTERS
 from flax_transformer.data.readers.urls import without_secrets
 from flax_transformer.data.summary import (
     FIRST_PLACES,
@@ -109,7 +110,7 @@ def open_store(
     wanted = _checked_columns(config)
     reading = Reading("the given pairs", config=config, wanted=wanted, preferred=direction)
     with cache.scratch() as folder:
-        if not isinstance(source, str | Path):  # what it holds is known only by reading it
+        if not isinstance(source, str | Path):  # it has no bytes to look up in the cache
             reading.format, reading.unit = "Python objects", "item"
             _write(folder, read_object(source, reading), reading)
             key = cache.cache_key(cache.folder_digest(folder))
@@ -126,7 +127,7 @@ def open_store(
             times = [path.stat().st_mtime_ns for path in paths]
             # Keyed by content, because a change can keep a file's size and modification time.
             digests = [(path.name, cache.file_digest(path)) for path in paths]
-            # How a path ends may pick a member or tell a format; where it lies changes nothing.
+            # A path's end may name a format or an archive's member. Its folder changes nothing.
             name = re.sub(r"^[^#]*[/\\]", "", reading.name) if paths else [source, held_out]
             options = [getattr(config, name) for name in READING]
             key = cache.cache_key(digests, name, options, direction)
@@ -156,7 +157,7 @@ def _checked_columns(config: DataConfig) -> list[str]:
 
 @contextmanager
 def _reporting(reading: Reading) -> Iterator[None]:
-    """The network, and each library that unpacks or parses, has its own kinds of error."""
+    """Turn the errors of the libraries that unpack and parse into one that names the source."""
     try:
         yield
     except Exception as error:
@@ -222,6 +223,8 @@ def _records(numbers: list[int], sides: list[bytes], start: int) -> np.ndarray:
 
 
 def _encoded(pair: Pair) -> tuple[bytes, bytes] | Drop:
+    if len(pair[0]) > MAX_CHARACTERS or len(pair[1]) > MAX_CHARACTERS:
+        return Drop.TOO_LONG  # in a format that is not read line by line
     try:
         source, target = pair[0].strip().encode(), pair[1].strip().encode()
     except UnicodeEncodeError:  # a stray byte, or half of a surrogate pair spelt in JSON

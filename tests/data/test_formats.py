@@ -75,7 +75,7 @@ SAME_PAIRS = {
     "dtd.tmx": tmx(*RECORDS, start='<!DOCTYPE tmx SYSTEM "tmx14.dtd">'),
     "plain.xlsx": workbook(Pairs=PAIRS, Empty=[]),
     "titled.xlsx": workbook(
-        About=[("Made by", "someone")],
+        About=[("Made by someone",)],
         Pairs=[("Phrases",), (), (None, "No.", "German", "French")]
         + [(None, n, *pair, None, "check" if n == 2 else None) for n, pair in enumerate(PAIRS)],
     ),
@@ -111,7 +111,7 @@ BROKEN = {
     "deep.json": ("[" * 100_000, "recursion|Stack overflow"),
     "deep_objects.json": ('{"a":' * 100_000, "recursion|Stack overflow"),
     "long.json": (json.dumps([["x" * 5_000_000, "y"]]), "limit of 1,000,000"),
-    "uneven.json": (json.dumps({"de": GERMAN, "fr": FRENCH[1:]}), "after 4 entries"),
+    "uneven.json": (json.dumps({"de": GERMAN, "fr": FRENCH[1:]}), "de has 5, fr has 4"),
     "lists.json": (json.dumps({"a": RECORDS, "b": RECORDS}), r"several lists .*\(a, b\)"),
     "texts.jsonl": (lines(GERMAN), "not a pair"),
     "one_key.jsonl": (lines({"text": it} for it in GERMAN), "only one column"),

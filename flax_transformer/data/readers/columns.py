@@ -52,13 +52,14 @@ def choose_columns(columns: list[Column], reading: Reading) -> tuple[int, int]:
         source, target = preferred
     else:
         source, target = both = _inferred(columns, reading)
-        paired = reading.unit == "item" and not source.name  # by a caller in Python
-        refuse_numbers(both, reading, declared=paired or all(map(_is_named_side, both)))
+        is_python_pair = reading.unit == "item" and not source.name
+        refuse_numbers(both, reading, declared=is_python_pair or all(map(_is_named_side, both)))
         if source.label.role == "target" or target.label.role == "source":
             source, target = target, source
-        if unused := [it for it in columns if it.values and it not in (source, target)]:
-            names = ", ".join(map(str, unused[:8])) + ", …" * (len(unused) > 8)
-            reading.notes.append(f"not used: column {names}; --columns A,B picks others")
+        if unused := [str(it) for it in columns if it.values and it not in (source, target)]:
+            reading.notes.append(
+                f"not used: column {', '.join(unused[:8])}; --columns picks others"
+            )
     reading.columns = f"{source} → {target}"
     reading.languages = [source.label.language, target.label.language]
     return source.at, target.at
@@ -92,6 +93,7 @@ def _asked_for(part: str, columns: Sequence[Column], reading: Reading) -> Column
 
 
 def _inferred(columns: list[Column], reading: Reading) -> list[Column]:
+    """The two named as languages or sides; or else the two left once annotations are set aside."""
     left = [it for it in columns if it.values or _is_named_side(it)]
     if len(left) < 2:
         raise InputError(
@@ -103,7 +105,7 @@ def _inferred(columns: list[Column], reading: Reading) -> list[Column]:
     languages = [it for it in left if it.label.language and (it in named or _is_prose(it))]
     if len(languages) == 2:
         return languages
-    # A lone `source` may be where the pair came from, so roles count only if nothing rivals them.
+    # A column named `source` may say where a pair came from, so it counts only beside a `target`.
     if sorted(it.label.role or "" for it in named) == ["source", "target"]:
         return named
     if len(languages) < 2:
@@ -123,11 +125,11 @@ def _inferred(columns: list[Column], reading: Reading) -> list[Column]:
 
 
 def refuse_numbers(both: list[Column], reading: Reading, declared: bool) -> None:
-    """Scores or row numbers are no translation, though a `declared` side may be whole numbers."""
+    """Scores or row IDs are no translation, though a `declared` side may be whole numbers."""
     numbers = [it for it in both if it.mostly((_FRACTION if declared else _NUMBER).fullmatch, 0.7)]
     if not declared and not numbers and both[0].mostly(_ID.fullmatch):
-        is_text = both[1].mostly(lambda value: not re.search(r"\d", value), 0.5)
-        numbers = both[:1] if is_text and len(both[0].values) > 2 else []
+        has_text = both[1].mostly(lambda value: not re.search(r"\d", value), 0.5)
+        numbers = both[:1] if has_text and len(both[0].values) > 2 else []
     counts = not declared and any(map(_is_counter, both))
     if (len(numbers) == 1 or counts) and not reading.config.as_text:
         raise InputError(
@@ -199,4 +201,4 @@ def _is_template(column: Column) -> bool:
 
 def _listing(columns: Sequence[Column]) -> str:
     shown = [f"\n  {it}: {excerpt(it.values[0]) if it.values else 'empty'}" for it in columns[:12]]
-    return "".join(shown) + "\n  …" * (len(columns) > 12)
+    return "".join(shown) + ("\n  …" if len(columns) > 12 else "")

@@ -36,6 +36,7 @@ def read_delimited(file: TextFile, reading: Reading) -> Iterator[Entry]:
 
 
 def _separator(head: list[str], file: TextFile, reading: Reading) -> str:
+    """The one that reveals a header; or else a tab; or else the one that splits lines evenly."""
     shares = {}  # of rows that have the usual number of cells
     for separator in (it for it in SEPARATORS if it in "\n".join(head)):
         rows = [[] if isinstance(it, Drop) else it for _, it in _unquoted_rows(head, separator)]
@@ -90,7 +91,11 @@ def _is_quoted(file: TextFile, head: list[str], separator: str, reading: Reading
 
 
 def _evidence(cells: list[str], separator: str, width: int) -> str:
-    """What one row says about its quotes."""
+    """What one row says about its quotes.
+
+    They are `needed` around a separator, line break or quote; around `all` of its cells; around
+    just those with `commas`; `wrapped` around another cell; or `stray`, where CSV has none.
+    """
     quoted = [_unquoted(cell) for cell in cells if _QUOTED.match(cell)]
     bare = "".join(cell for cell in cells if not _QUOTED.match(cell))
     if '"' in bare:

@@ -21,38 +21,38 @@ def find_header(rows: Sequence[Cells], wanted: Sequence[str]) -> tuple[int | Non
         if len(full) < 3 or not _is_unlike(rows[full[0]], [rows[at] for at in full[1:200]]):
             return None, start
         header = full[0]
-    # The upper of two rows may name groups of columns, but the lower cannot contradict it.
+    # Of two rows of names the lower is the header, unless it names other languages than the upper.
     if rows[header + 2 :] and named_header(rows[header + 1 :], wanted) == 0:
         upper, lower = ({label_of(it).language for it in row} for row in rows[header : header + 2])
-        header += len(upper - {None}) < 2 or lower - {None} <= upper
+        if len(upper - {None}) < 2 or lower - {None} <= upper:
+            header += 1
     return header, header + 1
 
 
 def named_header(rows: Sequence[Cells], wanted: Sequence[str] = ()) -> int | None:
     """The row that holds the names in --columns, or names that are known for what they are."""
     names = [part for part in wanted if not is_position(part)]
-    crowded = False  # by a row above that might be a pair
+    is_below_pair = False  # a row just above might be one
     for index, row in enumerate(rows[:SEARCHED_ROWS]):
         below = [it for it in rows[index + 1 : index + 200] if any(it)]
-        own = filled = {at: cell for at, cell in enumerate(row) if cell}
+        filled = {at: cell for at, cell in enumerate(row) if cell}
+        own = filled
         if len(filled) > 2:  # in a column of language codes, `en` is a value and no name
-            own = {at: it for at, it in own.items() if not _is_code(it, column_at(below, at))}
+            own = {at: it for at, it in filled.items() if not _is_code(it, column_at(below, at))}
         if names and all(find_column(name, list(own.values())) for name in names):
             return index
         if sum(bool(SENTENCE_END.search(cell)) for cell in row) >= 2:
             return None
-        # In a column of `note 1`, `note 2`, the cells around say the same.
+        # In a column of `note 1`, `note 2`, a cell that repeats its neighbours is no name.
         around = [other for other in rows[max(index - 1, 0) : index + 2] if other != row]
         cells = [it for at, it in own.items() if not _is_among(it, column_at(around, at))]
-        if crowded:  # in a list of words `it` and `es` are a pair, so only full names count
+        if is_below_pair:  # in a list of words `it` and `es` are a pair, so only full names count
             cells = [it for it in cells if _is_spelt_out(it) and label_of(it).is_side]
+        elif _names_one_language_twice(cells) or _names_rare_languages(cells, below):
+            return index
         if len({label for label in map(label_of, cells) if label.certain}) >= 2:
             return index
-        if not crowded and _names_one_language_twice(cells):
-            return index
-        if not crowded and _names_rare_languages(cells, below):
-            return index
-        crowded = bool(filled) and (crowded or len(filled) >= 2)
+        is_below_pair = bool(filled) and (is_below_pair or len(filled) >= 2)
     return None
 
 
@@ -63,7 +63,11 @@ def _names_one_language_twice(row: Cells) -> bool:
 
 
 def _names_rare_languages(row: Cells, below: Sequence[Cells]) -> bool:
-    """`fr, bam` and `French, Bambara` are headers, but `sun, sol` may be a pair: two signs tell."""
+    """`fr, bam` and `French, Bambara` are headers, but `sun, sol` may be a pair.
+
+    So it takes two of three signs: both cells could name a side; one clearly names a language;
+    the rows below are sentences that use neither word.
+    """
     labels = {label_of(cell) for cell in row}
     clear = [label_of(cell) for cell in row if _is_spelt_out(cell) or cell.lower() in UNMISTAKABLE]
     words = set(re.findall(r"\w+", " ".join(map(" ".join, below)).lower()))
@@ -86,12 +90,10 @@ def _is_unlike(row: Cells, below: Sequence[Cells]) -> bool:
     for at, name in enumerate(row):
         if len(cells := column_at(below, at)) < 2:
             continue
-        if len(row) > 2 and (
-            (all(map(is_position, cells)) and not is_position(name))
-            or (_is_code(cells[0], cells) and cells[0] in cells[1:] and not label_of(name).language)
-            or (_is_code(cells[0], cells) and set(cells) == {cells[0]} != {name})
-            or (label_of(name).role == "about" and not _is_among(name, cells[:1]))
-        ):
+        is_numbered = all(map(is_position, cells)) and not is_position(name)
+        is_coded = _is_code(cells[0], cells) and len(set(cells)) == 1
+        is_about = label_of(name).role == "about" and not _is_among(name, cells[:1])
+        if len(row) > 2 and (is_numbered or is_about or (is_coded and name not in cells)):
             return True
         if re.fullmatch(r"\w+_\w+", name) and "_" not in "".join(cells):
             return True

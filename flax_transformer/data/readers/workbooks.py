@@ -1,10 +1,8 @@
 """Excel workbooks (.xlsx)."""
 
 import warnings
-from itertools import islice
 from typing import Any
 
-from flax_transformer.data.readers.header import SEARCHED_ROWS, named_header
 from flax_transformer.data.readers.tables import Rows, plain
 from flax_transformer.data.readers.text import File
 from flax_transformer.data.summary import Reading
@@ -23,13 +21,11 @@ def sheet_rows(file: File, reading: Reading) -> Rows:
         if file.part:
             found = [sheet for sheet in sheets if sheet.title.casefold() == file.part.casefold()]
         else:
-            tops = {sheet: _top(sheet) for sheet in sheets if sheet.sheet_state == "visible"}
-            tables = [it for it in tops if any(sum(map(bool, row)) > 1 for row in tops[it])]
-            headed = [it for it in tables if named_header(tops[it], reading.wanted) is not None]
-            found = headed or tables or sheets[:1]
+            visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+            found = list(filter(_has_two_columns, visible)) or sheets[:1]
         titles = ", ".join(sheet.title for sheet in sheets)
         if len(found) != 1:
-            problem = f"has no sheet {file.part!r}" if file.part else "has pairs on several sheets"
+            problem = f"has no sheet {file.part!r}" if file.part else "has tables on several sheets"
             example = f"{file.name}#{(found or sheets)[0].title}"
             raise InputError(f"{file.name} {problem}; name one of {titles}, as in {example!r}")
         reading.format = f"xlsx, sheet {found[0].title}"
@@ -38,9 +34,8 @@ def sheet_rows(file: File, reading: Reading) -> Rows:
         yield from _rows(found[0])
 
 
-def _top(sheet: Any) -> list[list[str]]:
-    filled = (row for _, cells in _rows(sheet) if any(row := list(map(plain, cells))))
-    return list(islice(filled, SEARCHED_ROWS))
+def _has_two_columns(sheet: Any) -> bool:
+    return any(sum(bool(plain(cell)) for cell in cells) > 1 for _, cells in _rows(sheet))
 
 
 def _rows(sheet: Any) -> Rows:
