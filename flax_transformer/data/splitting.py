@@ -102,15 +102,13 @@ def _also_in(valid: Corpus, corpus: Corpus) -> Positions:
 
 
 def _warn_of_overlap(valid: Corpus, training: Corpus, seen: Sentences) -> None:
-    sentences = valid.whole_column("sentences")
-    known = np.unique(sentences)
+    known = np.unique(valid.whole_column("sentences"))
     shared = [np.unique(block[_among(block, known)]) for block in training.column("sentences")]
-    overlaps = np.isin(sentences, np.concatenate(shared)).any(axis=1)
-    overlaps[_seen_before(valid, seen)] = True
-    if overlaps.any():
-        source, _ = valid.take(np.flatnonzero(overlaps)[:1])[0]
+    in_training = _holding(valid, "sentences", np.unique(np.concatenate(shared)))
+    if len(overlaps := np.union1d(in_training, _seen_before(valid, seen))):
+        source, _ = valid.take(overlaps[:1])[0]
         warn(
-            f"{overlaps.sum():,} of {len(valid):,} validation pairs, such as {excerpt(source)}, "
+            f"{len(overlaps):,} of {len(valid):,} validation pairs, such as {excerpt(source)}, "
             "have a sentence that is also trained on; this overlap raises the validation scores"
         )
 

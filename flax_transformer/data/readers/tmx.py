@@ -32,7 +32,7 @@ class _Stream:
         self.pending = 0  # characters since the end of the last segment
         self.has_begun = False
 
-    def read(self, _size: int) -> str:
+    def read(self, _size: int = -1, /) -> str:
         if self.pending > MAX_CHARACTERS + 2 * CHUNK:
             raise self.too_long()
         chunk = next(self.chunks, "")
