@@ -23,10 +23,10 @@ CLASSIC = {
 
 
 def novel_settings(config: ModelConfig, own: Choices | None = None) -> str:
-    """What `config` chooses beyond them, such as `norm = 'rms'`; empty if there is nothing.
+    """The settings of `config` that a library lacks, such as `norm = 'rms'`, or an empty string.
 
-    `own` holds what one library allows otherwise. A new setting's default is taken to leave the
-    model as it was, which older runs need as well.
+    `own` holds the values that this library allows beside or in place of the classic ones. Any
+    other setting must have its default, which is taken to mean the classic Transformer.
     """
     usual = {each.name: [each.default] for each in fields(config) if each.name not in CLASSIC}
     allowed: Choices = {**CHOICES, **usual, **(own or {})}

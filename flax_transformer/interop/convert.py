@@ -1,10 +1,14 @@
 """Export and import. A result is checked before it takes its name, so a failure leaves nothing."""
 
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
 
 from flax_transformer import runs
+from flax_transformer.config import ModelConfig
 from flax_transformer.data.directions import Direction
 from flax_transformer.data.json_objects import read_json
 from flax_transformer.data.tokenizing import tasks
@@ -13,32 +17,41 @@ from flax_transformer.interop import (
     ctranslate2_format,
     from_transformers,
     model_card,
+    stock,
     stock_tokenizers,
     to_transformers,
     torch_format,
 )
 from flax_transformer.interop.checkpoint import download_weights, locate
-from flax_transformer.interop.self_check import SENTENCES, Verdict, self_check
-from flax_transformer.interop.staging import fill_folder
+from flax_transformer.interop.self_check import Verdict, self_check
 from flax_transformer.model.weights import check_shapes, parameter_shapes
 
 EXTRAS = {"torch": "torch", "transformers": "torch", "ctranslate2": "ctranslate2"}  # by format
-QUANTIZATIONS = ("float32", "int8")
+DRAFT = ".unfinished"
+
+
+def fitting_exports(config: ModelConfig) -> list[str]:
+    """The formats that can hold this architecture. The twin's always can."""
+    formats = ["torch"]
+    with suppress(InputError):
+        stock.family_of(config)
+        formats.append("transformers")
+    if not ctranslate2_format.unsupported(config):
+        formats.append("ctranslate2")
+    return formats
 
 
 def export_run(run: str | Path, to: str, out: str | Path, quantization: str = "float32") -> Verdict:
     """Write the model of `run` to `out`, unless the copy fails its check."""
-    for name, value, choices in (
-        ("to", to, [*EXTRAS]),
-        ("quantization", quantization, QUANTIZATIONS),
-    ):
-        if value not in choices:
-            raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    if to not in EXTRAS:
+        raise InputError(f"to must be one of {', '.join(EXTRAS)}, not {to!r}")
+    if quantization not in ("float32", "int8"):
+        raise InputError(f"quantization must be one of float32, int8, not {quantization!r}")
     if quantization != "float32" and to != "ctranslate2":
         raise InputError(f"--quantization {quantization} needs --to ctranslate2")
     for package in EXTRAS[to], to:
         require(package, f"export --to {to}", EXTRAS[to])
-    return fill_folder(Path(out), partial(_export, Path(run), to, quantization))
+    return _fill_folder(Path(out), partial(_export, Path(run), to, quantization))
 
 
 def import_model(source: str, out: Path, direction: Direction, prefix: str | None) -> Verdict:
@@ -47,19 +60,16 @@ def import_model(source: str, out: Path, direction: Direction, prefix: str | Non
     def write(run: Path) -> Verdict:
         saved, verdict = _read(source)
         tokenizer = tasks.directed(saved.tokenizer, *direction, saved.text.language_pair)
-        tokenizer = tokenizer if prefix is None else tasks.prefixed(tokenizer, prefix)
+        if prefix is not None:
+            tokenizer = tasks.prefixed(tokenizer, prefix)
         if verdict.ok:
-            if told := tasks.describe(tokenizer):
-                note(f"unless --from and --to say otherwise, {told}")
-            runs.create_run(
-                run,
-                runs.SavedModel.of(
-                    tasks.steered(saved.settings, tokenizer), saved.params, tokenizer
-                ),
-            )
+            if description := tasks.describe(tokenizer):
+                note(f"unless --from and --to say otherwise, {description}")
+            settings = tasks.steered(saved.settings, tokenizer)
+            runs.create_run(run, runs.SavedModel.of(settings, saved.params, tokenizer))
         return verdict
 
-    return fill_folder(out, write)
+    return _fill_folder(out, write)
 
 
 def open_pretrained(name: str | Path) -> runs.SavedModel:
@@ -76,7 +86,7 @@ def open_pretrained(name: str | Path) -> runs.SavedModel:
 
 
 def is_run(path: Path) -> bool:
-    """Whether it is meant as one: `load_model` says what a damaged or unfinished run lacks."""
+    """Whether `path` is meant as a run, even if it is damaged or unfinished."""
     if not (path / "config.json").exists():
         return path.is_dir()
     return path.name == "model" and "format_version" in read_json(path / "config.json")
@@ -91,10 +101,8 @@ def _export(run: Path, to: str, quantization: str, folder: Path) -> Verdict:
         form = to_transformers if to == "transformers" else torch_format
         form.write(saved, folder)
         copy = form.open_copy(folder)
-    validation = _kept_validation(run)
-    model_card.write(saved, to, validation, folder)
-    samples = [sample["source"] for sample in validation.get("samples", [])]
-    return self_check(saved, copy, [*samples[:4], *SENTENCES])
+    model_card.write(saved, to, runs.final_score(run), folder)
+    return self_check(saved, copy)
 
 
 def _read(source: str) -> tuple[runs.SavedModel, Verdict]:
@@ -123,12 +131,28 @@ def _read(source: str) -> tuple[runs.SavedModel, Verdict]:
     return saved, verdict
 
 
-def _kept_validation(run: Path) -> dict[str, Any]:
-    """The scores and samples of the weights that were kept, if they were trained here."""
-    rows = [row for row in runs.read_metrics(run) if row.get("samples")]
-    if kept := [row for row in rows if row.get("best")]:
-        return kept[-1]
-    # Format 1 does not mark them.
-    return max(
-        rows, key=lambda row: (row["bleu"] * (row["bleu"] >= 1), -row["valid_loss"]), default={}
-    )
+def _fill_folder(out: Path, write: Callable[[Path], Verdict]) -> Verdict:
+    """Have `write` fill a draft, and move its files to `out` if they pass their check."""
+    is_new = not out.exists()
+    _check_unused(out)
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        # The draft lies inside `out`, which may be a mount point or the only writable folder.
+        with TemporaryDirectory(prefix=DRAFT, dir=out) as draft:
+            verdict = write(Path(draft))
+            if verdict.ok:
+                _check_unused(out)  # another process may have filled it meanwhile
+                for path in list(Path(draft).iterdir()):
+                    path.rename(out / path.name)
+                for leftover in out.glob(f"{DRAFT}*"):  # a killed process leaves its draft
+                    shutil.rmtree(leftover)
+    finally:
+        if is_new and not any(out.iterdir()):
+            out.rmdir()
+    return verdict
+
+
+def _check_unused(out: Path) -> None:
+    if out.is_file() or any(not path.name.startswith(DRAFT) for path in out.glob("*")):
+        found = "is a file" if out.is_file() else "already holds files"
+        raise InputError(f"{out} {found}; choose an empty or new folder for --out")

@@ -1,4 +1,4 @@
-"""A folder that CTranslate2 serves."""
+"""A folder that CTranslate2 loads. translator/ctranslate2.py translates with it."""
 
 import struct
 from pathlib import Path
@@ -65,16 +65,23 @@ _MODULES = {
 }
 
 
+def unsupported(config: ModelConfig) -> str:
+    """The settings that CTranslate2 lacks, or an empty string."""
+    return novel_settings(config, _CHOICES)
+
+
 def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> None:
     from ctranslate2.specs.model_spec import index_spec
 
     config, search = saved.config, saved.search
-    if novel := novel_settings(config, _CHOICES):
+    if novel := unsupported(config):
         raise InputError(f"export --to ctranslate2 cannot express {novel}; use --to torch")
     tensors, banned = explicit.to_explicit(config, saved.params), search.banned_ids(config)
     true_biases = tensors[BIAS][banned].tolist()
-    tensors[BIAS][banned] = BANNED_LOGIT  # so that callers need no option
+    tensors[BIAS][banned] = BANNED_LOGIT  # so that no caller has to ban them
     tensors |= explicit.fixed_positions(config, max(config.max_length, LEAST_SINUSOIDS))
+    rows = _output_rows(config)
+    tensors |= {name: tensors[name][:rows] for name in (TARGET, OUTPUT, BIAS)}
     spec = _empty_spec(config)
     for place, names in _table(config).items():
         scope, _, attribute = place.rpartition("/")
@@ -95,13 +102,7 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
     spec.config.layer_norm_epsilon = config.norm_eps
     spec.config.add_attribute(OWN_SETTINGS, saved.settings.table())
     spec.config.add_attribute(TRUE_BIASES, true_biases)
-    try:
-        spec.validate()
-    except ValueError as error:
-        reason = " ".join(str(error).split())[:200]
-        raise InputError(
-            f"CTranslate2 cannot express this model ({reason}); use --to torch"
-        ) from error
+    spec.validate()
     spec.optimize()  # stores a tied table once
     spec.save(str(folder))
     options = {
@@ -113,10 +114,9 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
         "max_input_length": config.max_length,
     }
     write_json(folder / OPTIONS, options)
-    note(f"to search as `translate` does, give translate_batch the options in {OPTIONS}")
     if search.forced_first_id is not None:
-        first = target_tokens[search.forced_first_id]
-        note(f"give translate_batch a target_prefix of {[first]} for each sentence")
+        prefix = [target_tokens[search.forced_first_id]]
+        note(f"if you call CTranslate2 yourself, give each sentence a target_prefix of {prefix}")
 
 
 def open_copy(folder: Path, settings: SavedConfig, quantization: str) -> Copy:
@@ -142,7 +142,8 @@ def open_copy(folder: Path, settings: SavedConfig, quantization: str) -> Copy:
             [[source_tokens[each] for each in source]],
             [[target_tokens[each] for each in labels[:-1]]],  # it adds the end token itself
         )
-        return np.array(result.log_probs[: len(labels) - (labels[-1] != settings.model.eos_id)])
+        is_finished = labels[-1] == settings.model.eos_id
+        return np.array(result.log_probs if is_finished else result.log_probs[:-1])
 
     return Copy(
         f"CTranslate2 ({quantization})",
@@ -168,6 +169,8 @@ def read(folder: Path) -> SavedModel:
         tensors: Tensors = {}
         for place, names in _table(config).items():
             tensors |= zip(names, np.split(variables.pop(place), len(names)), strict=True)
+        if config.shares_source_embedding:  # the target's copy may lack the last rows
+            tensors[TARGET] = tensors[SOURCE]
         tensors[BIAS] = tensors[BIAS].copy()
         tensors[BIAS][own.search.banned_ids(config)] = settings[TRUE_BIASES]
     except KeyError as error:
@@ -179,12 +182,22 @@ def read(folder: Path) -> SavedModel:
     return SavedModel.of(own, explicit.from_explicit(config, tensors), load_tokenizer(folder))
 
 
+def _output_rows(config: ModelConfig) -> int:
+    """How many tokens the export scores at each step.
+
+    Leaving out those that only sources hold saves time. It loses no weight if the source's table
+    has the same rows; otherwise they stay, and a bias bans them.
+    """
+    is_lossless = config.tie_embeddings and config.shares_source_embedding
+    return config.num_outputs if is_lossless and not config.output_bias else config.tgt_vocab_size
+
+
 def _quantized(matrices: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The stacked matrices as int8, and the scale of each row.
 
-    On x86 without VNNI, the engine adds two neighbouring products of a weight and an input of up
-    to 255 in 16 bits, which saturate if the two weights sum to over 128. So a row is scaled to
-    stay below that, as far as it can without rounding more coarsely than its matrix's 8 bits.
+    On x86 processors without VNNI, the engine adds two neighbouring products in 16 bits. An input
+    can reach 255, so the sum overflows if the two weights add up to more than 128. Each row is
+    scaled to avoid that, but never rounded more coarsely than one scale for the matrix would be.
     """
     scales = []
     for matrix in matrices:
@@ -247,7 +260,7 @@ def _token_names(tokenizer: Tokenizer, config: ModelConfig) -> tuple[list[str], 
         tokens = {index: token for token, index in tokenizer.vocabulary(target).items()}
         return [tokens.get(index, f"<unused {index}>") for index in range(rows)]
 
-    return names(False, config.src_vocab_size), names(True, config.tgt_vocab_size)
+    return names(False, config.src_vocab_size), names(True, _output_rows(config))
 
 
 def _read_variables(file: BinaryIO) -> Tensors:

@@ -44,18 +44,21 @@ def to_explicit(config: ModelConfig, params: Mapping[str, Any]) -> Tensors:
 
 def output_ban(config: ModelConfig) -> np.ndarray:
     """Other libraries score every token, so a bias rules out those that only sources hold."""
-    return np.float32(BANNED_LOGIT) * (np.arange(config.tgt_vocab_size) >= config.num_outputs)
+    bias = np.zeros(config.tgt_vocab_size, np.float32)
+    bias[config.num_outputs :] = BANNED_LOGIT
+    return bias
 
 
 def from_explicit(config: ModelConfig, tensors: Tensors) -> dict[str, Any]:
     """Flax parameters, without the tensors that `config` implies."""
     implied = explicit_shapes(config).keys() - {row.torch_name for row in weight_table(config)}
-    tensors = tensors | {BIAS: tensors[BIAS] - output_ban(config)}
+    if config.output_bias:
+        tensors = tensors | {BIAS: tensors[BIAS] - output_ban(config)}
     return from_torch(config, {name: each for name, each in tensors.items() if name not in implied})
 
 
 def split_name(name: str, modules: Container[str], library: str) -> tuple[str, str, str]:
-    """A tensor's stack or layer, its module there, and its own name, if `modules` has that one."""
+    """Split a tensor's name into its stack or layer, one of `modules`, and weight or bias."""
     parts = re.fullmatch(r"(\w+(?:\.layers\.\d+)?)\.(.+)\.(weight|bias)", name)
     if not parts or parts[2] not in modules:
         raise InputError(f"{library} has no place for {name}; use --to torch")
@@ -64,9 +67,10 @@ def split_name(name: str, modules: Container[str], library: str) -> tuple[str, s
 
 def fixed_positions(config: ModelConfig, length: int) -> Tensors:
     """Both stacks' tables, if a formula gives them."""
-    if not (make_waves := FIXED_POSITIONS.get(config.positions)):
+    if config.positions not in FIXED_POSITIONS:
         return {}
-    return dict.fromkeys(POSITIONS, make_waves(length, config.embed_dim).astype(np.float32))
+    table = FIXED_POSITIONS[config.positions](length, config.embed_dim)
+    return dict.fromkeys(POSITIONS, table.astype(np.float32))
 
 
 def sines_first(embed_dim: int) -> np.ndarray:

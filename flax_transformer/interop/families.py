@@ -105,7 +105,7 @@ T5 = Layout(
 
 @dataclass(frozen=True)
 class Family:
-    """One class. It has a final norm if it is pre-norm."""
+    """One class of transformers. Its stacks end in a norm if it is pre-norm."""
 
     model_type: str
     architecture: str
@@ -113,21 +113,25 @@ class Family:
     layout: Layout = field(default=BART, repr=False)
     position_offset: int = 0  # unused rows at the top of each position table
     own_sinusoids: bool = False  # all sines, then all cosines, unless the file has other tables
-    translates: bool = False  # as its published models do
+    translates: bool = False  # whether its published models are translators
+    # Marian's converter once saved a random output layer beside a config that ties it. Flan-T5's
+    # config also says that it is tied, but there the saved layer is the trained one.
+    may_have_junk_head: bool = False
 
 
 def _norms(pre_norm: bool, embed_norm: bool, **others: Any) -> dict[str, Any]:
     return {"pre_norm": pre_norm, "embed_norm": embed_norm, **others}
 
 
+_MARIAN: dict[str, Any] = {"own_sinusoids": True, "translates": True, "may_have_junk_head": True}
 _M2M100 = _norms(True, False, positions="fairseq", output_bias=False)
 _T5 = _norms(True, False, positions="relative", output_bias=False, norm="rms", bias=False)
 
-# An export takes the first that fits.
+# An export uses the first class that fits its model.
 FAMILIES = (
     Family("pegasus", "PegasusForConditionalGeneration", _norms(True, False), own_sinusoids=True),
     Family("mbart", "MBartForConditionalGeneration", _norms(True, True), BART, 2, translates=True),
-    Family("marian", "MarianMTModel", _norms(False, False), own_sinusoids=True, translates=True),
+    Family("marian", "MarianMTModel", _norms(False, False), **_MARIAN),
     Family("bart", "BartForConditionalGeneration", _norms(False, True), BART, 2),
     Family("m2m_100", "M2M100ForConditionalGeneration", _M2M100, translates=True),
     Family("t5", "T5ForConditionalGeneration", _T5, T5),

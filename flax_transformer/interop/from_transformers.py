@@ -8,14 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flax_transformer.config import (
-    BANNED_LOGIT,
-    BEAM,
-    ModelConfig,
-    SavedConfig,
-    SearchConfig,
-    TextConfig,
-)
+from flax_transformer.config import BANNED_LOGIT, ModelConfig, SavedConfig, SearchConfig, TextConfig
 from flax_transformer.data.json_objects import read_json
 from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
@@ -34,14 +27,14 @@ from flax_transformer.interop.stock import (
     stock_settings,
     t5_factors,
 )
-from flax_transformer.model import sinusoids
+from flax_transformer.interop.to_transformers import generation_settings
 from flax_transformer.model.weights import check_shapes
 from flax_transformer.runs import SavedModel
 
 SYNONYMS = {"gelu_python": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
 OUR_ACTIVATIONS = {theirs: ours for ours, theirs in ACTIVATIONS.items()} | SYNONYMS
-T5_LENGTH = 512  # which it was trained on; not every config.json says so
-# Left over from fairseq, and from the first T5 in transformers.
+T5_LENGTH = 512  # the length that T5 was trained on, which some config.json files leave out
+# Tensors that fairseq and the first T5 in transformers saved, and that no model reads.
 UNUSED = (
     "coder.version",
     "embed_positions.weights",
@@ -49,13 +42,12 @@ UNUSED = (
 )
 
 # Generation settings that a run does not keep, with the value at which each does nothing.
-NOT_CARRIED: list[tuple[object, str]] = [
-    (1, "num_beams num_beam_groups length_penalty repetition_penalty encoder_repetition_penalty"),
-    (0, "min_length min_new_tokens no_repeat_ngram_size encoder_no_repeat_ngram_size"),
-    (False, "early_stopping do_sample"),
-    (None, "max_length max_new_tokens exponential_decay_length_penalty forced_eos_token_id"),
-    ([], "bad_words_ids suppress_tokens begin_suppress_tokens sequence_bias"),
-]
+NOT_KEPT = {
+    **dict.fromkeys(["num_beams", "length_penalty", "repetition_penalty"], 1),
+    **dict.fromkeys(["min_length", "min_new_tokens", "no_repeat_ngram_size"], 0),
+    "do_sample": False,
+    "forced_eos_token_id": None,
+}
 
 
 class Checkpoint:
@@ -81,6 +73,7 @@ class Checkpoint:
         except Exception as error:  # the validators of the config classes have their own kinds
             reason = " ".join(str(error).split())
             raise InputError(f"{folder / 'config.json'} is not valid: {reason}; mend it") from error
+        self.ignores_head = self.family.may_have_junk_head and self.stock.tie_word_embeddings
         self.separate = not getattr(self.stock, "share_encoder_decoder_embeddings", True)
         path = folder / "generation_config.json"  # older checkpoints keep these in config.json
         self.generation = read_json(path) if path.exists() else self.settings
@@ -146,12 +139,14 @@ def read(checkpoint: Checkpoint, settings: SavedConfig, tokenizer: Tokenizer) ->
     tensors = _explicit_tensors(checkpoint, config)
     if "positions" not in checkpoint.family.fixed:
         config, tensors = _with_positions_found(config, tensors)
-    one_input, one_table = (np.array_equal(tensors[it], tensors[TARGET]) for it in (SOURCE, OUTPUT))
-    tied = config.tie_embeddings and one_table and (one_input or not config.shares_source_embedding)
+    same_inputs = np.array_equal(tensors[SOURCE], tensors[TARGET])
+    tied = config.tie_embeddings and np.array_equal(tensors[OUTPUT], tensors[TARGET])
+    if config.shares_source_embedding and not same_inputs:
+        tied = False
     config = replace(
         config,
         tie_embeddings=tied,
-        share_inputs=one_input and not tied and checkpoint.family.layout is T5,
+        share_inputs=same_inputs and not tied and checkpoint.family.layout is T5,
         output_bias=bool(tensors[BIAS].any()),
     )
     settings = _as_exported(checkpoint, settings._replace(model=config), tensors[BIAS])
@@ -159,7 +154,7 @@ def read(checkpoint: Checkpoint, settings: SavedConfig, tokenizer: Tokenizer) ->
     if checkpoint.family.layout is T5:
         factors = t5_factors(config, getattr(checkpoint.stock, "scale_decoder_outputs", False))
         tensors |= {name: tensors[name] / factor for name, factor in factors.items()}
-    _report_generation(checkpoint.generation, config, settings.search)
+    _report_generation(checkpoint.generation, generation_settings(config, settings.search))
     return SavedModel.of(settings, explicit.from_explicit(config, tensors), tokenizer)
 
 
@@ -170,7 +165,7 @@ def open_original(checkpoint: Checkpoint) -> Copy:
     @cache
     def load() -> Any:
         with quietly():
-            # The class and the attention are ours to name: config.json could name code for either.
+            # We name the class and the attention, since config.json could name code to run.
             model, loading = checkpoint.model_class.from_pretrained(
                 checkpoint.folder,
                 config=checkpoint.stock,
@@ -184,6 +179,8 @@ def open_original(checkpoint: Checkpoint) -> Copy:
         tables = checkpoint.family.layout.tables
         for name in {tables[SOURCE], tables[TARGET]} & set(loading["missing_keys"]):
             model.get_parameter(name).data = model.get_parameter(tables[SHARED]).data
+        if checkpoint.ignores_head:  # transformers 5 would use it, and so agree with a wrong import
+            model.lm_head.weight = model.get_parameter(tables[TARGET])
         return model
 
     return Copy(
@@ -195,10 +192,8 @@ def open_original(checkpoint: Checkpoint) -> Copy:
 
 def _with_positions_found(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
     """Stored tables are learned ones, unless they hold our sinusoids in either order."""
-    halves, table = (
-        explicit.sines_first(config.embed_dim),
-        sinusoids(config.max_length, config.embed_dim),
-    )
+    halves = explicit.sines_first(config.embed_dim)
+    table = explicit.fixed_positions(config, config.max_length)[POSITIONS[0]]
 
     def positions_are(table: np.ndarray) -> bool:
         return all(np.allclose(tensors[name], table, rtol=0, atol=1e-6) for name in POSITIONS)
@@ -208,25 +203,11 @@ def _with_positions_found(config: ModelConfig, tensors: Tensors) -> tuple[ModelC
     return replace(config, positions="sinusoidal" if positions_are(table) else "learned"), tensors
 
 
-def _report_generation(settings: dict[str, Any], config: ModelConfig, search: SearchConfig) -> None:
-    unwritten = [*range(config.num_outputs, config.tgt_vocab_size)]
-    ours: dict[str, list] = {
-        "max_length": [search.greedy_limit(config), search.greedy_limit(config) + 1],
-        "num_beams": [BEAM],
-        "length_penalty": [search.length_penalty],
-        "no_repeat_ngram_size": [search.no_repeat_ngram],
-        "bad_words_ids": [[[config.pad_id]]],
-        "suppress_tokens": [
-            [config.pad_id],
-            search.banned_ids(config),
-            search.banned_ids(config) + unwritten,
-        ],
-    }
+def _report_generation(theirs: dict[str, Any], ours: dict[str, Any]) -> None:
     left = [
-        f"{name}={settings[name]}"
-        for neutral, names in NOT_CARRIED
-        for name in names.split()
-        if settings.get(name) not in (None, neutral, *ours.get(name, []))
+        f"{name}={theirs[name]}"
+        for name, neutral in NOT_KEPT.items()
+        if theirs.get(name) not in (None, neutral, ours.get(name))
     ]
     if left:
         note(f"generation settings that the run does not keep: {', '.join(left)}")
@@ -242,11 +223,13 @@ def _explicit_tensors(checkpoint: Checkpoint, config: ModelConfig) -> Tensors:
         if not name.endswith(UNUSED)
     }
     # A tied table is stored under any one of its names, or under several.
-    sides = (
-        [SHARED, SOURCE] * (not checkpoint.separate) + [TARGET] + [OUTPUT] * config.tie_embeddings
-    )
+    sides = [TARGET] if checkpoint.separate else [SHARED, SOURCE, TARGET]
+    if config.tie_embeddings:
+        sides.append(OUTPUT)
     if present := [stored[tables[side]] for side in sides if tables[side] in stored]:
         stored = {tables[side]: present[0] for side in sides} | stored
+        if checkpoint.ignores_head:
+            stored[tables[OUTPUT]] = stored[tables[TARGET]]
     stored.pop(tables[SHARED], None)
     no_bias = np.zeros((1, config.tgt_vocab_size), np.float32)
     implied = {BIAS: no_bias}
@@ -275,10 +258,10 @@ def _as_exported(checkpoint: Checkpoint, found: SavedConfig, bias: np.ndarray) -
     config = found.model
     if stock_settings(exported) != stock_settings(config):
         return found
-    if BIAS not in stock_names(config):  # its search holds the ban
+    if BIAS not in stock_names(config):  # with no output bias, the search bans the tokens
         suppressed = checkpoint.generation.get("suppress_tokens") or []
         bias = explicit.output_ban(exported) * np.isin(np.arange(len(bias)), suppressed)
-    if (bias[exported.num_outputs :] > BANNED_LOGIT / 2).any():  # the ban was lifted
+    if (bias[exported.num_outputs :] > BANNED_LOGIT / 2).any():  # it may write them again
         exported = replace(exported, output_vocab_size=None)
     exported = replace(
         exported,

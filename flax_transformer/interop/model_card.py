@@ -1,43 +1,46 @@
-"""An export's README.md, which the Hugging Face Hub shows as its model card."""
+"""An export's README.md, which the Hugging Face Hub shows as its model card.
+
+People publish it, so it says nothing of the corpus but its languages and the score.
+"""
 
 import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from flax_transformer.data.readers.header import script_of
 from flax_transformer.data.tokenizing.tasks import prompted, task_of
 from flax_transformer.model.counts import count_parameters
 from flax_transformer.runs import SavedModel
 
 USAGE = {
     "transformers": """\
+from sentencex import segment
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 model = AutoModelForSeq2SeqLM.from_pretrained(folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)
-ids = model.generate(**tokenizer(texts, return_tensors="pt", padding=True))
-print(tokenizer.batch_decode(ids, skip_special_tokens=True))""",
+for text in texts:
+    sources = {sources}
+    ids = model.generate(**tokenizer(sources, return_tensors="pt", padding=True))
+    print(*tokenizer.batch_decode(ids, skip_special_tokens=True))""",
     "ctranslate2": """\
-import json
-from pathlib import Path
+import flax_transformer as ft
 
-import ctranslate2
-from transformers import AutoTokenizer
-
-translator, tokenizer = ctranslate2.Translator(folder), AutoTokenizer.from_pretrained(folder)
-options = json.loads(Path(folder, "translate_options.json").read_text())
-sources = [tokenizer.convert_ids_to_tokens(ids) for ids in tokenizer(texts).input_ids]
-results = translator.translate_batch(sources, **options)
-print([tokenizer.convert_tokens_to_string(each.hypotheses[0]) for each in results])""",
+for translation in ft.load(folder).translate(texts):
+    print(translation)""",
     "torch": """\
 import torch
 import torch_reference
+from sentencex import segment
 from torch_reference.decoding.search import beam_search
 from transformers import AutoTokenizer
 
 model, tokenizer = torch_reference.load(folder), AutoTokenizer.from_pretrained(folder)
-found = [beam_search(model, torch.tensor([ids]))[0][0] for ids in tokenizer(texts).input_ids]
-print([tokenizer.decode(best.ids, skip_special_tokens=True) for best in found])""",
+for text in texts:
+    sources = {sources}
+    found = [beam_search(model, torch.tensor([ids]))[0][0] for ids in tokenizer(sources).input_ids]
+    print(*[tokenizer.decode(best.ids, skip_special_tokens=True) for best in found])""",
 }
 
 CARD = """\
@@ -47,7 +50,7 @@ CARD = """\
 
 # A Transformer for {task}
 
-It has {parameters:,} parameters, and takes one text of up to {max_length} tokens at a time.
+It has {parameters:,} parameters, and reads up to {max_length} tokens at a time.
 flax-transformer exported it. {languages}
 
 ## Scores
@@ -57,48 +60,58 @@ flax-transformer exported it. {languages}
 ## Usage
 
 ```python
-folder, texts = ".", [{example}]
+folder, texts = ".", ["Good morning. How are you?"]
 
 {usage}
 ```
 """
 
 
-def write(saved: SavedModel, to: str, validation: dict[str, Any], folder: Path) -> None:
-    """`validation` is the row of the run's metrics for these weights, or is empty."""
-    config = saved.config
-    samples, codes = validation.get("samples", []), (saved.text.language_pair or "").split(":")
-    header: dict[str, Any] = {"library_name": to, "tags": ["translation"] * saved.text.translates}
-    languages, scores = "Its languages were not recorded.", "It was not scored on any corpus."
-    if samples:
-        source, target = (script_of(it[side] for it in samples) for side in ("source", "reference"))
-        languages = f"Its corpus named no languages. Their scripts are {source} and {target}."
-        scores = (
-            f"On held-out pairs of its corpus, greedy search scored a BLEU of "
-            f"{validation['bleu']:.1f} by sacreBLEU, at step {validation['step']:,}. These pairs "
-            "also chose the weights, so expect less on other text."
-        )
-    if len(codes) == 2:
-        header["language"], languages = codes, "It translates from `{}` to `{}`.".format(*codes)
-    if (task := task_of(saved.tokenizer)).target and not saved.text.language_pair:
-        languages = f"As set up here, it translates from `{task.source}` to `{task.target}`."
-        if task.layout == "typed" and task.tags:
-            tags = ", ".join(f"`{tag}`" for tag in task.tags.values())
-            languages = f"Begin each text with the tag of the language to write: {tags}."
-    example = prompted(saved.tokenizer, samples[0]["source"] if samples else "Good morning.")
-    usage = USAGE[to]
-    if to == "ctranslate2" and saved.search.forced_first_id is not None:
-        (first,) = saved.tokenizer.token_bytes([saved.search.forced_first_id], target=True)
-        usage = usage.replace("sources, **", f"sources, [[{first.decode()!r}]] * len(texts), **")
-        usage = usage.replace("hypotheses[0]", "hypotheses[0][1:]")
+def write(saved: SavedModel, to: str, score: Mapping[str, Any] | None, folder: Path) -> None:
+    """`score` is the one that the run ended with, if it was trained here."""
+    codes = saved.text.language_pair.split(":") if saved.text.language_pair else []
+    tags = ["translation"] if saved.text.translates else []
+    header = {"library_name": to, "tags": tags, "language": codes}
     card = CARD.format(
-        header="\n".join(f"{key}: {json.dumps(value)}" for key, value in header.items()),
+        header="\n".join(f"{key}: {json.dumps(value)}" for key, value in header.items() if value),
         task="translation" if saved.text.translates else "text-to-text tasks",
-        parameters=count_parameters(config),
-        max_length=config.max_length,
-        languages=languages,
-        scores=scores,
-        example=repr(example).replace("`", r"\x60"),  # which could end the block of code
-        usage=usage,
+        parameters=count_parameters(saved.config),
+        max_length=saved.config.max_length,
+        languages=_languages(saved),
+        scores=_scores(score) if score else "It was not scored on any corpus.",
+        usage=usage(saved, to),
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def usage(saved: SavedModel, to: str) -> str:
+    """A program that prints a line for each of `texts`, with the export in `folder`."""
+    source = prompted(saved.tokenizer, "")
+    prefix = f"{source!r} + " if source else ""
+    sources = f"[{prefix}text]"
+    if saved.text.translates:  # such a model was trained on single sentences
+        language = (saved.text.language_pair or "en").split(":")[0]
+        sources = f"[{prefix}sentence.strip() for sentence in segment({language!r}, text)]"
+    return USAGE[to].format(sources=sources)
+
+
+def _scores(score: Mapping[str, Any]) -> str:
+    chrf = "" if math.isnan(score["chrf"]) else f" and {score['chrf']:.1f} chrF"
+    count = f"{score['pairs']:,} " if score["pairs"] else ""
+    return (
+        f"It scored {score['bleu']:.1f} BLEU{chrf} by sacreBLEU, on {count}held-out pairs of its "
+        f"corpus (search: {score['search']}; step {score['step']:,}). These pairs also chose the "
+        "weights, so expect less on other text."
+    )
+
+
+def _languages(saved: SavedModel) -> str:
+    task = task_of(saved.tokenizer)
+    if saved.text.language_pair:
+        return "It translates from `{}` to `{}`.".format(*saved.text.language_pair.split(":"))
+    if task.layout == "typed" and task.tags:
+        tags = ", ".join(f"`{tag}`" for tag in task.tags.values())
+        return f"Each sentence begins with the tag of the language to write: {tags}."
+    if task.target:
+        return f"As set up here, it translates from `{task.source}` to `{task.target}`."
+    return "Its languages were not recorded."

@@ -1,4 +1,4 @@
-"""Hold another library's copy of a model to ours, on sample sentences."""
+"""Check that another library's copy of a model computes what ours does, on sample sentences."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,9 +11,7 @@ import numpy as np
 from flax_transformer.config import BANNED_LOGIT, ModelConfig
 from flax_transformer.data.tokenizing.tasks import prompted
 from flax_transformer.data.tokenizing.tokenizer import written
-from flax_transformer.devices.memory import (
-    spare_memory,
-)
+from flax_transformer.devices.memory import spare_memory
 from flax_transformer.model import Transformer
 from flax_transformer.runs import SavedModel
 
@@ -25,7 +23,7 @@ SENTENCES = (
 )
 LONGEST = 48  # tokens on either side; a wrong weight shows long before that
 TOLERANCE = 1e-4  # as a share of the largest logit
-BROKEN = "\ufffd"
+BROKEN = "\ufffd"  # other libraries write this for an unfinished character, and we write nothing
 
 Ids = list[int]
 
@@ -49,9 +47,9 @@ class Verdict:
     lines: list[str]
 
 
-def self_check(saved: SavedModel, copy: Copy, texts: Sequence[str] = SENTENCES) -> Verdict:
+def self_check(saved: SavedModel, copy: Copy) -> Verdict:
     """Compare the two on each text as its own target, and on the copy's translation of it."""
-    config, tokenizer = saved.config, saved.tokenizer
+    config, tokenizer, texts = saved.config, saved.tokenizer, SENTENCES
     longest = min(LONGEST, config.max_length)
     encoded = tokenizer.encode(texts)
     sources = [_shortened(ids, longest) for ids in encoded]
@@ -89,9 +87,7 @@ def self_check(saved: SavedModel, copy: Copy, texts: Sequence[str] = SENTENCES) 
             for text, ids in zip(copied, outputs, strict=True)
         )
         ok &= same == len(texts)
-        broken = sum(BROKEN in text for text in copied)
-        but = f", but {broken} with a broken character, which `translate` leaves out" * bool(broken)
-        lines.append(f"same text: {same} of {len(texts)}{but}")
+        lines.append(f"same text: {same} of {len(texts)}")
     if copy.encode:
         same = sum(
             copy.encode(prompted(tokenizer, text)) == ids

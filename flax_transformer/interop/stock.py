@@ -40,7 +40,7 @@ def family_of(config: ModelConfig) -> Family:
     """The class that computes what `config` describes, or an error that names the obstacle."""
 
     def obstacles(family: Family) -> str:
-        free = dict.fromkeys([*family.layout.keys, *["gated"] * (family.layout is T5)])
+        free = dict.fromkeys([*family.layout.keys, *(["gated"] if family.layout is T5 else [])])
         fixed = {name: [value] for name, value in family.fixed.items()}
         return novel_settings(config, {"activation": ACTIVATIONS, **free, **fixed})
 
@@ -48,7 +48,7 @@ def family_of(config: ModelConfig) -> Family:
     own_positions = [it for it in FAMILIES if it.fixed.get("positions") == config.positions]
     family = min(own_positions or FAMILIES, key=lambda it: obstacles(it).count("="))
     if novel := obstacles(family):
-        beside = f" beside positions = {config.positions!r}" * bool(own_positions)
+        beside = f" beside positions = {config.positions!r}" if own_positions else ""
         raise InputError(f"export --to transformers cannot express {novel}{beside}; use --to torch")
     if config.has_final_norm != config.pre_norm:
         obstacle = f"pre_norm = {config.pre_norm} with final_norm = {config.final_norm}".lower()
@@ -73,7 +73,8 @@ def stock_names(config: ModelConfig) -> dict[str, str]:
             names[name] = layout.tables[name]
             continue
         scope, module, leaf = split_name(name, layout.modules, "transformers")
-        last, second = 1 + scope.startswith("decoder"), "_1" * config.gated
+        last = 2 if scope.startswith("decoder") else 1
+        second = "_1" if config.gated else ""
         module = layout.modules[module].format(last=last, second=second)
         names[name] = f"{layout.scope}{scope.replace('layers', layout.layers)}.{module}.{leaf}"
     return names

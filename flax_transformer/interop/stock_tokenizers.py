@@ -36,7 +36,7 @@ FILES = ("tokenizer.json", "vocab.json merges.txt", "spiece.model", "sentencepie
 def read_tokenizer(folder: Path, own: SavedConfig, settings: Mapping[str, Any]) -> Tokenizer:
     """The checkpoint's own tokenizer, which must fit the model. `settings` is its config.json."""
     config = own.model
-    silent: set[str] = set()
+    optional: set[str] = set()
     tokenizer: Tokenizer
     if (folder / TASK_FILE).exists():  # `export` wrote it
         tokenizer = load_tokenizer(folder)
@@ -50,12 +50,12 @@ def read_tokenizer(folder: Path, own: SavedConfig, settings: Mapping[str, Any]) 
         task = replace(task, tidy=_tidies(loaded))
         tokenizer = tasks.with_task(_fast(loaded, folder, task), task, folder)
         # A special token may lack a row: bart-large-cnn has none for <mask>.
-        silent = {each.content for each in loaded.added_tokens_decoder.values() if each.special}
-        silent -= {*task.tags.values()}
+        optional = {each.content for each in loaded.added_tokens_decoder.values() if each.special}
+        optional -= {*task.tags.values()}
 
     (padding,) = tokenizer.token_bytes([tokenizer.pad_id])
     for target, rows in (False, config.src_vocab_size), (True, config.tgt_vocab_size):
-        ids = (id for token, id in tokenizer.vocabulary(target).items() if token not in silent)
+        ids = (id for token, id in tokenizer.vocabulary(target).items() if token not in optional)
         if (needed := max(ids, default=0) + 1) > rows:
             raise InputError(
                 f"the tokenizer in {folder} needs {needed} embeddings but the model has {rows}; "
@@ -95,6 +95,7 @@ def _loaded(folder: Path) -> Any:
 
 
 def _task(loaded: Any, config: SavedConfig, t5_tasks: Mapping[str, Any]) -> tasks.Task:
+    """The prefixes that a T5 lists, or the language tags of a multilingual tokenizer."""
     kind = type(loaded).__name__
     if kind not in LAYOUTS:
         found = ((T5_TASK.fullmatch(name), task.get("prefix")) for name, task in t5_tasks.items())
@@ -109,15 +110,14 @@ def _task(loaded: Any, config: SavedConfig, t5_tasks: Mapping[str, Any]) -> task
     if not tags:
         raise InputError(f"{loaded.name_or_path} names no languages; add its tokenizer.json")
     code_of = {code: code for code in tags} | {tag: code for code, tag in tags.items()}
-    told = config.model.start_id if LAYOUTS[kind] == "last" else config.search.forced_first_id
-    target = code_of.get(told and loaded.convert_ids_to_tokens(told)) or code_of.get(
-        loaded.tgt_lang
-    )
+    tag_id = config.model.start_id if LAYOUTS[kind] == "last" else config.search.forced_first_id
+    target_tag = loaded.convert_ids_to_tokens(tag_id) if tag_id else None
+    target = code_of.get(target_tag) or code_of.get(loaded.tgt_lang)
     return tasks.Task(code_of.get(loaded.src_lang), target, "", {}, tags, LAYOUTS[kind], kind)
 
 
 def _tidies(loaded: Any) -> bool:
-    """transformers passes over this setting for a BPE."""
+    """Whether transformers drops spaces before punctuation, which it never does for a BPE."""
     model = getattr(getattr(loaded, "backend_tokenizer", None), "model", None)
     return bool(loaded.clean_up_tokenization_spaces) and isinstance(model, models.Unigram)
 
@@ -157,10 +157,10 @@ def _from_m2m100(loaded: Any) -> tokenizers.Tokenizer:
     ]
     model = models.BPE(vocabulary, merges, unk_token=loaded.unk_token, fuse_unk=True)
     backend = tokenizers.Tokenizer(model)
-    rules = [
-        normalizers.Precompiled(it) for it in [proto.normalizer_spec.precompiled_charsmap] if it
-    ]
-    spaces = normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")
-    backend.normalizer = normalizers.Sequence([*rules, *spaces])
+    rules = [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]
+    if charsmap := proto.normalizer_spec.precompiled_charsmap:
+        # SentencePiece composes a letter with its marks, but `Precompiled` alone would drop some.
+        rules = [normalizers.NFC(), normalizers.Precompiled(charsmap), *rules]
+    backend.normalizer = normalizers.Sequence(rules)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     return backend

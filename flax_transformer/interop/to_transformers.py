@@ -20,10 +20,8 @@ from flax_transformer.runs import SavedModel
 
 def write(saved: SavedModel, folder: Path) -> None:
     config = saved.config
-    write_json(
-        folder / "config.json",
-        {**stock.stock_settings(config), OWN_SETTINGS: saved.settings.table()},
-    )
+    settings = stock.stock_settings(config) | {OWN_SETTINGS: saved.settings.table()}
+    write_json(folder / "config.json", settings)
     write_json(folder / "generation_config.json", generation_settings(config, saved.search))
     write_tensors(folder, _stock_tensors(config, saved.params))
     saved.tokenizer.save(folder)
@@ -37,10 +35,10 @@ def write(saved: SavedModel, folder: Path) -> None:
 
 
 def generation_settings(config: ModelConfig, search: SearchConfig) -> dict[str, Any]:
-    """Our search: the same beam, first token and bans, and greedy search's limit."""
-    # A class with no output bias must ban the sources' own tokens in its search.
+    """The content of generation_config.json, which makes `generate` search as we do."""
+    # A class with no output bias must ban in its search the tokens that only sources hold.
     has_bias = BIAS in stock.stock_names(config)
-    unwritten = [] if has_bias else [*range(config.num_outputs, config.tgt_vocab_size)]
+    source_only = [] if has_bias else [*range(config.num_outputs, config.tgt_vocab_size)]
     return {
         "num_beams": BEAM,
         "length_penalty": search.length_penalty,
@@ -50,8 +48,8 @@ def generation_settings(config: ModelConfig, search: SearchConfig) -> dict[str, 
         "pad_token_id": config.pad_id,
         "forced_bos_token_id": search.forced_first_id,
         "forced_eos_token_id": None,
-        "suppress_tokens": search.banned_ids(config) + unwritten or None,
-        "renormalize_logits": search.renormalize or bool(unwritten),
+        "suppress_tokens": search.banned_ids(config) + source_only or None,
+        "renormalize_logits": search.renormalize or bool(source_only),
         "max_length": search.greedy_limit(config) + 1,  # transformers counts the start token
     }
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as
 
 from flax_transformer import runs
 from flax_transformer.cli import main
-from flax_transformer.config import DataConfig, ModelConfig, SearchConfig
+from flax_transformer.config import DataConfig, SavedConfig
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.data.tokenizing.tokenizer import build_tokenizer, written
 from flax_transformer.fast.search.buckets import search_all
@@ -68,12 +69,12 @@ def make_run(tmp_path_factory, pairs):
         settings["output_vocab_size"] = tokenizer.output_vocab_size
         sizes = {"src_vocab_size": tokenizer.vocab_size, "tgt_vocab_size": tokenizer.vocab_size}
         sizes |= {"embed_dim": 12, "num_layers": 1, "num_heads": 3, "ff_dim": 20, "max_length": 40}
-        config, random = ModelConfig(**sizes | settings), np.random.default_rng(0)
+        config, random = SavedConfig.from_table(sizes | settings), np.random.default_rng(0)
         flat = {
             row.flax_name: random.normal(row.flax_name.endswith("scale"), deviation, row.flax_shape)
-            for row in weight_table(config)
+            for row in weight_table(config.model)
         }
-        saved = runs.SavedModel(config, unflatten_dict(flat, sep="."), tokenizer)
+        saved = runs.SavedModel.of(config, unflatten_dict(flat, sep="."), tokenizer)
         return runs.create_run(tmp_path_factory.mktemp("run"), saved)
 
     return make
@@ -87,7 +88,8 @@ def plain_run(make_run):
 @pytest.fixture(scope="session")
 def our_greedy():
     def search(saved, sources):
-        found = search_all(Transformer(saved.config), saved.params, sources, SearchConfig(beam=1))
+        greedy = replace(saved.search, beam=1)
+        found = search_all(Transformer(saved.config), saved.params, sources, greedy)
         return [[each for each in best.ids if each != saved.config.eos_id] for (best,) in found]
 
     return search
@@ -248,7 +250,7 @@ def make_t5(tmp_path_factory, pairs):
 @pytest.fixture(scope="session")
 def make_multilingual(tmp_path_factory, pairs):
     """A checkpoint with the tokenizer of Nllb, M2M100, MBart or MBart50, and all its languages."""
-    texts = [text for pair in pairs for text in pair]
+    texts = [*(text for pair in pairs for text in pair), "Ẹ káàárọ̀ 한국어 Tiếng Việt"]
 
     def tokenizer_of(kind, folder):
         model_type = "unigram" if kind.startswith("MBart") else "bpe"

@@ -1,4 +1,3 @@
-import ast
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,8 +13,14 @@ import flax_transformer as ft
 import torch_reference
 from flax_transformer import runs
 from flax_transformer.config import PRESETS, ModelConfig, settings_of
-from flax_transformer.interop import ctranslate2_format, families, to_transformers, torch_format
-from flax_transformer.interop.convert import export_run
+from flax_transformer.interop import (
+    ctranslate2_format,
+    families,
+    model_card,
+    to_transformers,
+    torch_format,
+)
+from flax_transformer.interop.convert import export_run, fitting_exports
 from flax_transformer.interop.twin import to_torch
 from torch_reference.decoding.search import greedy_search
 
@@ -138,19 +143,33 @@ def test_each_library_translates_a_trained_run_as_we_do(cli, tiny_run, pairs, tm
     assert texts_of([best.ids]) == expected[:1]
 
 
-@pytest.mark.parametrize("to", ["transformers", "ctranslate2", "torch"])
-def test_the_model_cards_example_searches_as_we_do(tiny_run, pairs, to, tmp_path, capsys):
-    card = (ft.export(tiny_run, to, tmp_path) / "README.md").read_text("utf-8")
-    best = max(row.get("bleu", 0) for row in runs.read_metrics(tiny_run))
-    assert f"BLEU of {best:.1f}" in card and "LATIN and CJK" in card
+def run_example(card, folder, texts, capsys):
     given, usage = card.split("```")[1].split("\n", 2)[1:]
     assert given.startswith("folder, texts = ")
+    capsys.readouterr()
+    exec(usage, {"folder": str(folder), "texts": texts})
+    return capsys.readouterr().out.replace("\ufffd", "").splitlines()
+
+
+@pytest.mark.parametrize("to", ["transformers", "torch"])
+def test_the_model_cards_example_searches_as_we_do(tiny_run, pairs, to, tmp_path, capsys):
+    card = (ft.export(tiny_run, to, tmp_path) / "README.md").read_text("utf-8")
     texts = [source for source, _ in pairs[:16]]
-    exec(usage, {"folder": str(tmp_path), "texts": texts})
-    found = [text.replace("\ufffd", "") for text in ast.literal_eval(capsys.readouterr().out)]
+    *found, three = run_example(card, tmp_path, [*texts, " ".join(texts[:3])], capsys)
     greedy, beam = (ft.load(tiny_run).translate(texts, beam) for beam in (1, 4))
     # Each library ends a beam by its own rule, which shows in so weak a model.
     assert sum(map(str.__eq__, found, beam)) > 8 >= sum(map(str.__eq__, greedy, beam))
+    assert three.replace(" ", "") == "".join(found[:3]).replace(" ", "")
+
+
+def test_the_model_card_has_the_final_score_and_nothing_private(tiny_run, tiny_corpus, tmp_path):
+    card = (ft.export(tiny_run, "torch", tmp_path) / "README.md").read_text("utf-8")
+    assert "{bleu:.1f} BLEU and {chrf:.1f} chrF".format(**runs.final_score(tiny_run)) in card
+    sentences = tiny_corpus.read_text("utf-8").replace("\t", "\n").splitlines()
+    assert not [sentence for sentence in sentences if sentence in card]
+    for file in tmp_path.iterdir():
+        assert bytes(tiny_corpus.parent) not in file.read_bytes()
+        assert bytes(tiny_run) not in file.read_bytes()
 
 
 def test_int8_is_smaller_and_imports_to_nearly_the_same_weights(cli, tiny_run, tmp_path):
@@ -189,6 +208,7 @@ def test_a_setting_that_no_stock_class_has_is_named(cli, make_run, settings, nam
     assert result.status == 2
     assert named in result.err
     assert not any(tmp_path.iterdir())
+    assert fitting_exports(runs.read_config(run).model) == ["torch", "ctranslate2"]
     assert_round_trip(cli, run, "ctranslate2", tmp_path)
 
 
@@ -210,6 +230,7 @@ def test_a_new_setting_or_choice_is_refused_by_name(
     result = cli("export", plain_run, "--to", to, "--out", tmp_path / "out")
     assert result.status == 2
     assert f"cannot express {name} = {value!r}; use --to torch" in result.err
+    assert fitting_exports(config) == ["torch"]
     assert not any(tmp_path.iterdir())
 
 
@@ -231,7 +252,7 @@ def test_an_export_of_the_first_release_imports(cli, to, tmp_path):
     exports = Path(__file__).parent / "first_release"
     result = cli("import", exports / to, "--out", tmp_path)
     assert result.status == 0, result
-    config, params, _ = runs.load_model(tmp_path)
+    config, params, *_ = runs.load_model(tmp_path)
     back, original = to_torch(config, params), load_file(exports / "torch/model.safetensors")
     assert back.keys() == original.keys()
     assert all(np.array_equal(back[name], original[name]) for name in original)
@@ -247,7 +268,7 @@ def start_with_another_token(monkeypatch):
     monkeypatch.setattr(
         to_transformers,
         "generation_settings",
-        lambda config: right(config) | {"forced_bos_token_id": 9},
+        lambda *settings: right(*settings) | {"forced_bos_token_id": 9},
     )
 
 
@@ -303,6 +324,19 @@ def test_a_used_folder_is_left_alone(cli, plain_run, tmp_path):
     assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == [{}]
 
 
+def test_the_draft_of_a_killed_export_is_cleared_away(cli, plain_run, tmp_path):
+    (tmp_path / ".unfinished1234").mkdir()
+    (tmp_path / ".unfinished1234/config.json").write_text("{")
+    assert cli("export", plain_run, "--to", "torch", "--out", tmp_path).status == 0
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_folder_that_was_filled_meanwhile_is_left_alone(cli, plain_run, monkeypatch, tmp_path):
+    monkeypatch.setattr(model_card, "write", lambda *_: (tmp_path / "config.json").write_text("1"))
+    assert cli("export", plain_run, "--to", "torch", "--out", tmp_path).status == 2
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["1"]
+
+
 def test_only_ctranslate2_quantizes(cli, plain_run, tmp_path):
     result = cli("export", plain_run, "--to", "torch", "--quantization", "int8", "--out", tmp_path)
     assert result.status == 2
@@ -322,8 +356,14 @@ def test_a_cut_ctranslate2_file_is_named(cli, plain_run, tmp_path):
 def test_an_export_keeps_to_the_output_vocabulary(cli, make_run, to, tmp_path):
     """The table is random, so the tokens left out would be as likely as any."""
     run = make_run(targets=["一"])
-    assert runs.read_config(run).num_outputs == 320
+    assert runs.read_config(run).model.num_outputs == 320
     assert_round_trip(cli, run, to, tmp_path)
+    if to == "ctranslate2":
+        assert len(json.loads((tmp_path / "export/target_vocabulary.json").read_bytes())) == 320
+
+
+def test_an_untied_table_keeps_the_rows_that_it_never_writes(cli, make_run, tmp_path):
+    assert_round_trip(cli, make_run(targets=["一"], tie_embeddings=False), "ctranslate2", tmp_path)
 
 
 def test_a_class_with_no_output_bias_keeps_to_it_in_its_search(cli, make_run, our_greedy, tmp_path):
@@ -347,5 +387,5 @@ def test_an_export_whose_ban_was_lifted_imports_with_every_token(cli, make_run, 
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "b")
     assert cli("import", tmp_path / "b", "--out", tmp_path / "back").status == 0
-    config, _, tokenizer = runs.load_model(tmp_path / "back")
+    config, _, tokenizer, *_ = runs.load_model(tmp_path / "back")
     assert (config.output_vocab_size, tokenizer.output_vocab_size) == (None, None)

@@ -54,20 +54,20 @@ def test_marian_keeps_its_logits_tokens_and_fixed_positions(marian, imported, as
     folder, model, tokenizer = marian
     run = imported(folder)
     assert_same_model(run, model, tokenizer, [*PAIRS, (">>cmn<< I read.", "我")], **GREEDY)
-    config = runs.read_config(run)
+    config, search, _ = runs.read_config(run)
     assert (config.positions, config.tie_embeddings, config.output_bias) == (
         "sinusoidal",
         True,
         True,
     )
-    assert config.start_id == config.pad_id and config.renormalize
+    assert config.start_id == config.pad_id and search.renormalize
 
 
 def test_marian_with_separate_vocabularies(cli, make_marian, imported, assert_same_model, tmp_path):
     folder, model, tokenizer = make_marian(separate=True)
     run = imported(folder)
     assert_same_model(run, model, tokenizer, PAIRS, **GREEDY)
-    config = runs.read_config(run)
+    config = runs.read_config(run).model
     assert config.src_vocab_size != config.tgt_vocab_size
     for to in ("transformers", "ctranslate2"):
         assert cli("export", run, "--to", to, "--out", tmp_path / to).status == 0
@@ -82,8 +82,8 @@ def test_bart_keeps_its_logits_tokens_and_forced_first_token(bart, imported, ass
     folder, model, tokenizer = bart
     run = imported(folder)
     assert_same_model(run, model, tokenizer, PAIRS, **GREEDY, suppress_tokens=[1])
-    config = runs.read_config(run)
-    assert (config.start_id, config.forced_first_id, config.positions) == (2, 0, "learned")
+    config, search, _ = runs.read_config(run)
+    assert (config.start_id, search.forced_first_id, config.positions) == (2, 0, "learned")
 
 
 def as_bin(folder, model):
@@ -159,6 +159,24 @@ def test_an_untied_output_beside_one_shared_table(bart_folder, imported):
     np.testing.assert_array_equal(source, -output)
 
 
+@pytest.mark.parametrize("separate", [False, True])
+def test_marians_junk_head_is_dropped(make_marian, imported, assert_same_model, separate):
+    folder, model, tokenizer = make_marian(separate=separate)
+    junk = torch.randn(model.lm_head.weight.shape, generator=torch.Generator().manual_seed(1))
+    table = {"model.decoder.embed_tokens.weight": model.lm_head.weight.detach().clone()}
+    edit_tensors(folder, lambda all: all | table | {"lm_head.weight": junk})
+    run = imported(folder)
+    assert runs.read_config(run).model.tie_embeddings
+    assert_same_model(run, model, tokenizer, PAIRS, greedy=False)
+
+
+def test_flan_t5s_own_head_is_kept_though_its_config_ties_it(make_t5, imported):
+    folder, model, _ = make_t5(feed_forward_proj="gated-gelu", tie_word_embeddings=False)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    table = runs.load_model(imported(folder)).params["output_embedding"]["embedding"]
+    np.testing.assert_array_equal(table, model.lm_head.weight.detach())
+
+
 def test_generation_settings_that_are_left_behind_are_listed(cli, marian, tmp_path):
     message = cli("import", marian[0], "--out", tmp_path).err
     assert "does not keep: forced_eos_token_id=0\n" in message
@@ -170,12 +188,12 @@ FC1 = "model.encoder.layers.0.fc1.weight"
 def test_marian_is_taken_for_a_translator_of_its_languages(marian, imported, tmp_path):
     folder = shutil.copytree(marian[0], tmp_path / "marian")
     edit_json(folder / "tokenizer_config.json", source_lang="deu", target_lang="en")
-    config = runs.read_config(imported(folder))
+    config = runs.read_config(imported(folder)).text
     assert (config.translates, config.language_pair) == (True, "de:en")
 
 
 def test_bart_is_not_taken_for_a_translator(bart, imported):
-    assert not runs.read_config(imported(bart[0])).translates
+    assert not runs.read_config(imported(bart[0])).text.translates
 
 
 def setting(**changes):

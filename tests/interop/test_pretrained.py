@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import unicodedata
 
 import numpy as np
 import pytest
@@ -75,7 +76,7 @@ def test_t5s_languages_choose_its_prefix_for_every_sentence(cli, t5, tmp_path):
     prefix, sentences = "translate English to Chinese: ", ["I read.", "Good morning."]
     expected = plain.search([prefix + text for text in sentences], beam=1)
     told = plain.search(sentences, beam=1, source_language="English", target_language="zh-CN")
-    assert told == expected != plain.search(sentences, beam=1)
+    assert told == expected != plain.search(sentences, beam=1, target_language="de")
 
     kept = ft.load(imported(cli, t5[0], tmp_path / "kept", "--prefix", prefix))
     ((line,),) = kept.search([" ".join(sentences)], beam=1, split=True)
@@ -133,6 +134,13 @@ def test_a_multilingual_model_gets_its_tags(cli, make_multilingual, kind, our_gr
     assert (again.config, again.tokenizer.task) == (saved.config, saved.tokenizer.task)
 
 
+def test_m2m100_gives_transformers_ids_on_decomposed_text(make_multilingual):
+    folder, _, theirs = make_multilingual("M2M100")
+    texts = [unicodedata.normalize("NFD", text) for text in ("Ẹ káàárọ̀", "한국어 Tiếng Việt")]
+    ours = tasks.bare(open_pretrained(folder).tokenizer).encode(texts)
+    assert ours == [ids[1:] for ids in theirs(texts).input_ids]
+
+
 def test_the_target_must_be_named_and_a_slip_gets_the_nearest(cli, make_multilingual, tmp_path):
     run = imported(cli, make_multilingual("Nllb")[0], tmp_path)
     for options, named in ([], "name one with --to"), (["--to", "Germn"], "are deu_Latn"):
@@ -187,7 +195,8 @@ def test_a_new_language_is_spelt_whole_and_exported(
         folder, *_ = make_multilingual(kind)
     else:
         folder, *_ = t5 if kind == "T5" else make_marian(separate=kind == "separate")
-    config, params, old = open_pretrained(folder)
+    saved = open_pretrained(folder)
+    config, params, old, *_ = saved
     targets = [target for _, target in NEW_PAIRS]
     new = tasks.for_directions(extension.extended(old, NEW_PAIRS), [("en", "bzd")], None)
     assert extension.unknown_rate(old, targets, True) > 0.1
@@ -201,9 +210,8 @@ def test_a_new_language_is_spelt_whole_and_exported(
     table, before = (each["tgt_embedding"]["embedding"] for each in (weights, params))
     np.testing.assert_array_equal(table[:-added], before[: len(table) - added])
     assert len(table) >= max(new.vocabulary(True).values()) + 1
-    run = runs.create_run(
-        tmp_path / "run", runs.SavedModel(tasks.steered(larger, new), weights, new)
-    )
+    settings = tasks.steered(saved.settings._replace(model=larger), new)
+    run = runs.create_run(tmp_path / "run", runs.SavedModel.of(settings, weights, new))
     _, exported = load_stock(ft.export(run, "transformers", tmp_path / "back"))
     labels = exported(text_target=targets[0]).input_ids
     assert labels[: -1 if kind == "MBart" else None] == new.encode(targets[:1], True)[0]
@@ -212,7 +220,7 @@ def test_a_new_language_is_spelt_whole_and_exported(
 
 
 def test_a_new_letter_starts_near_the_plain_one(t5):
-    config, params, old = open_pretrained(t5[0])
+    config, params, old, *_ = open_pretrained(t5[0])
     new = extension.extended(old, [("a", "ë")])
     grown = extension.grown(params, old, new, extension.resized(config, old, new)[0])
     table, ids = grown["tgt_embedding"]["embedding"], new.vocabulary()
