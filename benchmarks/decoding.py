@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stderr
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,11 +17,11 @@ from typing import Any
 import flax_transformer as ft
 from benchmarks.harness import ROOT, Spread, peer, ratio, table_of, take_turns
 from flax_transformer import runs
-from flax_transformer.config import SearchConfig
 from flax_transformer.data.tokenizing.tokenizer import written
-from flax_transformer.devices import hardware
+from flax_transformer.devices.hardware import detect
 from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.interop import ctranslate2_format, to_transformers
+from flax_transformer.model import Transformer
 from flax_transformer.text.bleu import bleu
 
 BEAMS = (1, 4)
@@ -43,8 +44,8 @@ def compare(
     pairs = [pair for pair in pairs if len(tokenizer.encode(pair[:1])[0]) <= config.max_length]
     texts, references = zip(*pairs, strict=True)
     sources = tokenizer.encode(texts)
-    usual = config.output_limit(statistics.median_low(map(len, sources)))
-    fastest = hardware.resolve_precision("auto") if "int8" in peers else "float32"
+    usual = saved.search.output_limit(config, statistics.median_low(map(len, sources)))
+    fastest = detect().precision("auto") if "int8" in peers else "float32"
 
     def ours(beam: int, precision: str) -> tuple[float, list[str]]:
         with redirect_stderr(io.StringIO()):  # a briefly trained model earns many warnings
@@ -59,7 +60,7 @@ def compare(
             for name in peers
         }
         for beam in BEAMS:
-            limit = config.greedy_limit if beam == 1 else usual
+            limit = saved.search.greedy_limit(config) if beam == 1 else usual
             settings = {name: call("tune", beam, limit) for name, call in calls.items()}
             turns: dict[str, Any] = {it: partial(ours, beam, it) for it in ("float32", fastest)}
             first = {precision: turn()[0] for precision, turn in turns.items()}
@@ -67,7 +68,8 @@ def compare(
             taken = take_turns(turns, rounds)
             seconds = {name: [took for took, _ in each] for name, each in taken.items()}
             outputs = {name: each[-1][1] for name, each in taken.items()}
-            found = search_all(translator.model, translator.params, sources, SearchConfig(beam))
+            search = replace(saved.search, beam=beam)
+            found = search_all(Transformer(config), saved.params, sources, search)
             ids = [[token for token in best.ids if token != config.eos_id] for (best,) in found]
             agreement = {it: _agreement(ids, outputs[it], limit) for it in peers if it != "int8"}
             outputs |= {name: [written(tokenizer, it) for it in outputs[name]] for name in peers}
@@ -133,14 +135,14 @@ def _start(
     sources: list[list[int]],
 ) -> Any:
     folder.mkdir()
-    ban = saved.config.no_repeat_ngram or 0
+    ban = saved.search.no_repeat_ngram or 0
     start = partial(peer, python, "decoders", folder=str(folder), sources=sources, ban=ban)
     if name == "generate":
         to_transformers.write(saved, folder)
         return start("Generate")
     ctranslate2_format.write(saved, folder)
     precision = "int8" if name == "int8" else "float32"
-    return start("CTranslate2", precision=precision, cores=hardware.cpu_cores())
+    return start("CTranslate2", precision=precision, cores=detect().cores)
 
 
 def _agreement(ours: list[list[int]], theirs: list[list[int]], limit: int) -> float:

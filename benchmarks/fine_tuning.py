@@ -19,7 +19,8 @@ from benchmarks.harness import ROOT, for_peers, peer, ratio, table_of, take_turn
 from flax_transformer import tune_process
 from flax_transformer.data.batches import Position
 from flax_transformer.data.tokenizing.extension import grown
-from flax_transformer.devices import hardware
+from flax_transformer.devices.hardware import detect
+from flax_transformer.devices.speed import training_rate
 from flax_transformer.errors import InputError
 from flax_transformer.interop.convert import open_pretrained
 from flax_transformer.jobs.defaults import fine_tuning_settings
@@ -34,13 +35,13 @@ def compare(
     data: str, name: str, prefix: str | None, python: str, rounds: int, seconds: float
 ) -> dict[str, list[float]]:
     """Each round's speed, by who trains and what."""
-    base, bf16, turns = open_pretrained(name), hardware.resolve_precision("auto") == "bf16", {}
+    base, bf16, turns = open_pretrained(name), detect().precision("auto") == "bf16", {}
     with TemporaryDirectory() as folder, ExitStack() as stack:
         for what, rank in RANKS.items():
             chosen: dict[str, Any] = {"minutes": 10, "prefix": prefix, "lora": rank}
             chosen = fine_tuning_settings(base.params, None, on_top_of(base.config, chosen))
             request = Request([data], [], chosen, name)
-            prepared = prepare(request, hardware.training_rate(), base.tokenizer)
+            prepared = prepare(request, training_rate(detect()), base.tokenizer)
             params = grown(base.params, base.tokenizer, prepared.tokenizer, prepared.model)
             stepper = make_stepper(prepared, new_state(prepared, params))
             if rank:

@@ -22,17 +22,19 @@ import flax_transformer as ft
 from benchmarks import decoding, training
 from benchmarks.harness import SIZES, uncached
 from flax_transformer import tune_process
-from flax_transformer.config import ModelConfig
+from flax_transformer.config import T5_FORM, ModelConfig
 from flax_transformer.data.batches import Batch, Layout, fill_batch
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
-from flax_transformer.devices import hardware
+from flax_transformer.devices.cards import CARDS
+from flax_transformer.devices.cuda import unused_gpu
+from flax_transformer.devices.hardware import detect
+from flax_transformer.fast.attention import Kernel
+from flax_transformer.fast.model import FastPaths, FastTransformer
+from flax_transformer.fast.training.loss import batch_loss
 from flax_transformer.model import init_params
-from flax_transformer.model.fast_paths import FastPaths, Kernel
-from flax_transformer.planning.hardware import GPUS
 from flax_transformer.runs import read_metrics
-from flax_transformer.training.loss import batch_loss
 
 PYTORCH = ("tutorial", "tuned", "compiled")
 CHECKS = ("learning", "attention", "parity", "training", "decoding")
@@ -68,9 +70,10 @@ def check_learning(run: Path, size: str) -> dict[str, Any]:
 
 def check_attention() -> dict[str, Any]:
     """On each path, a sentence changes not one bit of its neighbour, and the gradients agree."""
-    dtype = hardware.compute_dtype("auto")
-    plain = ft.create_model(20, 20, embed_dim=128, num_layers=1, num_heads=2, dtype=dtype)
-    kernel: Kernel = "cudnn" if hardware.has_cudnn(dtype, 64) else "xla"
+    dtype = detect().dtype("auto")
+    sizes = ft.create_model(20, 20, embed_dim=128, num_layers=1, num_heads=2, **T5_FORM).config
+    plain = FastTransformer(sizes, dtype)
+    kernel: Kernel = "cudnn" if detect().has_cudnn("auto", 64) else "xla"
     params, kept = init_params(plain, 0), ([5, 6, 7, 2], [8, 9, 2])
     pairs = TokenizedPairs.from_ids([([10, 2], [11, 2]), ([12, 2], [13, 2]), kept])
     batches = [fill_batch(pairs, Layout([[i, 2]], Shape(2, 15, 17)), plain.config) for i in (0, 1)]
@@ -105,9 +108,9 @@ def measure_training(size: str) -> dict[str, Any]:
     pairs, seconds = (500, 0.2) if size == "tiny" else (60_000, 5)
     result = training.compare(synthetic_pairs(pairs), size, sys.executable, 3, seconds, PYTORCH)
     kind = jax.local_devices()[0].device_kind.lower()
-    if names := [name for name in GPUS if all(part in kind for part in name.split("-"))]:
+    if names := [name for name in CARDS if all(part in kind for part in name.split("-"))]:
         rate = result["model_flops_per_token"] * np.median(result["tokens_per_second"]["ours"])
-        result["share_of_peak"] = rate / (GPUS[max(names, key=len)].peak_tflops * 1e12)
+        result["share_of_peak"] = rate / (CARDS[max(names, key=len)].peak_tflops * 1e12)
     return result
 
 
@@ -124,13 +127,13 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs the GPU too
     tune_process()
-    if hardware.has_unused_gpu():
-        parser.error('JAX cannot use this GPU; run pip install ".[cuda]", or set JAX_PLATFORMS=cpu')
+    if problem := unused_gpu():
+        parser.error(f"{problem}. To check the CPU, set JAX_PLATFORMS=cpu")
     size = "tiny" if jax.default_backend() == "cpu" else "tutorial"
     result: dict[str, Any] = {
         "ok": True,
-        "device": hardware.describe_device(),
-        "precision": hardware.resolve_precision("auto"),
+        "device": detect().name,
+        "precision": detect().precision("auto"),
         "jax": jax.__version__,
         "sizes": SIZES[size],
     }

@@ -17,7 +17,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from flax_transformer.config import DataConfig, settings_of
 from flax_transformer.data.corpus import open_corpus
-from flax_transformer.devices import hardware
+from flax_transformer.devices.hardware import detect
 from flax_transformer.errors import InputError, note
 from flax_transformer.jobs.prepare import Prepared
 from torch_reference import config as twin_config
@@ -102,7 +102,7 @@ def peer(
     python: str, module: str, name: str, tune_memory: bool = True, /, **arguments: Any
 ) -> Iterator[Callable[..., Any]]:
     """Start a class of `benchmarks.peers`; yield a function that calls its methods by name."""
-    alike = {"OMP_NUM_THREADS": str(hardware.cpu_cores()), "PYTHONWARNINGS": "ignore"}
+    alike = {"OMP_NUM_THREADS": str(detect().cores), "PYTHONWARNINGS": "ignore"}
     if jax.default_backend() == "cpu":
         alike["CUDA_VISIBLE_DEVICES"] = ""
     alike |= KEEP_FREED_MEMORY if tune_memory else {}

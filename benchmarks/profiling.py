@@ -27,19 +27,21 @@ from benchmarks.training import settings_for
 from flax_transformer import runs, tune_process
 from flax_transformer.config import Precision, SearchConfig
 from flax_transformer.data.batches import Position
-from flax_transformer.devices import hardware
+from flax_transformer.decoding.widths import bucket_width
+from flax_transformer.devices.hardware import detect
+from flax_transformer.devices.speed import training_rate
 from flax_transformer.errors import InputError
-from flax_transformer.fast.search.buckets import NARROWEST, USUAL_ROOM, batch_rows, fastest_form
+from flax_transformer.fast.model import transposed_weights
+from flax_transformer.fast.search.buckets import USUAL_ROOM, search_model, search_shape
 from flax_transformer.fast.search.continuous import (
-    SearchShape,
     admit_and_search,
     search_continuously,
 )
+from flax_transformer.fast.training.stepper import Stepper
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
 from flax_transformer.model import Transformer, init_params
-from flax_transformer.training.step import init_state
-from flax_transformer.training.stepper import Stepper, training_model
+from flax_transformer.training.state import init_state
 
 # The first pattern that a product's name matches gives its kind.
 PRODUCTS = {
@@ -85,23 +87,24 @@ def of_training(
     prepared = prepare(
         Request([splits.train], [splits.valid], chosen | {"precision": precision}), rate
     )
-    model, config = training_model(prepared.model, prepared.train), prepared.train
-    stepper = Stepper(model, config, init_state(init_params(model, 0), config))
+    state = init_state(init_params(Transformer(prepared.model)), prepared.train)
+    stepper = Stepper(prepared.model, prepared.train, detect(), state)
     with closing(stepper.feed(prepared.pairs, prepared.batches, Position())) as feed:
         ready = next(feed)
-    stepper.compile(ready.shape)
     stepper.step(ready, 0.5)
     return shares(lambda: stepper.step(ready, 0.5), stepper.compiled[ready.shape].as_text() or "")
 
 
 def of_search(splits: Splits, run: str, precision: Precision) -> dict[str, float]:
     """Beam 4 in the bucket that most sentences go to, on the first that fit it."""
-    config, params, tokenizer = runs.load_model(run)
+    saved, hardware = runs.load_model(run), detect()
+    config, params, tokenizer = saved.config, saved.params, saved.tokenizer
+    settings = SearchConfig(precision=precision)
     compiled: list[Any] = []
     encoded = tokenizer.encode([source for source, _ in splits.test_pairs()])
-    width = 2 ** math.ceil(math.log2(max(statistics.median(map(len, encoded)), NARROWEST)))
-    room = math.ceil(USUAL_ROOM * config.output_ratio * width)
-    shape = SearchShape(batch_rows(len(encoded), width, SearchConfig()), width, room, beam=4)
+    width = bucket_width(statistics.median_high(map(len, encoded)), config)
+    room = math.ceil(USUAL_ROOM * saved.search.output_ratio * width)
+    shape = search_shape(hardware, config, settings, len(encoded), width, room)
     sources = [ids for ids in encoded if len(ids) <= width][: 5 * shape.rows]
 
     def program(*arguments: Any) -> Any:
@@ -112,9 +115,8 @@ def of_search(splits: Splits, run: str, precision: Precision) -> dict[str, float
     def search(some: list[list[int]]) -> None:
         search_continuously(model, params, some, [shape.room] * len(some), shape, 1.0, program)
 
-    model, params = fastest_form(
-        Transformer(config), params, SearchConfig(precision=precision), len(sources)
-    )
+    model = search_model(hardware, Transformer(config), settings, len(sources), params)
+    params = transposed_weights(model, params) if model.fast.transposed else params
     search(sources[:1])
     return shares(lambda: search(sources), compiled[0].as_text() or "")
 
@@ -130,10 +132,10 @@ def main() -> None:
     options = parser.parse_args()
     if options.model not in (None, *SIZES) if options.work == "train" else not options.model:
         parser.error(f"train takes no size, or one of {', '.join(SIZES)}; search takes a run")
-    cores = hardware.cpu_cores()
+    cores = len(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     tune_process()
-    rate = cores * hardware.training_rate()
+    rate = cores * training_rate(detect())
     try:
         splits = Splits.of(options.corpus)
         if options.work == "train":

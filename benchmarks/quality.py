@@ -16,7 +16,8 @@ import flax_transformer as ft
 from benchmarks.harness import ROOT, Splits, for_peers, peer, table
 from flax_transformer import runs
 from flax_transformer.config import CLASSIC_FORM, SearchConfig
-from flax_transformer.devices import hardware
+from flax_transformer.devices.hardware import detect
+from flax_transformer.devices.speed import training_rate
 from flax_transformer.errors import note
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
@@ -35,7 +36,7 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
     Their clock starts at their first step; ours covers the whole command, with empty caches.
     """
     chosen = {"minutes": minutes, "optimizer": "adamw", **CLASSIC_FORM}
-    prepared = prepare(Request([splits.train], [splits.valid], chosen), hardware.training_rate())
+    prepared = prepare(Request([splits.train], [splits.valid], chosen), training_rate(detect()))
     shared, tokenizer, slots = for_peers(prepared), prepared.tokenizer, prepared.train.batch_tokens
     sources, references = zip(*splits.test_pairs(), strict=True)
     times = [60 * minutes * share for share in SNAPSHOTS]
@@ -54,9 +55,7 @@ def compare(splits: Splits, python: str, minutes: float, folder: Path) -> dict[s
     with TemporaryDirectory() as scratch:
         paths = [f"{scratch}/{share}.safetensors" for share in SNAPSHOTS]
         tuning = {"slots": slots, "branch_init": prepared.train.branch_init}
-        bf16 = hardware.resolve_precision("auto") == "bf16" and _autocast_helps(
-            python, tuning | shared
-        )
+        bf16 = detect().precision("auto") == "bf16" and _autocast_helps(python, tuning | shared)
         with peer(python, "trainers", "Tuned", bf16=bf16, **tuning, **shared) as call:
             call("train", list(zip(times, paths, strict=True)))
         curves["tuned PyTorch"] = curve([translate(path) for path in paths])

@@ -24,7 +24,8 @@ from benchmarks.growing import grown
 from benchmarks.harness import SIZES, Splits, Spread, uncached
 from flax_transformer import runs, tune_process
 from flax_transformer.config import CLASSIC_FORM
-from flax_transformer.devices import hardware
+from flax_transformer.devices.cuda import warn_of_unused_gpu
+from flax_transformer.devices.hardware import detect
 from flax_transformer.errors import InputError, note
 
 PARTS = ("training", "decoding", "quality", "long")
@@ -76,7 +77,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     if len({each.name for each in corpora}) < len(corpora):
         raise InputError("results go by a corpus's folder name, and two share one; rename one")
     results = json.loads(path.read_text()) if path.exists() else {}
-    machine = {"device": hardware.describe_device(), "jax": jax.__version__}
+    machine = {"device": detect().name, "jax": jax.__version__}
     if results.setdefault("machine", machine) != machine:
         raise InputError(f"{path} is from {results['machine']}, not {machine}; give another --out")
     options.out.mkdir(parents=True, exist_ok=True)
@@ -139,9 +140,9 @@ def trained(splits: Splits, size: str, steps: int, folder: Path) -> Path:
             Path(ft.train(splits.train, Path(scratch, "run"), **settings)).rename(small)
     run = small.with_name(f"{small.name}-grown-to-{size}")
     if not runs.has_weights(run):
-        config, params, tokenizer = runs.load_model(small)
-        large = grown(config, params, sizes["embed_dim"], sizes["num_layers"])
-        runs.create_run(run, runs.SavedModel(*large, tokenizer))
+        saved = runs.load_model(small)
+        config, params = grown(saved.config, saved.params, sizes["embed_dim"], sizes["num_layers"])
+        runs.create_run(run, saved._replace(config=config, params=params))
     return run
 
 
@@ -168,7 +169,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the peers need the GPU too
     tune_process()
-    hardware.warn_of_unused_gpu()
+    warn_of_unused_gpu()
     try:
         results = measure(options)
     except InputError as error:

@@ -1,4 +1,4 @@
-"""Timing a `Stepper`: today's, or that of release 0.1. So this imports neither."""
+"""Timing a `Stepper`."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -8,20 +8,22 @@ import jax
 import numpy as np
 
 from benchmarks.timing import per_second
+from flax_transformer.fast.training.feed import padded
+from flax_transformer.fast.training.stepper import Stepper
 
 
-def warm_up(stepper: Any, feed: Iterator[Any], shapes: Sequence[Any]) -> float:
+def warm_up(stepper: Stepper, feed: Iterator[Any], shapes: Sequence[Any]) -> float:
     """Seconds spent compiling. A shape's first step faults its memory in, so each takes one."""
     began = time.perf_counter()
     for shape in shapes:
-        stepper.compile(stepper.padded(shape))
+        stepper.compile(padded(shape, stepper.hardware.count, stepper.config))
     seconds = time.perf_counter() - began
     for shape in stepper.compiled:
         jax.block_until_ready(stepper.step(next(r for r in feed if r.shape == shape), 0.5))
     return seconds
 
 
-def speed(stepper: Any, feed: Iterator[Any], seconds: float) -> float:
+def speed(stepper: Stepper, feed: Iterator[Any], seconds: float) -> float:
     """With packing and the transfer to the device, as in `train`."""
     queued = []
 

@@ -1,12 +1,10 @@
-"""Real tokens a second in training, beside release 0.1, a tutorial's PyTorch and tuned PyTorch."""
+"""Real tokens a second in training, beside a tutorial's PyTorch and tuned PyTorch."""
 
 import statistics
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
@@ -17,17 +15,19 @@ from benchmarks.harness import SIZES, Spread, for_peers, peer, ratio, table_of, 
 from benchmarks.timing import per_second
 from flax_transformer.config import CLASSIC_FORM
 from flax_transformer.data.batches import Position
-from flax_transformer.devices import hardware
+from flax_transformer.devices.hardware import detect
+from flax_transformer.devices.speed import training_rate
+from flax_transformer.fast.model import FastTransformer
+from flax_transformer.fast.products import bf16_matmul
+from flax_transformer.fast.training.compiling import training_model
+from flax_transformer.fast.training.stepper import Stepper
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
-from flax_transformer.model import Transformer, init_params
+from flax_transformer.model import init_params
 from flax_transformer.model.counts import training_flops
-from flax_transformer.model.fast_paths import FastPaths
-from flax_transformer.model.products import bf16_matmul
-from flax_transformer.training.step import init_state
-from flax_transformer.training.stepper import Stepper, training_model
+from flax_transformer.training.state import init_state
 
-PEERS = ("release", "tutorial", "tuned", "compiled")
+PEERS = ("tutorial", "tuned", "compiled")
 # AdamW on every side, so that all do the same arithmetic. Size 128 is the exception.
 RECIPE = {"optimizer": "adamw", "lr": 3e-4, "dropout": 0.1, "max_length": 128, "epochs": 10}
 RECIPE |= CLASSIC_FORM  # which every peer has
@@ -47,22 +47,21 @@ def compare(
 
     We and tuned PyTorch take bf16 if the device has it. On such a CPU both also run in float32.
     """
-    chosen, bf16 = settings_for(size), hardware.resolve_precision("auto") == "bf16"
-    prepared = prepare(Request([data], [], chosen), hardware.training_rate())
+    chosen, bf16 = settings_for(size), detect().precision("auto") == "bf16"
+    prepared = prepare(Request([data], [], chosen), training_rate(detect()))
     config, lengths = prepared.train, prepared.pairs.lengths
-    model = training_model(prepared.model, config)
-    models = {"ours": model}
+    hardware = replace(detect(), count=1)  # as the peers have
+    model = training_model(hardware, prepared.model, config)
+    configs = {"ours": config}
     if model.fast.kernel:
-        models["ours without cuDNN"] = model.clone(fast=FastPaths())
+        configs["ours without cuDNN"] = replace(config, fused_attention=False)
     if model.fast.bf16_products:
-        models["ours, float32"] = training_model(model.config, replace(config, precision="float32"))
+        configs["ours, float32"] = replace(config, precision="float32")
 
-    with TemporaryDirectory() as folder, ExitStack() as stack:
+    with ExitStack() as stack:
         pytorch = partial(peer, python, "trainers", **for_peers(prepared))
         tuned = partial(pytorch, "Tuned", slots=config.batch_tokens)
-        release = partial(peer, sys.executable, "release", "Release", folder=folder)
         starts = {
-            "release": partial(release, data=data, settings=chosen),
             "tutorial": partial(pytorch, "Tutorial"),
             "tuned": partial(tuned, bf16=bf16),
             "compiled": partial(tuned, bf16=bf16, compiled=True),
@@ -73,9 +72,8 @@ def compare(
         calls = {name: stack.enter_context(start()) for name, start in starts.items()}
         compiling = {name: call("warm_up") for name, call in calls.items()}
         turns = {name: partial(call, "turn", seconds) for name, call in calls.items()}
-        for name, each in models.items():
-            state = init_state(init_params(model, 0), config)
-            stepper = Stepper(each, config, state, devices=jax.devices()[:1])  # as the peers have
+        for name, each in configs.items():
+            stepper = Stepper(prepared.model, each, hardware, init_state(init_params(model), each))
             feed = stepper.feed(prepared.pairs, prepared.batches, Position())
             stack.enter_context(closing(feed))
             compiling[name] = stepping.warm_up(stepper, feed, prepared.batches.shapes)
@@ -83,15 +81,12 @@ def compare(
         speeds = take_turns(turns | {"matmul": _matmul_timer(model)}, rounds)
 
     against = {name: ratio(speeds["ours"], speeds[name]) for name in calls}
-    if "ours, float32" in speeds:
-        alike = [name for name in calls if name in ("release", "tuned, float32")]
-        against |= {
-            f"our float32 to {name}": ratio(speeds["ours, float32"], speeds[name]) for name in alike
-        }
+    if "tuned, float32" in speeds:
+        against["both in float32"] = ratio(speeds["ours, float32"], speeds["tuned, float32"])
     return {
         "matmul_flops_per_second": speeds.pop("matmul"),
         "tokens_per_second": speeds,
-        "precision": hardware.resolve_precision("auto"),
+        "precision": detect().precision("auto"),
         "attention": model.fast.kernel or "own",
         "compile_seconds": compiling,
         "model_flops_per_token": training_flops(prepared.model, lengths) / int(lengths.sum()),
@@ -100,7 +95,7 @@ def compare(
     }
 
 
-def _matmul_timer(model: Transformer) -> partial[float]:
+def _matmul_timer(model: FastTransformer) -> partial[float]:
     """A function that measures the FLOP/s of large matrix products in the model's precision."""
     side = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = jax.device_put(np.random.default_rng(0).random((side, side), np.float32))

@@ -3,7 +3,7 @@
 from dataclasses import fields, replace
 from typing import Literal, get_args, get_origin
 
-from flax_transformer.config import ModelConfig, SavedConfig
+from flax_transformer.config import T5_FORM, ModelConfig, SavedConfig
 from flax_transformer.parity.twin.subject import SMALL_MODEL, fresh_subject
 
 SETTINGS = {
@@ -45,6 +45,8 @@ SETTINGS = {
         "renormalize": True,
         "language_pair": "en:zh",
     },
+    # What `train` builds unless it is told otherwise.
+    "trained": {**T5_FORM, "num_layers": 1, "inner_dropout": 0.0, "output_vocab_size": 29},
     "t5": {
         "num_layers": 1,
         "head_size": 6,

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from flax_transformer.model import products
-from flax_transformer.model.fast_paths import FastPaths
-from flax_transformer.model.weights import transposed_weights
+from flax_transformer.fast import products
+from flax_transformer.fast.model import FastPaths, transposed_weights
 from flax_transformer.parity.difference import relative_error
 from flax_transformer.parity.twin import values
 from flax_transformer.parity.twin.tolerances import TOLERANCES
@@ -43,11 +42,12 @@ def test_a_square_kernels_gradient_left_transposed_is_found(monkeypatch):
     assert worst_gradient(subject_for("default", num_layers=1, max_length=99)) > MOST
 
 
-@pytest.mark.parametrize("shape", [(24, 24), (24, 40), (40, 24)])
-def test_muons_direction_agrees(shape):
+@pytest.mark.parametrize("matmul", [products.bf16_matmul, products.tensor_core_matmul])
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+def test_muons_direction_agrees(shape, matmul):
     momenta = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
     in_torch = torch.stack([twin_muon.orthogonalize(torch.tensor(each)) for each in momenta])
-    in_flax = jax.jit(orthogonalize, static_argnums=1)(momenta, True)
+    in_flax = jax.jit(orthogonalize, static_argnums=1)(momenta, matmul)
     assert LEAST < relative_error(in_flax, in_torch) < MOST
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from flax_transformer.config import ModelConfig
+from flax_transformer.fast.search.cache import Cache
 from flax_transformer.model import embeddings, feed_forward, layers, stacks, transformer
 from flax_transformer.parity.report import Report
 from flax_transformer.parity.twin import decoding, steps, third_party, values
@@ -66,7 +67,7 @@ def test_packed_sentences_see_each_other(monkeypatch):
 
 def test_a_fused_kernel_that_ignores_the_packing_mask(monkeypatch):
     real = jax.nn.dot_product_attention
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda q, k, v, **_: real(q, k, v))
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda q, k, v, *_, **__: real(q, k, v))
     assert first(steps.check_fast_paths(uncompiled())) == ("loss", "metric, fused float32")
 
 
@@ -79,16 +80,14 @@ def test_positions_run_on_through_a_packed_row(monkeypatch):
 
 
 def test_cache_that_never_advances(monkeypatch):
-    real = layers.Past.extend
-    monkeypatch.setattr(
-        layers.Past, "extend", lambda past, new: real(past, new)._replace(next_slot=past.next_slot)
-    )
+    real = Cache.write
+    monkeypatch.setattr(Cache, "write", lambda it, *new: real(it._replace(next_slot=0), *new))
     assert first(decoding.check_decoding(uncompiled()))[0] == "greedy search, sentence 1"
 
 
 def test_relative_positions_that_take_each_beam_for_a_step(monkeypatch):
-    real = layers.Past.offsets
-    monkeypatch.setattr(layers.Past, "offsets", lambda past, beams: real(past, 1))
+    real = Cache.offsets
+    monkeypatch.setattr(Cache, "offsets", lambda cache, beams: real(cache, 1))
     assert first(decoding.check_decoding(uncompiled("t5")))[0].startswith("beam search")
 
 

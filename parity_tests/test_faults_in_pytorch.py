@@ -242,8 +242,8 @@ def the_wrong_half_of_the_gate_is_activated(patch):
 
 @fault(f"{FIRST_LAYER}.self_attention.scores", setting="rotary")
 def rotary_turns_neighbouring_features(patch):
-    def rotate(real, x, waves):
-        return real(torch.cat([x[..., 0::2], x[..., 1::2]], -1), waves)
+    def rotate(real, x, rotary):
+        return real(torch.cat([x[..., 0::2], x[..., 1::2]], -1), rotary)
 
     wrap(patch, attention, "rotate", rotate)
 
@@ -255,8 +255,8 @@ def the_sources_keys_are_not_turned(patch):
 
 @fault(f"{FIRST_LAYER}.self_attention.key_norm", setting="rotary")
 def keys_are_normalised_after_they_are_turned(patch):
-    def project(self, x, places):
-        keys = self.key_norm(positions.rotate(self.split_heads(self.key(x)), places.waves))
+    def project(self, x, rotary):
+        keys = self.key_norm(positions.rotate(self.split_heads(self.key(x)), rotary))
         return attention.KeyValues(keys, self.split_heads(self.value(x)))
 
     patch.setattr(attention.MultiHeadAttention, "project", project)

@@ -95,9 +95,10 @@ def test_two_hundred_steps_agree(setting):
     assert_a_real_run(next(stage.run for stage in finished(setting) if stage.run))
 
 
-def test_two_hundred_steps_of_muon_agree():
-    subject = subject_for("default", num_layers=1)
-    run = lockstep.long_run(subject, replace(lockstep.RECIPE, optimizer="muon"))
+@pytest.mark.xdist_group("trained")
+def test_two_hundred_steps_of_muon_agree_in_the_form_that_train_uses():
+    recipe = replace(lockstep.GENTLE_RECIPE, optimizer="muon", lr=1e-3)
+    run = lockstep.long_run(subject_for("trained"), recipe)
     Report(run.checks).assert_ok()
     assert_a_real_run(run)
 

@@ -1,10 +1,13 @@
 """The settings. They have the names and defaults of those in `flax_transformer.config`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 BANNED_LOGIT = -1e4  # of a token that is never written
+# These are saved with a model too, but the twin sees only token ids.
+TEXT_SETTINGS = {"language_pair", "translates", "copies_spans"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,14 +44,6 @@ class ModelConfig:
     pad_id: int = 1
     start_id: int = 0  # the decoder's first input
     eos_id: int = 2
-    forced_first_id: int | None = None  # BART's first output is always <s>
-    output_ratio: float = 2.0  # see `output_limit`
-    longest_output: int | None = None  # see `greedy_limit`
-    length_penalty: float = 1.0  # beam search divides by the length to this power
-    no_repeat_ngram: int | None = None  # no run of this many tokens is written twice
-    renormalize: bool = False  # search shares out the probability of the tokens that it bans
-    language_pair: str | None = None  # such as en:zh, if the corpus named its languages
-    translates: bool = True  # or it may do another job, and gets its text whole and as typed
 
     def __post_init__(self) -> None:
         if self.num_heads < 1 or (not self.head_size and self.embed_dim % self.num_heads):
@@ -90,14 +85,37 @@ class ModelConfig:
         """The model writes only the ids below this. Later ones occur in sources alone."""
         return self.output_vocab_size or self.tgt_vocab_size
 
-    @property
-    def greedy_limit(self) -> int:
-        """Most tokens in a greedy translation."""
-        return min(self.max_length, self.longest_output or self.max_length)
 
-    def output_limit(self, source_length: int) -> int:
+@dataclass(frozen=True, kw_only=True)
+class SearchConfig:
+    """The settings of a search that are saved with a model."""
+
+    length_penalty: float = 1.0  # beam search divides by the length to this power
+    no_repeat_ngram: int | None = None  # no run of this many tokens is written twice
+    output_ratio: float = 2.0  # see `output_limit`
+    longest_output: int | None = None  # see `greedy_limit`
+    forced_first_id: int | None = None  # such as the tag of the language to write
+    renormalize: bool = False  # share out the probability of banned tokens among the others
+
+    def greedy_limit(self, model: ModelConfig) -> int:
+        """Most tokens in a greedy translation."""
+        return min(model.max_length, self.longest_output or model.max_length)
+
+    def output_limit(self, model: ModelConfig, source_length: int) -> int:
         """Most tokens in a hypothesis of beam search."""
-        return min(self.max_length, math.ceil(self.output_ratio * source_length) + 16)
+        return min(model.max_length, math.ceil(self.output_ratio * source_length) + 16)
+
+    def banned_ids(self, model: ModelConfig) -> list[int]:
+        """Tokens that no translation holds."""
+        return sorted({model.pad_id, model.start_id} - {model.eos_id, self.forced_first_id})
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[ModelConfig, SearchConfig]:
+    """From one flat table, such as an export's config.json."""
+    names = {each.name for each in fields(SearchConfig)}
+    search = {name: value for name, value in settings.items() if name in names}
+    model = {name: value for name, value in settings.items() if name not in names | TEXT_SETTINGS}
+    return ModelConfig(**model), SearchConfig(**search)
 
 
 @dataclass(frozen=True, kw_only=True)

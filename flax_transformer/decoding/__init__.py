@@ -1,1 +1,1 @@
-"""Cached greedy and beam search, from text to text, and the scores of the result."""
+"""Plain greedy and beam search, and the likelihood of a translation. Token ids go in and out."""

@@ -7,7 +7,6 @@ has failed, rather than waiting for it for ever.
 
 import json
 import os
-import re
 import signal
 import sys
 import threading
@@ -23,7 +22,6 @@ from flax_transformer.devices.launch import Launch
 from flax_transformer.errors import InputError, LostContact, note
 
 JOIN_SECONDS = 300
-LOST = re.compile(r"Gloo .* failed|NCCL operation|coordination service", re.IGNORECASE)
 SHORT = 256  # bytes; most messages fit, and take one round
 
 
@@ -41,31 +39,19 @@ def joined(launch: Launch) -> Iterator[None]:
             exchange()  # opens the connections while no process is busy
     # Every process must compile the very same program. GPU hosts tune its kernels together, and
     # JAX 0.12's CPU collectives hang if two copies differ even in the call stacks that they record.
-    try:
-        with (
-            _jax_setting("jax_enable_compilation_cache", False),
-            _jax_setting("jax_traceback_in_locations_limit", 0),
-            _sharing_failure(),
-        ):
+    with (
+        _jax_setting("jax_enable_compilation_cache", False),
+        _jax_setting("jax_traceback_in_locations_limit", 0),
+    ):
+        try:
             yield
-    except (RuntimeError, ValueError) as error:
-        if isinstance(error, InputError) or not LOST.search(str(error)):
+        except (_AnotherFailed, LostContact):
             raise
-        raise LostContact(
-            f"lost contact with another process ({str(error)[:100]!r}); start all of them again "
-            "with --resume"
-        ) from error
-
-
-@contextmanager
-def _sharing_failure() -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        if not isinstance(error, _AnotherFailed) and not LOST.search(str(error)):
+        except BaseException as error:
+            # If the cause is that another process died, this message fails too, and says so.
             _gather({"error": str(error) or type(error).__name__})
-        raise
-    exchange()
+            raise
+        exchange()
 
 
 def exchange(value: Any = None) -> list[Any]:
@@ -82,7 +68,13 @@ def exchange(value: Any = None) -> list[Any]:
 def _gather(message: dict[str, Any]) -> list[dict[str, Any]]:
     def all_gather(text: bytes, size: int) -> list[bytes]:
         padded = np.frombuffer(text[:size].ljust(size), np.uint8)
-        return [row.tobytes() for row in multihost_utils.process_allgather(padded)]
+        try:
+            return [row.tobytes() for row in multihost_utils.process_allgather(padded)]
+        except (RuntimeError, ValueError) as error:
+            raise LostContact(
+                f"lost contact with another process ({str(error)[:100]!r}); start all of them "
+                "again with --resume"
+            ) from error
 
     text = json.dumps(message).encode()
     heads = all_gather(len(text).to_bytes(8) + text, 8 + SHORT)

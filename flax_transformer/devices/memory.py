@@ -18,9 +18,10 @@ def memory_bytes() -> float:
     return stats.get("bytes_limit") or _host_memory()
 
 
-def check_fits(needed: float, remedy: str) -> None:
+def check_fits(needed: float, remedy: str, limit: float | None = None) -> None:
     """Refuse at once what cannot fit. On a CPU the system would kill the process without a word."""
-    if needed > (limit := memory_bytes()):
+    limit = limit or memory_bytes()
+    if needed > limit:
         raise InputError(
             f"out of memory: this needs {needed / 1e9:,.1f} GB and the device has "
             f"{limit / 1e9:,.1f} GB; {remedy}"
@@ -31,18 +32,17 @@ def check_fits(needed: float, remedy: str) -> None:
 def explaining_memory(remedy: str) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError, ValueError) as error:
-        signs = ("RESOURCE_EXHAUSTED", "Out of memory", "bad_alloc")
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if isinstance(error, MemoryError) or error.error_code_string == "RESOURCE_EXHAUSTED":
             raise InputError(f"out of memory; {remedy}") from error
         raise
 
 
 @contextmanager
 def spare_memory() -> Iterator[None]:
-    """For work whose large arrays do not fit the gaps that other work left in glibc's heap.
+    """Return freed memory to the system, before and after work that needs very large arrays.
 
-    Those gaps would stay resident beside them, so they go back to the system, before and after.
+    glibc keeps the gaps that earlier work left in its heap, and such arrays do not fit in them.
     """
     _release_memory()
     yield

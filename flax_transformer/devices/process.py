@@ -3,11 +3,9 @@
 import ctypes
 import os
 import platform
-import warnings
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -15,7 +13,6 @@ from flax_transformer.config import cache_folder
 from flax_transformer.errors import InputError
 
 CACHE_BYTES = 500_000_000
-CACHE_ERROR = "persistent compilation cache entry"  # in JAX's warnings of a failed read or write
 CALLBACK_OUT_OF_KEY = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 _USED_BY: dict[str, int] = {}
@@ -44,23 +41,14 @@ def check_not_forked() -> None:
 
 
 def _keep_compiled_programs(folder: Path) -> None:
+    with suppress(OSError):  # the cache is optional, and JAX warns if it cannot write there
+        for each in folder.parent, folder:
+            each.mkdir(0o700, parents=True, exist_ok=True)  # whoever can write here can run code
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if CALLBACK_OUT_OF_KEY in jax.config.values:  # or cuDNN's programs are never found again
         jax.config.update(CALLBACK_OUT_OF_KEY, True)
-    show = warnings.showwarning
-
-    def rebuild_or_show(message: Any, *details: Any, **more: Any) -> None:
-        """JAX never replaces an entry that a full disk cut short; it only warns of it each time."""
-        if CACHE_ERROR not in str(message):
-            return show(message, *details, **more)
-        for file in (*folder.glob("*-cache"), *folder.glob("*-atime")):
-            with suppress(OSError):
-                file.unlink()
-
-    warnings.showwarning = rebuild_or_show
-    warnings.filterwarnings("always", f".*{CACHE_ERROR}")
 
 
 def _keep_freed_memory() -> None:

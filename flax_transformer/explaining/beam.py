@@ -1,5 +1,6 @@
 """The real beam search, a step at a time."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,24 +10,33 @@ import numpy as np
 
 from flax_transformer.config import BEAM, SearchConfig
 from flax_transformer.decoding.bans import Bans
+from flax_transformer.fast.model import FastTransformer
+from flax_transformer.fast.search.cache import Cache, empty_cache, read_source
 from flax_transformer.fast.search.steps import (
     Hypotheses,
+    Request,
     Rows,
     beam_step,
-    blank_request,
     start_rows,
 )
-from flax_transformer.model.transformer import Cache, Transformer
+from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params
 
 
 def follow_search(
-    model: Transformer, params: Params, source: list[int], search: SearchConfig
+    model: Transformer,
+    params: Params,
+    source: list[int],
+    search: SearchConfig,
+    quotas: Mapping[int, int] | None = None,
 ) -> dict[str, Any]:
     """For each step, the hypotheses kept, continued and ended."""
+    model = FastTransformer(model.config, model.dtype)
     steps: list[dict[str, Any]] = []
     limit = search.output_limit(model.config, len(source))
-    rows, cache = _start(model, params, np.array([source]), limit, search.n_best)
+    ids, most = np.array([*(quotas or {}).items()], np.int32).reshape(-1, 2).T
+    request = Request(*map(jnp.array, ([limit], np.zeros(1, np.uint32), [ids], [most])))
+    rows, cache = _start(model, params, np.array([source]), request, limit, search.n_best)
 
     def listed(found: Hypotheses) -> list[dict[str, Any]]:
         tokens, scores = np.asarray(found.tokens)[..., : len(steps) + 1], np.asarray(found.scores)
@@ -44,19 +54,18 @@ def follow_search(
 
 @partial(jax.jit, static_argnames=("model", "limit", "n_best"))
 def _start(
-    model: Transformer, params: Params, src: Any, limit: int, n_best: int
+    model: FastTransformer, params: Params, src: Any, request: Request, limit: int, n_best: int
 ) -> tuple[Rows, Cache]:
-    cache = model.empty_cache(1, src.size, limit * BEAM)._replace(
-        sources=model.bind({"params": params}).read_source(src, jnp.ones_like(src)),
+    cache = empty_cache(model, 1, src.size, limit * BEAM)._replace(
+        sources=read_source(model, params, src, jnp.ones_like(src)),
         source_mask=jnp.ones((1, *src.shape), bool),
     )
-    request = blank_request(1, 0)._replace(limit=jnp.array([limit]))
     return start_rows(model, request, BEAM, n_best, limit), cache
 
 
 @partial(jax.jit, static_argnames=("model", "search"))
 def _step(
-    model: Transformer, params: Params, rows: Rows, cache: Cache, search: SearchConfig
+    model: FastTransformer, params: Params, rows: Rows, cache: Cache, search: SearchConfig
 ) -> tuple[Rows, Cache, dict[str, Hypotheses]]:
     def unrivalled(beam: jax.Array) -> dict[str, Hypotheses]:
         """A step forgets its losers. With no rivals, a beam keeps its best token and its ending."""

@@ -76,9 +76,9 @@ def describe_stages(
     columns = list(dict.fromkeys([*written, *calls[""].output[0].argmax(-1).tolist()]))
     logits = {
         "path": "logits",
-        "formula": ["x·Eᵀ" + " + bias" * model.config.output_bias],
+        "formula": ["x·Eᵀ + bias" if model.config.output_bias else "x·Eᵀ"],
         "tensors": {"input": calls["decoder"].output[0], "logits": calls[""].output[0][:, columns]},
-        "code": [_code("transformer.py", "Transformer.project_to_outputs", "Transformer.logits")],
+        "code": [_code("transformer.py", "Transformer.logits", "Transformer.logits")],
         "error": _worst(errors, [""]),
         "columns": columns,
         "vocabulary": model.config.num_outputs,
@@ -102,7 +102,8 @@ def _stage(config: ModelConfig, params: Params, main: str, calls: Calls) -> dict
         formula.insert(0, f"x + {name}(norm(x))" if config.pre_norm else f"norm(x + {name}(x))")
     if call.kind is PositionalEncoding:
         adds = config.positions not in ("rotary", "relative")
-        sum_ = "√width · " * config.scale_embeddings + "E[token]" + " + P[position]" * adds
+        token = "√width · E[token]" if config.scale_embeddings else "E[token]"
+        sum_ = f"{token} + P[position]" if adds else token
         formula.insert(0, f"norm({sum_})" if config.embed_norm else sum_)
         # What the module adds is what it makes of zeros, before any norm.
         weights = {"params": params[parents[0]].get(name, {})}
@@ -124,17 +125,20 @@ def _stage(config: ModelConfig, params: Params, main: str, calls: Calls) -> dict
         if (file := Path(inspect.getfile(kind))).parent.name == "model"
         and file.name not in ("dropout.py", "linear.py")
     ]
+    if call.kind is MultiHeadAttention:
+        code.insert(1, _code("attention.py", *["MultiHeadAttention.attend"] * 2))
     tensors["result"] = calls[last].output[0]
     stage: dict[str, Any] = {"path": main, "formula": formula, "tensors": tensors, "code": code}
     if softmax := calls.get(f"{main}.softmax"):
         scores, mask = softmax.inputs
         stage["attention"] = {"scores": scores[0], "mask": mask[0, 0], "weights": softmax.output[0]}
-        _, context, _, _, places = call.inputs
-        stage["attention"] |= {} if places.bias is None else {"bias": places.bias}
+        _, context, _, _, rotary, *bias = call.inputs  # cross-attention is given no bias
+        if bias and config.positions == "relative":
+            stage["attention"]["bias"] = bias[0]
         # The page multiplies these two, so they are shown after any norm and rotation.
         queries = tensors["query"].reshape(1, scores.shape[2], config.num_heads, -1).swapaxes(1, 2)
         queries = calls[f"{main}.query_norm"].output if config.qk_norm else queries
-        for part, heads in ("query", rotate(queries, places.waves)), ("key", context.keys):
+        for part, heads in ("query", rotate(queries, rotary)), ("key", context.keys):
             tensors[part] = np.asarray(heads)[0].swapaxes(0, 1).reshape(tensors[part].shape)
     return stage
 
@@ -152,7 +156,7 @@ def _code(file: str, flax_name: str, torch_name: str) -> dict[str, str]:
         return textwrap.dedent("\n".join(lines))
 
     return {
-        "title": f"{flax_name.partition('.')[0]}, in model/{file}",
+        "title": f"{flax_name.removesuffix('.__call__')}, in model/{file}",
         "Flax": body("flax_transformer", flax_name),
         "PyTorch": body("torch_reference", torch_name),
     }

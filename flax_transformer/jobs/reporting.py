@@ -10,7 +10,7 @@ from flax_transformer import runs
 from flax_transformer.config import BUDGETS
 from flax_transformer.data.summary import printable
 from flax_transformer.data.tokenizing import tasks
-from flax_transformer.devices import hardware
+from flax_transformer.devices.hardware import detect
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.jobs.prepare import Prepared
 from flax_transformer.model.counts import count_parameters
@@ -37,7 +37,7 @@ def announce(run: Path, prepared: Prepared) -> None:
         f"training on {len(lengths):,} pairs, validating on {valid:,}",
         *prepared.mixture_lines(),
         *filter(None, map(tasks.describe, prepared.tokenizers.values())),
-        f"device: {hardware.describe_device()}, computing in {train.precision}",
+        f"device: {detect().name}, computing in {train.precision}",
         f"model: width {config.embed_dim}, {config.num_layers}+{config.decoder_layers} layers, "
         f"{config.num_heads} heads, vocabulary {config.tgt_vocab_size:,}{writable}, "
         f"dropout {config.dropout:g}; {count_parameters(config):,} parameters",

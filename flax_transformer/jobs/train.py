@@ -6,12 +6,15 @@ from pathlib import Path
 from flax_transformer import runs
 from flax_transformer.data.batches import Position
 from flax_transformer.data.tokenizing.extension import grown
-from flax_transformer.devices import hardware
+from flax_transformer.devices.cuda import warn_of_unused_gpu
+from flax_transformer.devices.hardware import detect
 from flax_transformer.devices.memory import (
     explaining_memory,
 )
 from flax_transformer.devices.process import check_not_forked
+from flax_transformer.devices.speed import training_rate
 from flax_transformer.errors import InputError, note, warn
+from flax_transformer.fast.training.stepper import LESS_MEMORY
 from flax_transformer.interop.convert import open_pretrained
 from flax_transformer.jobs import reporting, workers
 from flax_transformer.jobs.defaults import fine_tuning_settings
@@ -20,20 +23,18 @@ from flax_transformer.jobs.request import Request, budget_of, request_behind
 from flax_transformer.jobs.seen import sentences_after, sentences_seen
 from flax_transformer.jobs.setup import make_loop, make_stepper, new_state
 from flax_transformer.jobs.upgrade import upgraded
-from flax_transformer.model import Transformer
 from flax_transformer.training.budget import LoopState, extend
 from flax_transformer.training.checkpoints import has_checkpoint, restore_checkpoint
 from flax_transformer.training.lora import merged
 from flax_transformer.training.signals import deferred_stop
-from flax_transformer.training.step import TrainState, blank_state
-from flax_transformer.training.stepper import LESS_MEMORY
+from flax_transformer.training.state import TrainState, blank_state
 
 
 @explaining_memory(LESS_MEMORY)
 def train_in(run: Path, request: Request, started: float) -> None:
     """`started` is when the command began, by `time.monotonic`."""
     check_not_forked()
-    hardware.warn_of_unused_gpu()
+    warn_of_unused_gpu()
     _check_saved_model(run)
     base = (
         open_pretrained(request.init_from) if request.init_from and not request.settings else None
@@ -49,10 +50,10 @@ def train_in(run: Path, request: Request, started: float) -> None:
         position = None if state.finished else Position(state.epoch, state.batch)
         workers.brief(run, request, prepared.tokenizer, position)
         if not state.finished:
-            stepper = make_stepper(prepared, arrays, stop)
+            stepper = make_stepper(prepared, arrays, stop, run)
             del arrays
             loop = make_loop(run, prepared, stepper, state, started)
-            loop.train(prepared.pairs, prepared.batches)
+            loop.train(prepared.pairs, prepared.batches, prepared.concatenation)
             reporting.sum_up(run, prepared, state)
         reporting.write_report(run)
 
@@ -72,7 +73,7 @@ def _check_saved_model(run: Path) -> None:
 
 def _prepare(run: Path, request: Request, base: runs.SavedModel | None) -> tuple[Request, Prepared]:
     """When a run first starts, also fix its settings, precision and tokenizer for good."""
-    precision = hardware.resolve_precision(request.chosen.get("precision", "auto"))
+    precision = detect().precision(request.chosen.get("precision", "auto"))
     chosen, tokenizer, seen = request.chosen | {"precision": precision}, None, None
     if request.settings:
         runs.verify_architecture(run, request.checksums or {})
@@ -81,7 +82,7 @@ def _prepare(run: Path, request: Request, base: runs.SavedModel | None) -> tuple
         chosen, tokenizer = on_top_of(base.settings, chosen), base.tokenizer
         chosen = fine_tuning_settings(base.params, request_behind(request.init_from), chosen)
         seen = sentences_seen(request.init_from)
-    prepared = prepare(replace(request, chosen=chosen), hardware.training_rate(), tokenizer, seen)
+    prepared = prepare(replace(request, chosen=chosen), training_rate(detect()), tokenizer, seen)
     if not request.settings:
         runs.write_architecture(run, prepared.saved, prepared.tokenizer)
         runs.write_sentences(run, sentences_after(prepared.split.training, seen))
@@ -90,7 +91,7 @@ def _prepare(run: Path, request: Request, base: runs.SavedModel | None) -> tuple
 
 
 def _restore(run: Path, prepared: Prepared) -> tuple[TrainState, LoopState] | None:
-    model = Transformer(prepared.model)
+    model = prepared.model
     restored = restore_checkpoint(run / runs.STATE, lambda: blank_state(model, prepared.train))
     if restored is None:
         return None

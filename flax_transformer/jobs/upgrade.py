@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flax_transformer import runs
 from flax_transformer.data.readers.sources import local_paths
-from flax_transformer.devices import hardware
+from flax_transformer.devices.hardware import detect
 from flax_transformer.errors import warn
 from flax_transformer.jobs.prepare import read_split
 from flax_transformer.jobs.request import GIVEN_IN_PYTHON, Request
@@ -14,7 +14,7 @@ from flax_transformer.jobs.request import GIVEN_IN_PYTHON, Request
 
 def upgraded(run: Path, request: Request) -> Request:
     if request.settings and request.settings["precision"] == "auto":
-        precision = "float32" if hardware.on_cpu() else hardware.resolve_precision("auto")
+        precision = "float32" if detect().on_cpu else detect().precision("auto")
         request = replace(request, settings=request.settings | {"precision": precision})
     return _as_read_today(run, request)
 

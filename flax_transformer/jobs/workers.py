@@ -10,17 +10,16 @@ import jax
 
 from flax_transformer.data.batches import Position
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, files_of, load_tokenizer
-from flax_transformer.devices import hardware, hosts
+from flax_transformer.devices import hosts
+from flax_transformer.devices.cuda import warn_of_unused_gpu
 from flax_transformer.devices.memory import (
     explaining_memory,
 )
 from flax_transformer.errors import InputError, note
+from flax_transformer.fast.training.stepper import LESS_MEMORY
 from flax_transformer.jobs.prepare import prepare
 from flax_transformer.jobs.request import Request
 from flax_transformer.jobs.setup import make_stepper
-from flax_transformer.model import Transformer
-from flax_transformer.training.step import blank_state
-from flax_transformer.training.stepper import LESS_MEMORY
 
 
 def brief(run: Path, request: Request, tokenizer: Tokenizer, position: Position | None) -> None:
@@ -32,7 +31,7 @@ def brief(run: Path, request: Request, tokenizer: Tokenizer, position: Position 
 @explaining_memory(LESS_MEMORY)
 def work(data: list[Any], valid: list[Any], stop: list[int]) -> Path:
     """Without `data` and `valid` of its own, a process looks where process 0 found them."""
-    hardware.warn_of_unused_gpu()
+    warn_of_unused_gpu()
     run, record, files, position = hosts.exchange()[0]
     if position is None:  # the run had finished already
         return Path(run)
@@ -47,7 +46,9 @@ def work(data: list[Any], valid: list[Any], stop: list[int]) -> Path:
         raise InputError(f"every process needs the same pairs as process 0, but {error}") from error
 
     note(f"process {jax.process_index()} follows process 0, which reports and saves")
-    stepper = make_stepper(prepared, blank_state(Transformer(prepared.model), prepared.train), stop)
-    with closing(stepper.feed(prepared.pairs, prepared.batches, Position(*position))) as feed:
+    stepper = make_stepper(prepared, None, stop)
+    with closing(
+        stepper.feed(prepared.pairs, prepared.batches, Position(*position), prepared.concatenation)
+    ) as feed:
         stepper.obey(feed)
     return Path(run)

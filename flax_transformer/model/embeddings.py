@@ -60,8 +60,8 @@ class PositionalEncoding(nn.Module):
         if config.positions == "learned":
             # Padding at the end of a packed row can count past the table.
             x = x + self.table(jnp.minimum(positions, config.max_length - 1)).astype(x.dtype)
-        elif make_waves := FIXED_POSITIONS.get(config.positions):
-            table = make_waves(max(config.max_length, x.shape[1]), config.embed_dim)
+        elif make_sinusoids := FIXED_POSITIONS.get(config.positions):
+            table = make_sinusoids(max(config.max_length, x.shape[1]), config.embed_dim)
             x = x + jnp.asarray(table, x.dtype)[positions]
         if config.embed_norm:
             x = self.norm(x)

@@ -7,7 +7,6 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from flax_transformer.model.dropout import Dropout
-from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.linear import Linear
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -30,14 +29,13 @@ class FeedForward(nn.Module):
     dropout_rate: float
     gated: bool = False
     use_bias: bool = True
-    fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
-        self.expand = Linear(self.hidden_dim, self.fast, self.use_bias)
+        self.expand = Linear(self.hidden_dim, self.use_bias)
         if self.gated:
-            self.gate = Linear(self.hidden_dim, self.fast, self.use_bias)
+            self.gate = Linear(self.hidden_dim, self.use_bias)
         self.dropout = Dropout(self.dropout_rate)
-        self.contract = Linear(self.embed_dim, self.fast, self.use_bias)
+        self.contract = Linear(self.embed_dim, self.use_bias)
 
     def __call__(self, x: Float[Array, "... embed"], train: bool) -> Float[Array, "... embed"]:
         activate, hidden = ACTIVATIONS[self.activation], self.expand(x)

@@ -22,7 +22,7 @@ def causal_mask(length: int) -> Bool[Array, "length length"]:
 
 
 def sentence_positions(segments: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
-    """Each token's place, counted from its sentence's first: [1, 1, 1, 2, 2] → [0, 1, 2, 0, 1]."""
+    """Each token's position, within its own sentence: [1, 1, 1, 2, 2] → [0, 1, 2, 0, 1]."""
     index = jnp.arange(segments.shape[1])
     # Padding starts no sentence, so a <pad> inside one does not reset the count.
     latest = jax.lax.cummax(segments, axis=1)

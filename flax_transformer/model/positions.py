@@ -1,7 +1,5 @@
 """Positions that act inside attention, where only the distance from query to key matters."""
 
-from typing import NamedTuple
-
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
@@ -12,36 +10,29 @@ from flax_transformer.model.embeddings import sinusoids
 
 Heads = Float[Array, "batch heads length head_dim"]
 
-
-class Places(NamedTuple):
-    """What attention is told of positions: nothing, if they were added to the embeddings."""
-
-    waves: Float[Array, "batch length head_dim"] | None = None  # for `rotate`
-    bias: Float[Array, "heads queries keys"] | None = None  # for self-attention's scores
+Rotary = Float[Array, "batch length head_dim"]  # see `rotary_table`
+Bias = Float[Array, "heads queries keys"]  # added to the scores of self-attention
 
 
-NOWHERE = Places()
-
-
-def rotary_waves(config: ModelConfig, positions: Int[Array, "batch length"]) -> Array | None:
-    """The sine and cosine of each angle, in turn."""
+def rotary_table(config: ModelConfig, positions: Int[Array, "batch length"]) -> Rotary | None:
+    """For each position, the sine and the cosine of each angle by which `rotate` turns."""
     if config.positions != "rotary":
         return None
     table = sinusoids(max(config.max_length, positions.shape[1]), config.head_width)
     return jnp.asarray(table)[positions]
 
 
-def rotate(x: Heads, waves: Float[Array, "batch length head_dim"] | None) -> Heads:
+def rotate(x: Heads, rotary: Rotary | None) -> Heads:
     """Turn features i and i + head_dim / 2 by position / 10000^(2i / head_dim) (Su et al. 2021)."""
-    if waves is None:
+    if rotary is None:
         return x
-    sin, cos = (waves[:, None, :, start::2].astype(x.dtype) for start in (0, 1))
+    sin, cos = (rotary[:, None, :, start::2].astype(x.dtype) for start in (0, 1))
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
 def offsets(length: int) -> Int[Array, "length length"]:
-    """Each key's position less each query's. This holds for every sentence of a packed row."""
+    """Each key's position minus each query's. This holds for every sentence of a packed row."""
     return jnp.arange(length) - jnp.arange(length)[:, None]
 
 
@@ -53,17 +44,20 @@ def distance_buckets(count: int, farthest: int) -> Int[np.ndarray, " distance"]:
     return buckets.astype(int).clip(max=count - 1)
 
 
-def near_tokens_first(config: ModelConfig, causal: bool) -> Float[np.ndarray, "buckets heads"]:
-    """A bias to start from, which falls with the distance: steeply in the first heads.
+def initial_bias(config: ModelConfig, causal: bool) -> Float[np.ndarray, "buckets heads"]:
+    """The initial relative bias. It falls with the distance, most steeply in the first heads.
 
-    Where both sides are seen, the heads take turns to favour the token before and the one after.
+    In the encoder, even heads start by favouring the token before, and odd ones the token after.
     """
     count, head = config.relative_buckets // (1 if causal else 2), np.arange(config.num_heads)
     buckets = distance_buckets(count, config.relative_distance)
-    apart, rank = np.searchsorted(buckets, np.arange(count))[:, None], head
+    distances, rank = np.searchsorted(buckets, np.arange(count))[:, None], head
     if not causal:
-        apart, rank = abs(np.vstack([-apart, apart]) - np.where(head % 2, 1, -1)), head // 2 * 2
-    return np.maximum(2 - apart / 16 ** (rank / config.num_heads), -6)
+        distances, rank = (
+            abs(np.vstack([-distances, distances]) - np.where(head % 2, 1, -1)),
+            head // 2 * 2,
+        )
+    return np.maximum(2 - distances / 16 ** (rank / config.num_heads), -6)
 
 
 class RelativeBias(nn.Module):
@@ -73,11 +67,11 @@ class RelativeBias(nn.Module):
     causal: bool  # or else later keys get the second half of the buckets
 
     def setup(self) -> None:
-        start = near_tokens_first(self.config, self.causal)
+        start = initial_bias(self.config, self.causal)
         buckets, heads = start.shape
         self.table = nn.Embed(buckets, heads, embedding_init=nn.initializers.constant(start))
 
-    def __call__(self, offsets: Int[Array, "queries keys"]) -> Float[Array, "heads queries keys"]:
+    def __call__(self, offsets: Int[Array, "queries keys"]) -> Bias:
         count = self.config.relative_buckets // (1 if self.causal else 2)
         farthest = self.config.relative_distance
         distances = (-offsets if self.causal else abs(offsets)).clip(0, farthest)

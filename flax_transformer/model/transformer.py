@@ -1,34 +1,22 @@
 """The whole model: token ids in, logits out."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from flax_transformer.config import BANNED_LOGIT, ModelConfig
 from flax_transformer.errors import InputError
-from flax_transformer.model.attention import KeyValues
 from flax_transformer.model.embeddings import make_table
-from flax_transformer.model.fast_paths import FastPaths, unrounded_logits
-from flax_transformer.model.layers import Past
 from flax_transformer.model.masks import causal_mask, segment_mask, sentence_positions
-from flax_transformer.model.products import product
 from flax_transformer.model.stacks import Decoder, Encoder
 
 Source = Int[Array, "batch source"]
 Target = Int[Array, "batch target"]
-
-
-class Cache(NamedTuple):
-    """What one decoding step hands to the next."""
-
-    sources: list[KeyValues]
-    source_mask: Bool[Array, "batch 1 source"]
-    pasts: list[Past]
 
 
 class Transformer(nn.Module):
@@ -39,7 +27,6 @@ class Transformer(nn.Module):
 
     config: ModelConfig
     dtype: DTypeLike = jnp.float32
-    fast: FastPaths = FastPaths()
 
     def setup(self) -> None:
         config = self.config
@@ -50,8 +37,8 @@ class Transformer(nn.Module):
             self.output_embedding = make_table(config.tgt_vocab_size, config)
         if config.output_bias:
             self.bias = self.param("output_bias", nn.initializers.zeros, (config.tgt_vocab_size,))
-        self.encoder = Encoder(config, self.fast)
-        self.decoder = Decoder(config, self.fast)
+        self.encoder = Encoder(config)
+        self.decoder = Decoder(config)
 
     def __call__(
         self,
@@ -72,7 +59,7 @@ class Transformer(nn.Module):
         src_segments: Source | None = None,
         tgt_segments: Target | None = None,
     ) -> Float[Array, "batch target embed"]:
-        """The decoder's output. Training takes the loss from here, to avoid the full logits."""
+        """The decoder's output."""
         self.check_ids("src", src, self.config.src_vocab_size)
         self.check_ids("tgt", tgt, self.config.tgt_vocab_size)
         if src_segments is None:
@@ -99,7 +86,7 @@ class Transformer(nn.Module):
         tgt_segments: Target,
         train: bool,
     ) -> Float[Array, "batch target embed"]:
-        x, _ = self.decoder(
+        return self.decoder(
             self.tgt_embedding(tgt).astype(self.dtype),
             sentence_positions(tgt_segments),
             self.decoder.project(memory, sentence_positions(src_segments)),
@@ -107,74 +94,30 @@ class Transformer(nn.Module):
             segment_mask(tgt_segments, src_segments),
             train,
         )
-        return x
 
     def logits(self, x: Float[Array, "... embed"]) -> Float[Array, "... vocab"]:
-        logits = self.project_to_outputs(x, *self.output_weights())
+        """The tokens that the model never writes get `BANNED_LOGIT`."""
+        kernel, bias = self.output_weights()
+        logits = self.score_outputs(x, kernel)
+        if bias is not None:
+            logits = logits + bias
         banned = self.config.tgt_vocab_size - self.config.num_outputs
-        return jnp.pad(
-            logits, [(0, 0)] * (x.ndim - 1) + [(0, banned)], constant_values=BANNED_LOGIT
-        )
+        padding = [(0, 0)] * (x.ndim - 1) + [(0, banned)]
+        return jnp.pad(logits, padding, constant_values=BANNED_LOGIT)
 
-    def output_weights(
-        self,
-    ) -> tuple[Float[Array, "embed outputs"], Float[Array, "outputs"] | None]:
-        """The kernel and bias of the tokens that the model writes. Nothing scores the others."""
+    def output_weights(self) -> tuple[Float[Array, "embed outputs"], Array | None]:
+        """The kernel and the bias of the tokens that the model writes."""
         table = self.tgt_embedding if self.config.tie_embeddings else self.output_embedding
         rows = self.config.num_outputs
-        bias = self.bias[:rows] if self.config.output_bias else None
-        if self.fast.transposed:
-            return self.get_variable("params", "output_kernel"), bias
-        return table.embedding[:rows].T, bias
+        return table.embedding[:rows].T, self.bias[:rows] if self.config.output_bias else None
 
     @nn.nowrap
-    def project_to_outputs(
-        self,
-        x: Float[Array, "... embed"],
-        kernel: Float[Array, "embed outputs"],
-        bias: Float[Array, "outputs"] | None,
+    def score_outputs(
+        self, x: Float[Array, "... embed"], kernel: Float[Array, "embed outputs"]
     ) -> Float[Array, "... outputs"]:
-        if x.dtype.itemsize < 4:
-            logits = unrounded_logits(x, kernel.astype(x.dtype))
-        else:
-            tokens = x.reshape(-1, x.shape[-1])
-            logits = product(tokens, kernel, self.fast).reshape(*x.shape[:-1], -1)
-        return logits if bias is None else logits + bias
-
-    # The next three methods serve decoding with a cache, which the twin does without.
-
-    def read_source(self, src: Source, segments: Source) -> list[KeyValues]:
-        """Each decoder layer's keys and values for the source, which decoding computes once."""
-        memory = self.encode(src, segments, train=False)
-        return self.decoder.project(memory, sentence_positions(segments))
-
-    @nn.nowrap
-    def empty_cache(self, batch: int, source: int, slots: int) -> Cache:
-        """Room for `source` tokens and for `slots` target tokens in each row."""
-        heads, layers = self.config.num_heads, self.config.decoder_layers
-
-        def empty(length: int) -> KeyValues:
-            zeros = jnp.zeros((batch, heads, length, self.config.head_width), self.dtype)
-            return KeyValues(zeros, zeros)
-
-        pasts = [Past(empty(slots), jnp.int32(0))] * layers
-        return Cache([empty(source)] * layers, jnp.zeros((batch, 1, source), bool), pasts)
-
-    def decode_step(
-        self,
-        tokens: Int[Array, "batch beams"],
-        position: Int[Array, "batch"],
-        visible: Bool[Array, "batch beams slots"],
-        cache: Cache,
-    ) -> tuple[Float[Array, "batch beams outputs"], Cache]:
-        """Put `tokens` in the cache's next slots; each attends to the slots `visible` to it."""
-        x = self.tgt_embedding(tokens).astype(self.dtype)
-        positions = jnp.broadcast_to(position[:, None], tokens.shape)
-        x, pasts = self.decoder(
-            x, positions, cache.sources, visible, cache.source_mask, False, cache.pasts
-        )
-        logits = self.project_to_outputs(x, *self.output_weights())
-        return logits, cache._replace(pasts=cast(list[Past], pasts))
+        """x·kernel. The result is at least float32, since bf16 would blur close logits."""
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        return jnp.matmul(x, kernel.astype(x.dtype), preferred_element_type=wide)
 
     @nn.nowrap
     def one_sentence(self, ids: Int[Array, "batch length"]) -> Int[Array, "batch length"]:

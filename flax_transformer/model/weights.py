@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -30,18 +30,6 @@ def init_params(model: Transformer, seed: int = 0, branch_init: float = 1.0) -> 
     plain = Transformer(model.config, model.dtype)
     variables = plain.lazy_init(jax.random.key(seed), _ONE_TOKEN, _ONE_TOKEN)
     return jax.tree.map_with_path(scaled, variables["params"])
-
-
-@partial(jax.jit, static_argnames="model")
-def transposed_weights(model: Transformer, params: Params) -> Params:
-    """For `FastPaths.transposed`: each kernel as [outputs, inputs], rounded if products are."""
-
-    def convert(path: tuple[Any, ...], weight: Array) -> Array:
-        dtype = jnp.bfloat16 if model.fast.bf16_products else weight.dtype
-        return weight.T.astype(dtype) if path[-1].key.endswith("kernel") else weight
-
-    kernel, _ = model.bind({"params": params}).output_weights()
-    return jax.tree.map_with_path(convert, {**params, "output_kernel": kernel})
 
 
 @lru_cache

@@ -21,21 +21,23 @@ import jax.numpy as jnp
 from flax_transformer import runs
 from flax_transformer.data.batches import Batches, Layout
 from flax_transformer.data.packing import Shape
-from flax_transformer.devices import hardware
+from flax_transformer.devices.cuda import warn_of_unused_gpu
+from flax_transformer.devices.hardware import detect
 from flax_transformer.devices.memory import (
     check_fits,
     explaining_memory,
 )
 from flax_transformer.devices.process import tune_process
+from flax_transformer.devices.speed import training_rate
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.fast.search.buckets import batch_rows
+from flax_transformer.fast.training.stepper import LESS_MEMORY
 from flax_transformer.jobs.prepare import Prepared, prepare
 from flax_transformer.jobs.reporting import write_report
 from flax_transformer.jobs.request import Request
 from flax_transformer.jobs.setup import make_loop, make_stepper, new_state
 from flax_transformer.planning.workload import Costs, Workload
 from flax_transformer.training.budget import Budget, LoopState
-from flax_transformer.training.stepper import LESS_MEMORY
 from flax_transformer.training.validation import SetScorer
 
 TIMED_SECONDS = 8  # of steps; long enough to average out a machine's jitter
@@ -44,9 +46,9 @@ TIMED_SECONDS = 8  # of steps; long enough to average out a machine's jitter
 def run_trial(request: Request, timed: bool) -> tuple[Workload, Costs | None]:
     """Without `timed`, this only fills the caches. A model that does not fit has no costs."""
     tune_process()
-    prepared = prepare(request, hardware.training_rate())
+    prepared = prepare(request, training_rate(detect()))
     if not timed:
-        hardware.warn_of_unused_gpu()
+        warn_of_unused_gpu()
         note("\n".join([*prepared.kept.summary.lines(), "compiling, then timing a few real steps"]))
     began = time.monotonic()
     work = Workload.of(prepared)
@@ -97,7 +99,7 @@ class OneShape(NamedTuple):
 
 
 def _measure(run: Path, prepared: Prepared, work: Workload, seconds: float) -> Costs:
-    value_bytes = jnp.dtype(hardware.compute_dtype(prepared.train.precision)).itemsize
+    value_bytes = jnp.dtype(detect().dtype(prepared.train.precision)).itemsize
     check_fits(work.peak_bytes(value_bytes), LESS_MEMORY)
     runs.write_architecture(run, prepared.saved, prepared.tokenizer)
     stepper = make_stepper(prepared, new_state(prepared))
@@ -119,7 +121,7 @@ def _measure(run: Path, prepared: Prepared, work: Workload, seconds: float) -> C
     wider = work.peak_bytes(value_bytes) - work.step_bytes(shape, value_bytes)
     gpu = jax.local_devices()[0].memory_stats()
     return Costs(
-        device=hardware.describe_device(),
+        device=detect().name,
         not_once=loop.state.step * step + 2 * (validation + save) if seconds else 0,
         compile=loop.took["compile"],
         step=step * mean_flops / work.step_flops(shape),
@@ -135,7 +137,7 @@ def _shorten(scorer: SetScorer) -> float:
     lengths = scorer.tokens.lengths
     # These weights would write on to the limit; trained ones stop about where references do.
     scorer.search = replace(scorer.search, limit=math.ceil(lengths[:, 1].mean()))
-    rows = partial(batch_rows, width=scorer.width, search=scorer.search)
+    rows = partial(batch_rows, detect(), width=scorer.width, search=scorer.search)
     count = 4 * rows(len(lengths))
     while rows(count) < rows(len(lengths)):
         count *= 2

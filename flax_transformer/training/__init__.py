@@ -1,4 +1,4 @@
-"""The loss, the optimizer, the compiled step and the loop around it."""
+"""The loss, the optimizer, the step and the loop around it."""
 
 from flax_transformer.training.loss import mean_loss
 from flax_transformer.training.optimizer import create_optimizer

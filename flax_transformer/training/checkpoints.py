@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 
 from flax_transformer.errors import InputError, warn
 from flax_transformer.runs.files import saving
-from flax_transformer.training.step import TrainState
+from flax_transformer.training.state import TrainState
 
 KEEP = 2
 LOOP_KEY = "tally"  # as the format names the loop's state

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -15,18 +15,16 @@ from flax_transformer import runs
 from flax_transformer.data.batches import Batches, Position
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
-from flax_transformer.devices.memory import (
-    spare_memory,
-)
 from flax_transformer.errors import InputError, note, warn
+from flax_transformer.fast.training.stepper import Ready, Stepper
 from flax_transformer.model.weights import Params
 from flax_transformer.training.budget import Budget, LoopState
 from flax_transformer.training.checkpoints import save_checkpoint
 from flax_transformer.training.display import Display
 from flax_transformer.training.length_penalty import FEWEST_PAIRS, MOST_PAIRS, fit_length_penalty
 from flax_transformer.training.metrics import MetricsWriter
-from flax_transformer.training.step import StepMetrics, TrainState
-from flax_transformer.training.stepper import Ready, Stepper
+from flax_transformer.training.state import TrainState
+from flax_transformer.training.step import StepMetrics
 from flax_transformer.training.validation import Validator
 
 EXIT_SECONDS = 4  # for the report and the interpreter's exit
@@ -47,19 +45,16 @@ class Loop:
         self._running: StepMetrics | None = None  # of the step that `state` counted last
         self._saved_at = budget.seconds()
 
-    def train(self, pairs: TokenizedPairs, batches: Batches) -> None:
+    def train(self, pairs: TokenizedPairs, batches: Batches, concatenation: Any = None) -> None:
         """Run until the budget is spent, patience runs out, or a signal asks for a stop."""
         state, budget, stepper = self.state, self.budget, self.stepper
-        feed = stepper.feed(pairs, batches, Position(state.epoch, state.batch))
+        feed = stepper.feed(pairs, batches, Position(state.epoch, state.batch), concatenation)
         with self.display, closing(self.metrics), closing(feed):
             for ready in feed:
-                self._load_frozen()
                 if not self._compiled(ready.shape):
-                    stepper.announce("skip")
                     continue
                 if budget.fine_tuning and self._at_start:
                     self._score_start()
-                    self._load_frozen()
                 self._step(ready)
                 budget.advance(state, self._reserve())
 
@@ -68,12 +63,7 @@ class Loop:
                     self._pause(self._await_step(), validate)
                     if state.finished or stop:
                         break
-        stepper.announce("finish")
-
-    def _load_frozen(self) -> None:
-        if self.config.lora and not self.stepper.frozen:
-            with spare_memory():
-                self.stepper.freeze(runs.read_frozen(self.run))
+        stepper.finish()
 
     def _score_start(self) -> None:
         """The weights to beat. In their row, which has no batch, `loss` is `valid_loss`."""
@@ -84,8 +74,7 @@ class Loop:
 
     def _pause(self, row: dict[str, Any], validate: bool) -> None:
         """Record `row`, with a validation's scores if one is due, and save."""
-        with spare_memory() if self.config.lora else nullcontext():
-            arrays, weights = self.stepper.fetch()
+        arrays, weights = self.stepper.fetch()
         if validate:
             scores = self._validate(weights)
             row = {"loss": scores.get("valid_loss")} | row | scores

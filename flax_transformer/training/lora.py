@@ -16,7 +16,6 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
 from flax_transformer.config import ModelConfig, TrainConfig
-from flax_transformer.model.products import product
 from flax_transformer.model.weights import Params
 
 DOWN, UP = ("down", "kernel"), ("up", "kernel")
@@ -47,12 +46,11 @@ def applying(updates: Params) -> AbstractContextManager:
         if context.method_name != "__call__":
             return y
         if (down := flat.get(module.path + DOWN)) is not None:
-            thin = product(args[0].reshape(-1, len(down)), down, module.fast)
-            return y + product(thin, flat[module.path + UP], module.fast).reshape(y.shape)
+            up = flat[module.path + UP]
+            return y + args[0] @ down.astype(y.dtype) @ up.astype(y.dtype)
         if (rows := flat.get((*module.path, "embedding"))) is not None:
-            return (
-                y + jax.nn.one_hot(args[0] - (module.num_embeddings - len(rows)), len(rows)) @ rows
-            )
+            first_new = module.num_embeddings - len(rows)
+            return y + jax.nn.one_hot(args[0] - first_new, len(rows)) @ rows
         return y
 
     return nn.intercept_methods(updated)

@@ -7,6 +7,7 @@ matrices of a shape, and keeps Adam's state, so checkpoints and weight transfer 
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,34 +15,37 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
-from flax_transformer.model.products import bf16_matmul
-
 ITERATIONS = 3  # the usual five cost a small model on a CPU too large a share of its step
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ADAM_RMS = 0.2  # the usual size of Adam's steps; matching it lets one rate serve both
 EMBEDDING_BOOST = 2  # a row of a table gets a gradient only now and then
 
+Matrices = Float[Array, "... rows columns"]
+Orthogonalize = Callable[[Matrices], Matrices]
 
-def orthogonalize(
-    x: Float[Array, "... rows columns"], bf16_products: bool = False
-) -> Float[Array, "... rows columns"]:
+
+def matmul(left: Matrices, right: Matrices, transposed: bool = False) -> Matrices:
+    """left·right, or left·rightᵀ."""
+    return left @ (right.mT if transposed else right)
+
+
+def orthogonalize(x: Matrices, matmul: Callable[..., Matrices] = matmul) -> Matrices:
     """Move each singular value s towards 1 by repeating s ← a·s + b·s³ + c·s⁵ (Newton-Schulz)."""
     if x.shape[-2] > x.shape[-1]:
-        return orthogonalize(x.mT, bf16_products).mT
+        return orthogonalize(x.mT, matmul).mT
     a, b, c = QUINTIC
-    product = bf16_matmul if bf16_products else jnp.matmul
     x = x / (jnp.linalg.matrix_norm(x, keepdims=True) + 1e-12)
     for iteration in range(ITERATIONS):
-        gram = bf16_matmul(x, x, transposed=True) if bf16_products else x @ x.mT
+        gram = matmul(x, x, transposed=True)
         if iteration == 0:  # a tighter bound on the largest s, which saves an iteration
             bound = jnp.linalg.matrix_norm(gram, keepdims=True) + 1e-12
             x, gram = x / jnp.sqrt(bound), gram / bound
-        x = a * x + product(b * gram + product(c * gram, gram), x)
+        x = a * x + matmul(b * gram + matmul(c * gram, gram), x)
     return x
 
 
 def scale_by_muon(
-    beta1: float, beta2: float, eps: float, bf16_products: bool = False
+    beta1: float, beta2: float, eps: float, orthogonalize: Orthogonalize = orthogonalize
 ) -> optax.GradientTransformation:
     """Muon's direction for the kernels of linear layers, and Adam's for everything else."""
     adam = optax.scale_by_adam(beta1, beta2, eps)
@@ -57,7 +61,7 @@ def scale_by_muon(
                 directions[path] *= EMBEDDING_BOOST
         for shape, paths in kernels.items():
             nesterov = jnp.stack([beta1 * momenta[at] + (1 - beta1) * now[at] for at in paths])
-            steps = ADAM_RMS * math.sqrt(max(shape)) * orthogonalize(nesterov, bf16_products)
+            steps = ADAM_RMS * math.sqrt(max(shape)) * orthogonalize(nesterov)
             directions.update(zip(paths, steps, strict=True))
         return unflatten_dict(directions), state
 

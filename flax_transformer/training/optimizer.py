@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from flax_transformer.config import TrainConfig
 from flax_transformer.errors import InputError
 from flax_transformer.model.weights import Params
-from flax_transformer.training.muon import scale_by_muon
+from flax_transformer.training.muon import Orthogonalize, orthogonalize, scale_by_muon
 from flax_transformer.training.schedule import learning_rate
 
 OPTIMIZER_SETTINGS = (
@@ -21,10 +21,10 @@ OPTIMIZER_SETTINGS = (
 
 
 def make_optimizer(
-    rate: optax.ScalarOrSchedule, config: TrainConfig, bf16_products: bool = False
+    rate: optax.ScalarOrSchedule, config: TrainConfig, orthogonalize: Orthogonalize = orthogonalize
 ) -> optax.GradientTransformation:
     """AdamW or Muon. Their state is Adam's moments, so each step can make one with its own rate."""
-    muon = partial(scale_by_muon, bf16_products=bf16_products)
+    muon = partial(scale_by_muon, orthogonalize=orthogonalize)
     direction = optax.scale_by_adam if config.optimizer == "adamw" else muon
     return optax.chain(
         direction(config.beta1, config.beta2, config.adam_eps),

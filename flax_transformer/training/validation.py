@@ -16,21 +16,17 @@ from flax_transformer.data.packing import Shape, choose_shape, pack
 from flax_transformer.data.tokenizing.tasks import steered
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, written
 from flax_transformer.data.tokenizing.tokens import encode_pairs
-from flax_transformer.devices.hardware import without_tf32
 from flax_transformer.errors import warn
 from flax_transformer.fast.search.buckets import search_all
+from flax_transformer.fast.training.loss import validation_loss
 from flax_transformer.model import Transformer
-from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.weights import Params
 from flax_transformer.text.bleu import bleu, chrf, length_ratio
 from flax_transformer.training.length_penalty import MOST_PAIRS
-from flax_transformer.training.loss import batch_loss
 
 METRICS = ("valid_loss", "bleu", "chrf")
 SAMPLES = 3
 BATCH_TOKENS = 4096
-
-_summed_loss = jax.jit(batch_loss, static_argnames=("model", "smoothing"))
 
 
 @dataclass(frozen=True)
@@ -111,7 +107,7 @@ class SetScorer:
         search: SearchConfig,
     ) -> None:
         directed = steered(SavedConfig(model.config, search), tokenizer)
-        self.model = model.clone(config=directed.model, fast=FastPaths())
+        self.model = model.clone(config=directed.model)
         self.name, self.tokenizer, self.smoothing = valid.name, tokenizer, config.label_smoothing
         self.search, pairs = replace(directed.search, beam=1, cut_short=True), valid.pairs
         order = np.random.default_rng(0).permutation(len(pairs))[: config.valid_pairs].tolist()
@@ -154,7 +150,5 @@ class SetScorer:
         found = search_all(self.model, params, self.tokenizer.encode(sources), search, width)
         return [written(self.tokenizer, best.ids).strip() for (best,) in found]
 
-    @without_tf32()
     def loss(self, params: Params) -> float:
-        sums = [_summed_loss(self.model, params, batch, self.smoothing) for batch in self.batches]
-        return float(np.sum(jax.device_get(sums), dtype=float) / self.tokens.lengths[:, 1].sum())
+        return validation_loss(self.model, params, self.batches, self.smoothing)

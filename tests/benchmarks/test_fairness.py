@@ -18,7 +18,7 @@ from benchmarks.peers.tuned import TunedModel, like_length_batches
 from flax_transformer.data.batches import Layout, fill_batch
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
-from flax_transformer.training.loss import batch_loss
+from flax_transformer.training import mean_loss
 from torch_reference.config import ModelConfig
 from torch_reference.training.batches import pad_pairs
 
@@ -36,7 +36,7 @@ def test_tuned_pytorch_computes_our_loss_and_drops_where_we_do():
         torch.nn.init.normal_(weight, std=0.5)
     batch = fill_batch(TokenizedPairs.from_ids(PAIRS), Layout([[0, 1]], Shape(1, 7, 7)), config)
     params = unflatten_dict(theirs.flax_tensors(), sep=".")
-    ours = jax.jit(batch_loss, static_argnums=(0, 3))(model, params, batch, 0.1) / 6
+    ours = jax.jit(mean_loss, static_argnums=(0, 3))(model, params, batch, 0.1)
     assert theirs(pad_pairs(PAIRS, config), 0.1).item() == pytest.approx(float(ours), rel=1e-5)
 
     layer = theirs.stacks.decoder.layers[0]

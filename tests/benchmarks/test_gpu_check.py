@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu_check import main
-from flax_transformer.devices import hardware
 
 # A GPU machine may hold little besides JAX, PyTorch and transformers, so these must not be needed.
 ABSENT = (
@@ -42,7 +41,7 @@ def test_the_gpu_check_compares_the_twins_and_runs_the_peers(tmp_path):
 
 
 def test_the_gpu_check_refuses_to_pass_on_the_cpu_of_a_gpu_machine(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(hardware, "has_unused_gpu", lambda: True)
+    monkeypatch.setattr("benchmarks.gpu_check.unused_gpu", lambda: "JAX cannot use this GPU")
     monkeypatch.setattr("benchmarks.gpu_check.tune_process", lambda: None)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     with pytest.raises(SystemExit):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import flax_transformer as ft
-from flax_transformer.config import SearchConfig
-from flax_transformer.decoding.bans import Bans
+from flax_transformer.config import T5_FORM, SearchConfig
+from flax_transformer.decoding.search import beam_search, greedy_search
+from flax_transformer.fast.model import FastTransformer
 from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.fast.search.continuous import (
     SearchShape,
@@ -19,6 +20,10 @@ SMALL = {"embed_dim": 12, "num_layers": 2, "num_heads": 3}
 SRC = np.array([[3, 4, 5, 4, 2], [5, 3, 2, 1, 1], [4, 2, 1, 1, 1]])
 PAD, EOS = 1, 2
 SOURCES = [row[row != PAD].tolist() for row in SRC]
+
+
+def fast(model):
+    return FastTransformer(model.config)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -34,7 +39,9 @@ def test_cached_greedy_equals_uncached(random_params, settings):
     params, limits = random_params(model, seed=2), [9, 4, 7]
     found = [
         best
-        for (best,) in search_continuously(model, params, SOURCES, limits, SearchShape(2, 5, 9))
+        for (best,) in search_continuously(
+            fast(model), params, SOURCES, limits, SearchShape(2, 5, 9)
+        )
     ]
     tokens = np.array([best.ids + [PAD] * (9 - len(best.ids)) for best in found])
     log_probs = np.array(uncached_log_probs(model, params, SRC, tokens))
@@ -51,7 +58,7 @@ def test_a_beam_as_wide_as_the_search_equals_brute_force(random_params, penalty)
     model = ft.create_model(6, 6, **SMALL)
     params, limits = random_params(model, seed=1), [4, 3, 4]
     found = search_continuously(
-        model, params, SOURCES, limits, SearchShape(2, 5, 4, 27, 5), penalty
+        fast(model), params, SOURCES, limits, SearchShape(2, 5, 4, 27, 5), penalty
     )
 
     endings = [[*words, EOS] for n in range(4) for words in itertools.product((3, 4, 5), repeat=n)]
@@ -66,16 +73,27 @@ def test_a_beam_as_wide_as_the_search_equals_brute_force(random_params, penalty)
         np.testing.assert_allclose([each.score for each in found[row]], scores[best], atol=1e-5)
 
 
-def test_a_forced_first_token_comes_first(random_params):
-    model = ft.create_model(9, 9, start_id=2, **SMALL)
-    found = search_continuously(
-        model,
-        random_params(model),
-        SOURCES,
-        [5] * 3,
-        SearchShape(2, 5, 5, 3, 3, bans=Bans(forced_first_id=0)),
-    )
-    assert [each.ids[0] for row in found for each in row] == [0] * 9
+@pytest.mark.parametrize(
+    ("settings", "search"),
+    [
+        (T5_FORM, SearchConfig(beam=1, no_repeat_ngram=2)),
+        (T5_FORM | {"output_vocab_size": 7}, SearchConfig(beam=3, n_best=2, length_penalty=1.5)),
+        (
+            {"positions": "rotary", "start_id": 2},
+            SearchConfig(beam=3, n_best=3, forced_first_id=0, no_repeat_ngram=3, renormalize=True),
+        ),
+    ],
+)
+def test_the_fast_search_finds_what_the_plain_one_finds(random_params, settings, search):
+    model = ft.create_model(9, 9, max_length=12, **SMALL | {"num_layers": 1} | settings)
+    params, sources = random_params(model, seed=2), [[3, 4, 5, 2], [6, 6, 3, 2]]
+    for source, found in zip(sources, search_all(model, params, sources, search), strict=True):
+        arguments = model, params, source, search
+        wanted = beam_search(*arguments) if search.beam > 1 else [greedy_search(*arguments)]
+        assert [each.ids for each in found] == [each.ids for each in wanted]
+        assert [each.score for each in found] == pytest.approx([it.score for it in wanted], 1e-4)
+        assert len(found) == search.n_best and len(found[0].ids) > 2
+        assert search.forced_first_id in (None, found[0].ids[0])
 
 
 @pytest.mark.parametrize("beam", [1, 3])

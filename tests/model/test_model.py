@@ -7,8 +7,8 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import flax_transformer as ft
+from flax_transformer.fast.model import FastPaths, FastTransformer
 from flax_transformer.model.embeddings import sinusoids
-from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.masks import padding_mask, segment_mask, sentence_positions
 
 SMALL = {"embed_dim": 12, "num_layers": 1, "num_heads": 3}
@@ -29,8 +29,11 @@ def shapes_of(model):
 def forward(request, random_params):
     model = ft.create_model(20, 20, **SMALL | VARIANTS.get(request.param, {}))
     if request.param == "fused attention":
-        model = model.clone(fast=FastPaths("xla"))
-    apply, variables = jax.jit(model.apply), {"params": random_params(model)}
+        model = FastTransformer(model.config, fast=FastPaths("xla"))
+    apply, variables = (
+        jax.jit(model.apply),
+        {"params": random_params(ft.model.Transformer(model.config))},
+    )
     return lambda *ids, **segments: np.asarray(apply(variables, *ids, **segments))
 
 

@@ -27,17 +27,15 @@ SRUN = {
 }
 # Runs `train`, and prints the share of the state that one device holds. No rows may be gathered.
 REPORTING_SHARE = """
-import sys, jax
+import re, sys, jax
 from flax_transformer.cli import main
-from flax_transformer.training.stepper import Stepper
-def announce(self, order, *details):
-    if order != "finish":
-        return
+from flax_transformer.fast.training.stepper import Stepper
+def finish(self):
     for program in self.compiled.values():
-        assert self.config.shard_weights or "all-gather" not in program.as_text()
+        assert not re.search(r"= s32\\S* all-gather", program.as_text())
     leaves = jax.tree.leaves(self.state)
     print(sum(x.addressable_shards[0].data.size for x in leaves) / sum(x.size for x in leaves))
-Stepper.announce = announce
+Stepper.finish = finish
 main(["train", *sys.argv[1:]])
 """
 

@@ -10,15 +10,16 @@ from flax_transformer import runs
 from flax_transformer.config import SearchConfig, TrainConfig
 from flax_transformer.data.packing import Shape
 from flax_transformer.devices import hardware
-from flax_transformer.fast.search.buckets import fastest_form
+from flax_transformer.fast.model import transposed_weights
+from flax_transformer.fast.search.buckets import search_model
 from flax_transformer.fast.search.continuous import (
     SearchShape,
     admit_and_search,
     search_continuously,
 )
+from flax_transformer.fast.training.stepper import Stepper
 from flax_transformer.model import Transformer
-from flax_transformer.training.step import blank_state
-from flax_transformer.training.stepper import Stepper, training_model
+from flax_transformer.training.state import blank_state
 
 
 @pytest.mark.parametrize(
@@ -35,8 +36,8 @@ def test_auto_follows_the_processors_flags(listing, precision, tmp_path, monkeyp
     monkeypatch.setenv("FLAX_TRANSFORMER_CPUINFO", str(tmp_path / "cpuinfo"))
     if listing:
         (tmp_path / "cpuinfo").write_text(listing)
-    assert hardware.resolve_precision("auto") == precision
-    assert hardware.resolve_precision("float32") == "float32"
+    assert hardware.detect().precision("auto") == precision
+    assert hardware.detect().precision("float32") == "float32"
 
 
 def test_a_run_begun_in_float32_stays_so_on_a_processor_with_bf16(
@@ -76,16 +77,16 @@ def factors_of_products(compiled):
 
 def test_xla_widens_no_product_of_a_training_step(sizes):
     config, shape = TrainConfig(optimizer="muon"), Shape(8, 32, 32)
-    model = training_model(sizes, config)
-    stepper = Stepper(model, config, blank_state(model, config))
+    stepper = Stepper(sizes, config, hardware.detect(), blank_state(sizes, config))
     stepper.compile(shape)
     # Three for each of 16 kernels and the output layer, and Muon's nine for each of three shapes.
     assert factors_of_products(stepper.compiled[shape]) == [("bf16", "bf16")] * 78
 
 
 def test_xla_widens_no_product_of_a_search(sizes, random_params):
-    model = Transformer(sizes)
-    model, params = fastest_form(model, random_params(model), SearchConfig(precision="auto"), 1)
+    params, search = random_params(Transformer(sizes)), SearchConfig(precision="auto")
+    model = search_model(hardware.detect(), Transformer(sizes), search, 1, params)
+    params = transposed_weights(model, params)
 
     def count(*arguments):
         compiled = admit_and_search.lower(*arguments).compile()

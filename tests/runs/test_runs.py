@@ -17,7 +17,7 @@ from flax_transformer import api, runs
 from flax_transformer.runs import folder
 from flax_transformer.training import budget, loop, validation
 from flax_transformer.training.signals import deferred_stop
-from flax_transformer.training.stepper import Stepper
+from flax_transformer.fast.training.stepper import Stepper
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 

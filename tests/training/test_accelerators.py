@@ -9,19 +9,22 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import flax_transformer as ft
-from flax_transformer.config import TrainConfig
-from flax_transformer.data import Batch, train_tokenizer
-from flax_transformer.data.directions import Direction, ValidationSet
-from flax_transformer.decoding import buckets
+from flax_transformer.config import SearchConfig, TrainConfig
+from flax_transformer.data import Batch
 from flax_transformer.devices import hardware
+from flax_transformer.devices.cards import CARDS
+from flax_transformer.devices.hardware import Hardware
+from flax_transformer.fast.model import FastPaths, FastTransformer
+from flax_transformer.fast.search.buckets import search_shape
+from flax_transformer.fast.search.cache import empty_cache
 from flax_transformer.fast.search.continuous import (
     SearchShape,
     admit_and_search,
     search_continuously,
 )
-from flax_transformer.model.fast_paths import FastPaths
-from flax_transformer.training import validation
-from flax_transformer.training.step import blank_state, train_step
+from flax_transformer.fast.training import loss
+from flax_transformer.fast.training.step import StepPlan, train_step
+from flax_transformer.training.state import blank_state
 
 MODEL = ft.create_model(264, 264, embed_dim=32, num_layers=1, num_heads=2, inner_dropout=0.0)
 PLATFORMS = ["cuda", "tpu"]
@@ -35,10 +38,10 @@ def count_donated(text):
 def test_the_bf16_step_lowers_with_narrow_products_and_donated_buffers(platform, monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_000)
     fused = platform == "cuda"
-    model = MODEL.clone(dtype=jnp.bfloat16, fast=FastPaths("cudnn" if fused else None))
-    config = TrainConfig(optimizer="adamw")
-    state, batch = blank_state(model, config), Batch(*[np.ones((4, 15), np.int32)] * 5)
-    traced = train_step.trace(model, config, state, batch, np.float32(0))
+    model = FastTransformer(MODEL.config, jnp.bfloat16, FastPaths("cudnn" if fused else None))
+    config = TrainConfig(optimizer="muon")
+    state, batch = blank_state(MODEL.config, config), Batch(*[np.ones((4, 15), np.int32)] * 5)
+    traced = train_step.trace(StepPlan(model, config), state, batch, np.float32(0))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
 
     calls = re.findall(r"__cudnn\$fmha\w+", text)
@@ -58,37 +61,22 @@ def test_the_search_lowers_to_a_loop_over_a_donated_cache(platform, beam, random
         assert "stablehlo.while" in text and "callback" not in text
         raise InterruptedError
 
-    shape = SearchShape(4, 16, 24, beam)
+    shape, fast = SearchShape(4, 16, 24, beam), FastTransformer(MODEL.config)
     with pytest.raises(InterruptedError):
-        search_continuously(MODEL, random_params(MODEL), [[5, 2]], [9], shape, program=lower)
+        search_continuously(fast, random_params(MODEL), [[5, 2]], [9], shape, program=lower)
 
 
 def test_the_validation_loss_is_not_rounded_to_tf32_on_a_gpu(monkeypatch):
-    pairs, seen = [("a", "b")], []
-    tokenizers, valid = (
-        {Direction(): train_tokenizer(pairs, 264)},
-        ValidationSet("", Direction(), pairs),
-    )
-    validator = validation.Validator(MODEL, tokenizers, [valid], TrainConfig(valid_pairs=1))
-    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
-    precision = jax.default_matmul_precision
-    monkeypatch.setattr(validation, "_summed_loss", lambda *_: seen.append(precision.value) or 1)
-    validator.scorers[0].loss({})
+    seen, precision = [], jax.default_matmul_precision
+    monkeypatch.setattr(hardware, "detect", lambda: Hardware.of(CARDS["h100"]))
+    monkeypatch.setattr(loss, "_compiled_loss", lambda *_: seen.append(precision.value) or 1)
+    loss.validation_loss(MODEL, {}, [Batch(*[np.ones((1, 2), np.int32)] * 5)], 0.1)
     assert seen == ["float32"]
 
 
-def test_a_gpus_batches_are_sized_by_its_memory(monkeypatch):
+def test_a_gpus_batches_are_sized_by_its_memory():
     """4,096 short lines, for a model of opus-mt's size on a GPU of 16 GB."""
-    model, shapes = ft.create_model(65_001, 65_001, max_length=512), []
-
-    def record(model, params, sources, limits, shape, length_penalty, seeds):
-        shapes.append(shape)
-        return [[]] * len(sources)
-
-    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
-    monkeypatch.setattr(hardware, "memory_bytes", lambda: 16e9)
-    monkeypatch.setattr(buckets, "search_continuously", record)
-    buckets.search_all(model, {}, [[5, 2]] * 4096, buckets.SearchConfig(beam=1))
-    ((rows, width, room, *_),) = shapes
-    cache = jax.eval_shape(lambda: model.empty_cache(rows, width, room))
+    model, t4 = ft.create_model(65_001, 65_001, max_length=512), Hardware.of(CARDS["t4"])
+    shape = search_shape(t4, model.config, SearchConfig(beam=1), 4096, 16, 512)
+    cache = jax.eval_shape(lambda: empty_cache(model, shape.rows, shape.width, shape.room))
     assert 2e9 < sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache)) < 4e9

@@ -5,12 +5,13 @@ from flax.traverse_util import flatten_dict
 
 from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Batch
+from flax_transformer.fast.model import FastPaths, FastTransformer
+from flax_transformer.fast.training.loss import batch_loss
+from flax_transformer.fast.training.step import StepPlan, train_step
 from flax_transformer.model import create_model
-from flax_transformer.model.fast_paths import FastPaths
-from flax_transformer.training import lora
-from flax_transformer.training.loss import batch_loss
-from flax_transformer.training.pace import NEW_TOKEN_RATE
-from flax_transformer.training.step import init_state, train_step
+from flax_transformer.training import lora, mean_loss
+from flax_transformer.training.state import init_state, weights_of
+from flax_transformer.training.step_sizes import NEW_TOKEN_RATE
 
 VOCAB, NEW = 23, 3
 SIZES = {"embed_dim": 12, "num_layers": 1, "num_heads": 2, "ff_dim": 20, "dropout": 0.0}
@@ -27,11 +28,11 @@ def test_updates_give_the_loss_and_the_gradients_of_the_merged_model(random_para
     updates = jax.tree.map(lambda leaf: rng.normal(0, 0.3, leaf.shape).astype("f4"), updates)
 
     def apart(updates):
-        redoing = model.clone(fast=FastPaths(remat=True))
+        redoing = FastTransformer(model.config, fast=FastPaths(remat=True))
         return batch_loss(redoing, frozen, BATCH, 0.1, updates=updates)
 
     def together(updates):
-        return batch_loss(model, lora.merged(frozen, updates), BATCH, 0.1)
+        return mean_loss(model, lora.merged(frozen, updates), BATCH, 0.1) * SEGMENTS.sum()
 
     found, expected = (jax.jit(jax.value_and_grad(loss))(updates) for loss in (apart, together))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 2e-5), found, expected)
@@ -40,12 +41,12 @@ def test_updates_give_the_loss_and_the_gradients_of_the_merged_model(random_para
 
 @pytest.mark.parametrize("fast", [FastPaths(laid_out=True), FastPaths(bf16_products=True)])
 def test_no_product_in_a_step_has_the_shape_of_a_frozen_weight(random_params, fast):
-    model = create_model(VOCAB, VOCAB, **SIZES).clone(fast=fast)
-    weights = random_params(model)
+    model = create_model(VOCAB, VOCAB, **SIZES)
+    weights, model = random_params(model), FastTransformer(model.config, fast=fast)
 
     def shapes_made(config, frozen):
         step = train_step.lower(
-            model, config, init_state(weights, config), BATCH, 0.5, None, frozen
+            StepPlan(model, config), init_state(weights, config), BATCH, 0.5, frozen
         )
         lines = [line for line in step.as_text().splitlines() if "dot_general" in line]
         made = {frozenset(line.rpartition("<")[2].split("x")[:-1]) for line in lines}
@@ -64,8 +65,9 @@ def test_new_tokens_move_by_a_share_of_their_table_whatever_its_scale(random_par
         table = weights["tgt_embedding"]["embedding"]
         table *= scale / np.sqrt(np.mean(table**2))
         frozen = weights if rank else None
-        state, _ = train_step(model, config, init_state(weights, config), BATCH, 0.0, None, frozen)
-        after = lora.merged(frozen, state.params) if rank else state.params
+        plan = StepPlan(FastTransformer(model.config), config)
+        state, _ = train_step(plan, init_state(weights, config), BATCH, 0.0, frozen)
+        after = weights_of(state, frozen)
         moved = np.abs(after["tgt_embedding"]["embedding"] - table)
         # Adam's first step moves each number by its whole rate.
         np.testing.assert_allclose(moved[-NEW:], NEW_TOKEN_RATE * scale, rtol=0.01)

@@ -9,25 +9,26 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import flax_transformer as ft
-from flax_transformer.config import PRESETS, TrainConfig, settings_of
+from flax_transformer.config import PRESETS, T5_FORM, TrainConfig, settings_of
 from flax_transformer.data.batches import Layout, PaddedBatches, Position, fill_batch
 from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
-from flax_transformer.devices import hardware
+from flax_transformer.devices.hardware import detect
+from flax_transformer.fast.model import FastPaths, FastTransformer
+from flax_transformer.fast.training import compiling
+from flax_transformer.fast.training.chunking import sum_in_chunks
+from flax_transformer.fast.training.loss import batch_loss
+from flax_transformer.fast.training.step import StepPlan, summed_gradients, train_step
+from flax_transformer.fast.training.stepper import Stepper
 from flax_transformer.model import init_params
-from flax_transformer.model.fast_paths import FastPaths
-from flax_transformer.training.chunking import sum_in_chunks
-from flax_transformer.training.loss import batch_loss, summed_loss
+from flax_transformer.training import step as plain
+from flax_transformer.training.loss import summed_loss
 from flax_transformer.training.muon import orthogonalize
 from flax_transformer.training.schedule import learning_rate
-from flax_transformer.training.step import (
-    init_state,
-    loss_and_gradients,
-    train_step,
-)
-from flax_transformer.training.stepper import Stepper
+from flax_transformer.training.state import init_state
 
 MODEL = ft.create_model(20, 20, embed_dim=8, num_layers=1, num_heads=2, dropout=0.0)
+FAST = FastTransformer(MODEL.config)
 PAIRS = TokenizedPairs.from_ids(
     [([3, 4, 2], [5, 2]), ([6, 2], [7, 8, 9, 10, 11, 2]), ([9, 9, 8, 2], [2]), ([4, 2], [3, 2])]
 )
@@ -55,7 +56,7 @@ def test_the_chunked_loss_and_its_gradients_equal_optaxs(z_loss):
     x, table, bias = (rng.normal(size=s).astype("f4") for s in ((19, 43, 6), (11, 6), (11,)))
     labels, real = rng.integers(11, size=(19, 43)), rng.random((19, 43)) < 0.8
 
-    def plain(x, table, bias):
+    def by_optax(x, table, bias):
         logits, targets = x @ table.T + bias, optax.smooth_labels(jax.nn.one_hot(labels, 11), 0.1)
         extra = z_loss * jnp.log(jnp.exp(logits).sum(-1)) ** 2
         return 0.5 * ((optax.softmax_cross_entropy(logits, targets) + extra) * real).sum()
@@ -64,7 +65,7 @@ def test_the_chunked_loss_and_its_gradients_equal_optaxs(z_loss):
         loss = partial(of_tokens, z_loss=z_loss)
         return 0.5 * sum_in_chunks(loss, (table, bias), (x, labels, real))
 
-    results = [jax.jit(jax.value_and_grad(f, (0, 1, 2)))(x, table, bias) for f in (ours, plain)]
+    results = [jax.jit(jax.value_and_grad(f, (0, 1, 2)))(x, table, bias) for f in (ours, by_optax)]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), *results)
 
 
@@ -80,23 +81,27 @@ def test_the_loss_needs_less_memory_than_one_array_of_logits():
     assert 0 < program.memory_analysis().temp_size_in_bytes < 4 * tokens * vocab / 2
 
 
+def assert_close(found, wanted):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, wanted)
+
+
 def test_accumulation_weighs_unequal_parts_by_their_tokens(random_params):
-    params, compute = random_params(MODEL), jax.jit(loss_and_gradients, static_argnums=(0, 1))
+    params, compute = random_params(MODEL), jax.jit(summed_gradients, static_argnums=0)
     whole, parts = (
-        compute(MODEL, TrainConfig(accumulate=count), params, BATCH, jax.random.key(0))
-        for count in (1, 2)
+        compute(StepPlan(FAST, config), params, None, BATCH, jax.random.key(0), 11)
+        for config in (TrainConfig(), TrainConfig(accumulate=2))
     )
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), whole, parts)
+    assert_close(parts, whole)
 
 
-def test_remat_keeps_the_dropout_masks_and_the_gradients(random_params):
-    model = ft.create_model(20, 20, embed_dim=8, num_layers=2, num_heads=2, dropout=0.3)
-    params, compute = random_params(model), jax.jit(loss_and_gradients, static_argnums=(0, 1))
-    plain, redone = (
-        compute(each, TrainConfig(), params, BATCH, jax.random.key(0))
-        for each in (model, model.clone(fast=FastPaths(remat=True)))
-    )
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), plain, redone)
+def test_the_fast_step_is_the_plain_one_also_with_dropout_remat_and_micro_batches(random_params):
+    model = ft.create_model(20, 20, embed_dim=8, num_layers=1, num_heads=2, dropout=0.3, **T5_FORM)
+    config = TrainConfig(optimizer="muon")
+    state = init_state(random_params(model), config)
+    wanted, metrics = plain.train_step(model, config, state, BATCH, 0.5)
+    fast = FastTransformer(model.config, fast=FastPaths(remat=True, laid_out=True))
+    found = train_step(StepPlan(fast, config, pieces=2), state, BATCH, 0.5)
+    assert_close(found, (wanted, metrics))
 
 
 def test_remat_keeps_far_less_for_the_backward_pass(random_params):
@@ -108,22 +113,42 @@ def test_remat_keeps_far_less_for_the_backward_pass(random_params):
 
         return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(backward, params)))
 
-    assert kept(MODEL.clone(fast=FastPaths(remat=True))) < kept(MODEL) / 3
+    assert kept(FAST.clone(fast=FastPaths(remat=True))) < kept(FAST) / 3
 
 
-def test_training_falls_back_when_cudnn_does_not_compile(random_params, capsys):
+def first_step(hardware, params):
     config = TrainConfig()
-    model = MODEL.clone(dtype=jnp.bfloat16, fast=FastPaths("cudnn"))  # heads of 4 never suit it
-    stepper = Stepper(model, config, init_state(random_params(MODEL), config))
-    ready = next(stepper.feed(PAIRS, PaddedBatches(PAIRS.lengths, 4, 0), Position()))
-    stepper.compile(ready.shape)
-    assert np.isfinite(stepper.step(ready, 0.5).loss)
+    stepper = Stepper(MODEL.config, config, hardware, init_state(params, config))
+    return stepper.step(
+        next(stepper.feed(PAIRS, PaddedBatches(PAIRS.lengths, 4, 0), Position())), 0.5
+    )
+
+
+def test_training_falls_back_when_cudnn_does_not_work(random_params, capsys, monkeypatch):
+    model = FAST.clone(dtype=jnp.bfloat16, fast=FastPaths("cudnn"))  # heads of 4 never suit it
+    monkeypatch.setattr("flax_transformer.fast.training.stepper.training_model", lambda *_: model)
+    assert np.isfinite(first_step(detect(), random_params(MODEL)).loss)
     assert "using our own" in capsys.readouterr().err
 
 
-def test_compiler_options_that_xla_does_not_know_are_left_out():
-    known = {"xla_backend_optimization_level": 1}
-    assert hardware.cpu_options(known | {"xla_cpu_no_such_option": True}) == known
+def test_a_kernel_that_gives_the_relative_bias_no_gradient_is_not_used(monkeypatch, capsys):
+    real = jax.nn.dot_product_attention
+
+    def attention(q, k, v, bias, mask, implementation):
+        return real(
+            q, k, v, jax.lax.stop_gradient(bias) if implementation == "cudnn" else bias, mask
+        )
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
+    assert compiling.kernel_works("cudnn", MODEL.config, 5, 6)
+    assert not compiling.kernel_works("cudnn", replace(MODEL.config, positions="relative"), 5, 6)
+    assert "its gradients are wrong" in capsys.readouterr().err
+
+
+def test_a_step_that_cannot_fit_is_refused_and_not_blamed_on_cudnn(random_params, capsys):
+    with pytest.raises(ft.InputError, match="out of memory"):
+        first_step(replace(detect(), memory=1000), random_params(MODEL))
+    assert "cuDNN" not in capsys.readouterr().err
 
 
 def test_branch_init_scales_the_last_matrix_of_each_sublayer_alone():
@@ -140,7 +165,7 @@ def test_the_step_reuses_its_buffers_and_compiles_once(random_params):
     first = state = jax.tree.map(jnp.array, init_state(random_params(MODEL), config))
     before, losses = train_step._cache_size(), []
     for step in range(60):
-        state, metrics = train_step(MODEL, config, state, BATCH, np.float32(step / 60))
+        state, metrics = train_step(StepPlan(FAST, config), state, BATCH, np.float32(step / 60))
         losses.append(float(metrics.loss))
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(first.params))
     assert train_step._cache_size() == before + 1

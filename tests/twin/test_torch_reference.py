@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import torch_reference
 from flax_transformer import config
+from flax_transformer.config.search import SAVED_SEARCH
 from torch_reference import config as twin_config
 from torch_reference.decoding.search import beam_search, greedy_search
 
@@ -44,6 +45,9 @@ def test_the_settings_have_the_flax_names_and_defaults():
         return {each.name: each.default for each in fields(kind)}
 
     assert defaults(twin_config.ModelConfig) == defaults(config.ModelConfig)
+    saved = {name: defaults(config.SearchConfig)[name] for name in SAVED_SEARCH}
+    assert defaults(twin_config.SearchConfig) == saved
+    assert defaults(config.TextConfig).keys() <= twin_config.TEXT_SETTINGS
     assert defaults(twin_config.TrainConfig).items() <= defaults(config.TrainConfig).items()
 
 
@@ -84,6 +88,15 @@ def test_loading_names_a_wrong_tensor(model, tmp_path, name, tensor):
     save(model, tmp_path, {key: value for key, value in tensors.items() if value is not None})
     with pytest.raises(ValueError, match=name):
         torch_reference.load(tmp_path)
+
+
+def test_a_loaded_model_searches_with_its_saved_settings(model, tmp_path):
+    config = save(model, tmp_path, dict(model.named_parameters())) / "config.json"
+    saved = {"forced_first_id": 4, "longest_output": 1, "language_pair": "en:zh"}
+    config.write_text(json.dumps(json.loads(config.read_text()) | saved))
+    loaded = torch_reference.load(tmp_path)
+    assert [best.ids[0] for (best,) in beam_search(loaded, SRC)] == [4, 4]
+    assert [best.ids for best in greedy_search(loaded, SRC)] == [[4], [4]]
 
 
 def log_probs(model, row, ids):

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..config import ModelConfig
 from ..model.transformer import Source, Transformer
 
 
@@ -28,7 +27,7 @@ def greedy_search(
     length_penalty: float = 1.0,
 ) -> list[Hypothesis]:
     """Take the likeliest token until it is the end token. At its limit a row is simply cut."""
-    limits = [model.config.greedy_limit] * len(src) if limits is None else limits
+    limits = [model.search.greedy_limit(model.config)] * len(src) if limits is None else limits
     memory, real_src = model.encode(src), model.real_tokens(src)
     written = src.new_empty(len(src), 0)
     sums = torch.zeros(len(src), dtype=memory.dtype, device=src.device)
@@ -61,9 +60,10 @@ def beam_search(
     The `length_penalty` is by default the model's own.
     """
     if length_penalty is None:
-        length_penalty = model.config.length_penalty
+        length_penalty = model.search.length_penalty
     if limits is None:
-        limits = [model.config.output_limit(n) for n in model.real_tokens(src).sum(1).tolist()]
+        lengths = model.real_tokens(src).sum(1).tolist()
+        limits = [model.search.output_limit(model.config, length) for length in lengths]
     return [
         _search_one(model, row[None], limit, beam, n_best, length_penalty)
         for row, limit in zip(src, limits, strict=True)
@@ -111,21 +111,16 @@ def next_log_probs(
     written: Tensor,  # [batch, length]
 ) -> Tensor:  # [batch, vocab]
     """The model's log-probabilities, with −inf for the tokens that may not come next."""
-    config = model.config
+    config, search = model.config, model.search
     tgt = torch.cat([written.new_full((len(written), 1), config.start_id), written], 1)
     x = model.decode(memory, real_src, tgt, torch.ones_like(tgt, dtype=torch.bool))
     log_probs = model.logits(x[:, -1])[:, : config.num_outputs].log_softmax(-1)
-    log_probs[:, banned_ids(config)] = -math.inf
-    if (n := config.no_repeat_ngram) and written.shape[1] >= n:
+    log_probs[:, search.banned_ids(config)] = -math.inf
+    if (n := search.no_repeat_ngram) and written.shape[1] >= n:
         for row, ngrams in enumerate(written.unfold(1, n, 1)):
             begun_again = (ngrams[:, :-1] == ngrams[-1, 1:]).all(1)
             log_probs[row, ngrams[begun_again, -1]] = -math.inf
-    if config.forced_first_id is not None and written.shape[1] == 0:
+    if search.forced_first_id is not None and written.shape[1] == 0:
         ids = torch.arange(log_probs.shape[1], device=written.device)
-        log_probs[:, ids != config.forced_first_id] = -math.inf
-    return log_probs.log_softmax(-1) if config.renormalize else log_probs
-
-
-def banned_ids(config: ModelConfig) -> list[int]:
-    """Tokens that no translation holds."""
-    return sorted({config.pad_id, config.start_id} - {config.eos_id, config.forced_first_id})
+        log_probs[:, ids != search.forced_first_id] = -math.inf
+    return log_probs.log_softmax(-1) if search.renormalize else log_probs

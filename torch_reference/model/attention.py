@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .dropout import Dropout
 from .linear import Linear
 from .norm import RMSNorm, at_least_float32
-from .positions import NOWHERE, Places, rotate
+from .positions import Bias, Heads, Rotary, rotate
 
 
 class KeyValues(NamedTuple):
@@ -56,21 +56,26 @@ class MultiHeadAttention(nn.Module):
         x: Tensor,  # [batch, queries, embed]
         context: KeyValues,
         mask: Tensor,  # [batch, queries, keys]
-        places: Places = NOWHERE,
+        rotary: Rotary | None = None,
+        bias: Bias | None = None,
     ) -> Tensor:  # [batch, queries, embed]
         queries = self.split_heads(self.query(x))
-        queries = rotate(self.query_norm(queries) if self.qk_norm else queries, places.waves)
-        scores = queries @ context.keys.transpose(-2, -1) / math.sqrt(queries.shape[-1])
-        if places.bias is not None:
-            scores = scores + places.bias.to(scores.dtype)
-        weights = self.softmax(scores, mask[:, None])
-        heads = self.dropout(weights) @ context.values
+        queries = rotate(self.query_norm(queries) if self.qk_norm else queries, rotary)
+        heads = self.attend(queries, context, mask, bias)
         return self.output(heads.transpose(1, 2).reshape(*x.shape[:2], -1))
 
-    def project(self, x: Tensor, places: Places = NOWHERE) -> KeyValues:
+    def attend(self, queries: Heads, context: KeyValues, mask: Tensor, bias: Bias | None) -> Heads:
+        """For each query, a weighted mean of the values."""
+        scores = queries @ context.keys.mT / math.sqrt(queries.shape[-1])
+        if bias is not None:
+            scores = scores + bias.to(scores.dtype)
+        weights = self.softmax(scores, mask[:, None])
+        return self.dropout(weights) @ context.values
+
+    def project(self, x: Tensor, rotary: Rotary | None = None) -> KeyValues:
         """The keys and values of the tokens to attend to."""
         keys = self.split_heads(self.key(x))
-        keys = rotate(self.key_norm(keys) if self.qk_norm else keys, places.waves)
+        keys = rotate(self.key_norm(keys) if self.qk_norm else keys, rotary)
         return KeyValues(keys, self.split_heads(self.value(x)))
 
     def split_heads(self, x: Tensor) -> Tensor:

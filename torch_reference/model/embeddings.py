@@ -59,8 +59,8 @@ class PositionalEncoding(nn.Module):
             x = x * math.sqrt(config.embed_dim)
         if config.positions == "learned":
             x = x + self.table(positions)
-        elif make_waves := FIXED_POSITIONS.get(config.positions):
-            x = x + make_waves(x.shape[1], config.embed_dim).to(x)[positions]
+        elif make_sinusoids := FIXED_POSITIONS.get(config.positions):
+            x = x + make_sinusoids(x.shape[1], config.embed_dim).to(x)[positions]
         if config.embed_norm:
             x = self.norm(x)
         return self.dropout(x)

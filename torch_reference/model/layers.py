@@ -7,7 +7,7 @@ from .attention import KeyValues, MultiHeadAttention
 from .dropout import Dropout
 from .feed_forward import FeedForward
 from .norm import make_norm
-from .positions import Places
+from .positions import Bias, Rotary
 
 Vectors = Tensor  # [batch, length, embed]
 
@@ -42,10 +42,12 @@ class EncoderLayer(nn.Module):
         self,
         x: Vectors,
         mask: Tensor,  # [batch, length, length]
-        places: Places,
+        rotary: Rotary | None,
+        bias: Bias | None,
     ) -> Vectors:
         y = self.self_residual.branch(x)
-        y = self.self_attention(y, self.self_attention.project(y, places), mask, places)
+        context = self.self_attention.project(y, rotary)
+        y = self.self_attention(y, context, mask, rotary, bias)
         x = self.self_residual(x, y)
 
         y = self.feed_forward(self.feed_residual.branch(x))
@@ -68,14 +70,16 @@ class DecoderLayer(nn.Module):
         source: KeyValues,
         self_mask: Tensor,  # [batch, length, length]
         cross_mask: Tensor,  # [batch, length, source]
-        places: Places,
+        rotary: Rotary | None,
+        bias: Bias | None,
     ) -> Vectors:
         y = self.self_residual.branch(x)
-        y = self.self_attention(y, self.self_attention.project(y, places), self_mask, places)
+        context = self.self_attention.project(y, rotary)
+        y = self.self_attention(y, context, self_mask, rotary, bias)
         x = self.self_residual(x, y)
 
         y = self.cross_residual.branch(x)
-        y = self.cross_attention(y, source, cross_mask, places._replace(bias=None))
+        y = self.cross_attention(y, source, cross_mask, rotary)
         x = self.cross_residual(x, y)
 
         y = self.feed_forward(self.feed_residual.branch(x))

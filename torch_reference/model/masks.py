@@ -21,7 +21,7 @@ def causal_mask(length: int, device: torch.device | None = None) -> Tensor:  # [
 
 
 def sentence_positions(real: Tensor) -> Tensor:  # [batch, length]
-    """Each token's place, counted from the first real one so that left padding shifts nothing."""
+    """Each token's position, from the first real one, so that left padding shifts nothing."""
     index = torch.arange(real.shape[1], device=real.device)
     first = real.int().argmax(1, keepdim=True)
     return torch.where(index < first, index, index - first)

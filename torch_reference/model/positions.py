@@ -1,7 +1,6 @@
 """Positions that act inside attention, where only the distance from query to key matters."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,35 +10,28 @@ from .embeddings import sinusoids
 
 Heads = Tensor  # [batch, heads, length, head_dim]
 
-
-class Places(NamedTuple):
-    """What attention is told of positions: nothing, if they were added to the embeddings."""
-
-    waves: Tensor | None = None  # [batch, length, head_dim], for `rotate`
-    bias: Tensor | None = None  # [heads, queries, keys], for self-attention's scores
+Rotary = Tensor  # [batch, length, head_dim]; see `rotary_table`
+Bias = Tensor  # [heads, queries, keys], added to the scores of self-attention
 
 
-NOWHERE = Places()
-
-
-def rotary_waves(config: ModelConfig, positions: Tensor) -> Tensor | None:
-    """The sine and cosine of each angle, in turn."""
+def rotary_table(config: ModelConfig, positions: Tensor) -> Rotary | None:
+    """For each position, the sine and the cosine of each angle by which `rotate` turns."""
     if config.positions != "rotary":
         return None
     return sinusoids(positions.shape[1], config.head_width).to(positions.device)[positions]
 
 
-def rotate(x: Heads, waves: Tensor | None) -> Heads:
+def rotate(x: Heads, rotary: Rotary | None) -> Heads:
     """Turn features i and i + head_dim / 2 by position / 10000^(2i / head_dim) (Su et al. 2021)."""
-    if waves is None:
+    if rotary is None:
         return x
-    sin, cos = (waves[:, None, :, start::2].to(x.dtype) for start in (0, 1))
+    sin, cos = (rotary[:, None, :, start::2].to(x.dtype) for start in (0, 1))
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 def offsets(length: int, device: torch.device | None = None) -> Tensor:  # [length, length]
-    """Each key's position less each query's."""
+    """Each key's position minus each query's."""
     index = torch.arange(length, device=device)
     return index - index[:, None]
 
@@ -52,17 +44,20 @@ def distance_buckets(count: int, farthest: int) -> Tensor:  # [distance]
     return buckets.long().clip(max=count - 1)
 
 
-def near_tokens_first(config: ModelConfig, causal: bool) -> Tensor:  # [buckets, heads]
-    """A bias to start from, which falls with the distance: steeply in the first heads.
+def initial_bias(config: ModelConfig, causal: bool) -> Tensor:  # [buckets, heads]
+    """The initial relative bias. It falls with the distance, most steeply in the first heads.
 
-    Where both sides are seen, the heads take turns to favour the token before and the one after.
+    In the encoder, even heads start by favouring the token before, and odd ones the token after.
     """
     count, head = config.relative_buckets // (1 if causal else 2), torch.arange(config.num_heads)
     buckets = distance_buckets(count, config.relative_distance)
-    apart, rank = torch.searchsorted(buckets, torch.arange(count))[:, None], head
+    distances, rank = torch.searchsorted(buckets, torch.arange(count))[:, None], head
     if not causal:
-        apart, rank = abs(torch.vstack([-apart, apart]) - (2 * (head % 2) - 1)), head // 2 * 2
-    return (2 - apart / 16 ** (rank / config.num_heads)).clip(min=-6)
+        distances, rank = (
+            abs(torch.vstack([-distances, distances]) - (2 * (head % 2) - 1)),
+            head // 2 * 2,
+        )
+    return (2 - distances / 16 ** (rank / config.num_heads)).clip(min=-6)
 
 
 class RelativeBias(nn.Module):
@@ -72,7 +67,7 @@ class RelativeBias(nn.Module):
         super().__init__()
         self.config = config
         self.causal = causal  # or else later keys get the second half of the buckets
-        self.table = nn.Embedding.from_pretrained(near_tokens_first(config, causal), freeze=False)
+        self.table = nn.Embedding.from_pretrained(initial_bias(config, causal), freeze=False)
 
     def forward(self, offsets: Tensor) -> Tensor:  # [queries, keys] → [heads, queries, keys]
         count = self.config.relative_buckets // (1 if self.causal else 2)

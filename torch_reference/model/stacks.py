@@ -10,7 +10,7 @@ from .attention import KeyValues
 from .embeddings import PositionalEncoding
 from .layers import DecoderLayer, EncoderLayer, Vectors
 from .norm import make_norm
-from .positions import Places, RelativeBias, offsets, rotary_waves
+from .positions import RelativeBias, offsets, rotary_table
 
 
 class Encoder(nn.Module):
@@ -31,11 +31,11 @@ class Encoder(nn.Module):
         mask: Tensor,  # [batch, length, length]
     ) -> Vectors:
         x = self.positions(x, positions)
-        apart = offsets(x.shape[1], x.device)
-        bias = self.relative(apart) if self.config.positions == "relative" else None
-        places = Places(rotary_waves(self.config, positions), bias)
+        distances = offsets(x.shape[1], x.device)
+        bias = self.relative(distances) if self.config.positions == "relative" else None
+        rotary = rotary_table(self.config, positions)
         for layer in self.layers:
-            x = layer(x, mask, places)
+            x = layer(x, mask, rotary, bias)
         return self.norm(x) if self.config.has_final_norm else x
 
 
@@ -52,8 +52,8 @@ class Decoder(nn.Module):
 
     def project(self, memory: Vectors, positions: Tensor) -> list[KeyValues]:
         """Each layer's keys and values for the encoder's output."""
-        places = Places(rotary_waves(self.config, positions))
-        return [layer.cross_attention.project(memory, places) for layer in self.layers]
+        rotary = rotary_table(self.config, positions)
+        return [layer.cross_attention.project(memory, rotary) for layer in self.layers]
 
     def forward(
         self,
@@ -64,9 +64,9 @@ class Decoder(nn.Module):
         cross_mask: Tensor,  # [batch, length, source]
     ) -> Vectors:
         x = self.positions(x, positions)
-        apart = offsets(x.shape[1], x.device)
-        bias = self.relative(apart) if self.config.positions == "relative" else None
-        places = Places(rotary_waves(self.config, positions), bias)
+        distances = offsets(x.shape[1], x.device)
+        bias = self.relative(distances) if self.config.positions == "relative" else None
+        rotary = rotary_table(self.config, positions)
         for layer, source in zip(self.layers, sources, strict=True):
-            x = layer(x, source, self_mask, cross_mask, places)
+            x = layer(x, source, self_mask, cross_mask, rotary, bias)
         return self.norm(x) if self.config.has_final_norm else x

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..config import BANNED_LOGIT, ModelConfig
+from ..config import BANNED_LOGIT, ModelConfig, SearchConfig, split_settings
 from .embeddings import make_table
 from .masks import causal_mask, padding_mask, sentence_positions
 from .norm import at_least_float32
@@ -17,11 +17,12 @@ Target = Tensor  # ids [batch, target]
 
 
 class Transformer(nn.Module):
-    """An encoder-decoder."""
+    """An encoder-decoder. It carries the settings of its `search`, which only decoding reads."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, search: SearchConfig | None = None) -> None:
         super().__init__()
         self.config = config
+        self.search = search or SearchConfig()
         self.tgt_embedding = make_table(config.tgt_vocab_size, config)
         self.src_embedding = make_table(config.src_vocab_size, config)
         self.output_embedding = make_table(config.tgt_vocab_size, config)
@@ -90,5 +91,5 @@ def create_model(
     **settings: Any,
 ) -> Transformer:
     """A Transformer as a PyTorch module. docs/model.md lists the `settings`."""
-    config = ModelConfig(src_vocab_size=src_vocab_size, tgt_vocab_size=tgt_vocab_size, **settings)
-    return Transformer(config).to(device=device, dtype=dtype)
+    sizes = {"src_vocab_size": src_vocab_size, "tgt_vocab_size": tgt_vocab_size}
+    return Transformer(*split_settings(sizes | settings)).to(device=device, dtype=dtype)

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -14,14 +13,12 @@ from flax_transformer.config import ModelConfig, SearchConfig
 from flax_transformer.decoding.bans import Bans
 from flax_transformer.decoding.hypothesis import Hypothesis
 from flax_transformer.decoding.widths import bucket_width, next_power_of_2
-from flax_transformer.devices import hardware
-from flax_transformer.devices.memory import (
-    check_fits,
-    memory_bytes,
-)
+from flax_transformer.devices.hardware import Hardware, detect, without_tf32
+from flax_transformer.devices.memory import check_fits
+from flax_transformer.fast.model import FastPaths, FastTransformer, transposed_weights
 from flax_transformer.fast.search.continuous import LIMITED_IDS, SearchShape, search_continuously
 from flax_transformer.model import Transformer
-from flax_transformer.model.weights import Params, transposed_weights
+from flax_transformer.model.weights import Params
 
 FEW = 16  # sentences; so few are not worth a compile of their own, and join a wider bucket
 USUAL_ROOM = 0.75  # of `output_ratio` × the width
@@ -33,7 +30,7 @@ LESS_MEMORY = "lower --beam or --batch-size"
 CPU_ROWS = 64  # of a greedy batch; more multiply no faster
 
 
-@hardware.without_tf32()
+@without_tf32()
 def search_all(
     model: Transformer,
     params: Params,
@@ -50,7 +47,11 @@ def search_all(
     """
     if not sources:
         return []
-    config, (model, params) = model.config, fastest_form(model, params, search, len(sources))
+    config, hardware = model.config, detect()
+    fast = search_model(hardware, model, search, len(sources), params)
+    params = jax.device_put(params)
+    if fast.fast.transposed:
+        params = transposed_weights(fast, params)
 
     def limit(source_length: int) -> int:
         fixed = search.beam == 1 and not search.cut_short
@@ -64,24 +65,15 @@ def search_all(
         own_seeds = [seeds[i] for i in part] if seeds else []
         own_quotas = [quotas[i] for i in part] if quotas else []
         return search_continuously(
-            model, params, ids, most, shape, penalty, seeds=own_seeds, quotas=own_quotas
+            fast, params, ids, most, shape, penalty, seeds=own_seeds, quotas=own_quotas
         )
 
     def attempt(waiting: list[int], columns: int, room: int) -> list[int]:
         """Search for these sources, and return those that need more room."""
-        fitting = memory // row_bytes(config, columns, room, search.beam)
-        rows = max(min(batch_rows(len(waiting), columns, search), fitting // _threads()), 1)
-        shape = SearchShape(
-            rows,
-            columns,
-            room,
-            search.beam,
-            search.n_best,
-            search.sampling,
-            Bans.of(search),
-            limited,
-        )
-        parts = _shares(waiting, rows, min(_threads(), fitting // rows))
+        shape = search_shape(hardware, config, search, len(waiting), columns, room)
+        fitting = _rows_that_fit(hardware, config, columns, room, search.beam)
+        parts = _shares(waiting, shape.rows, min(_threads(hardware), fitting // shape.rows))
+        shape = shape._replace(limited=next_power_of_2(max([LIMITED_IDS, *map(len, quotas)])))
         for part, found in zip(parts, _side_by_side(partial(run, shape), parts), strict=True):
             results.update((i, it) for i, it in zip(part, found, strict=True) if it is not None)
         return [i for i in waiting if i not in results]
@@ -91,8 +83,7 @@ def search_all(
         by_width[width or bucket_width(len(ids), config)].append(i)
 
     limits = [search.limit or limit(len(ids)) for ids in sources]
-    penalty, memory = float(search.length_penalty), _search_memory()
-    limited = next_power_of_2(max([LIMITED_IDS, *map(len, quotas)]))
+    penalty = float(search.length_penalty)
     results: dict[int, list[Hypothesis]] = {}
     waiting: list[int] = []
     widest = max(by_width)
@@ -100,9 +91,8 @@ def search_all(
     # Attention pays for all of the room, so most sentences get less. The rest start again.
     for columns in sorted(by_width):
         waiting += by_width[columns]
-        if columns < widest and len(waiting) > max(
-            batch_rows(len(waiting), columns, search) / 2, FEW
-        ):
+        rows = batch_rows(hardware, len(waiting), columns, search)
+        if columns < widest and len(waiting) > max(rows / 2, FEW):
             usual = math.ceil(USUAL_ROOM * search.output_ratio * columns)
             waiting = attempt(waiting, columns, min(room_for(columns), usual))
     ample = search.output_limit(config, widest)
@@ -113,28 +103,41 @@ def search_all(
     return [results[i] for i in range(len(sources))]
 
 
-def fastest_form(
-    model: Transformer, params: Params, search: SearchConfig, sentences: int
-) -> tuple[Transformer, Params]:
+def search_model(
+    hardware: Hardware, model: Transformer, search: SearchConfig, sentences: int, params: Params
+) -> FastTransformer:
     """The model in the search's precision. On a CPU a long search repays a copy of the kernels."""
-    params, rounded = jax.device_put(params), hardware.rounds_products(search.precision)
-    if hardware.resolve_precision(search.precision) == "bf16":
-        fast = replace(model.fast, bf16_products=rounded)
-        model = model.clone(dtype=hardware.compute_dtype("bf16"), fast=fast)
-    fits = sum(each.nbytes for each in jax.tree.leaves(params)) < min(_search_memory(), MOST_COPIED)
-    if not (rounded or (hardware.on_cpu() and sentences > FEW and fits)):
-        return model, params
-    transposed = model.clone(fast=replace(model.fast, transposed=True))
-    return transposed, transposed_weights(model, params)
+    narrow = hardware.precision(search.precision) == "bf16"
+    rounded = hardware.rounds_products(search.precision)
+    size = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(params))
+    fits = size < min(MEMORY_SHARE * hardware.memory, MOST_COPIED)
+    transposed = rounded or (hardware.on_cpu and sentences > FEW and fits)
+    fast = FastPaths(bf16_products=rounded, transposed=transposed)
+    return FastTransformer(model.config, hardware.dtype("bf16") if narrow else model.dtype, fast)
 
 
-def batch_rows(sentences: int, width: int, search: SearchConfig) -> int:
+def search_shape(
+    hardware: Hardware,
+    config: ModelConfig,
+    search: SearchConfig,
+    sentences: int,
+    width: int,
+    room: int,
+) -> SearchShape:
+    """For so many sources of up to `width` tokens, with `room` for each translation."""
+    fitting = _rows_that_fit(hardware, config, width, room, search.beam) // _threads(hardware)
+    rows = max(min(batch_rows(hardware, sentences, width, search), fitting), 1)
+    return SearchShape(
+        rows, width, room, search.beam, search.n_best, search.sampling, Bans.of(search)
+    )
+
+
+def batch_rows(hardware: Hardware, sentences: int, width: int, search: SearchConfig) -> int:
     """More rows multiply faster, but idle for longer while the batch drains."""
-    on_cpu = hardware.on_cpu()
-    most = min(CPU_SLOTS // width, CPU_ROWS) if on_cpu else GPU_SLOTS // width
+    most = min(CPU_SLOTS // width, CPU_ROWS) if hardware.on_cpu else GPU_SLOTS // width
     most //= math.ceil(math.sqrt(search.beam))
     most //= math.ceil(search.beam / 8)  # a row's attention grows with the square of the beam
-    if on_cpu and sentences > FEW:
+    if hardware.on_cpu and sentences > FEW:
         needed = max(2 ** math.ceil(math.log2(sentences / 8)), FEW)
     else:
         needed = 4 ** math.ceil(math.log2(sentences) / 2)
@@ -149,13 +152,15 @@ def row_bytes(config: ModelConfig, width: int, room: int, beam: int) -> int:
     return 4 * (cache + 3 * scores + 3 * beam * config.num_outputs)
 
 
-def _search_memory() -> int:
-    return int(MEMORY_SHARE * memory_bytes())
+def _rows_that_fit(
+    hardware: Hardware, config: ModelConfig, width: int, room: int, beam: int
+) -> int:
+    return int(MEMORY_SHARE * hardware.memory) // row_bytes(config, width, room, beam)
 
 
-def _threads() -> int:
+def _threads(hardware: Hardware) -> int:
     """A step's products are too small to keep a CPU's cores busy, so batches run side by side."""
-    return min(hardware.cpu_cores(), MOST_THREADS) if hardware.on_cpu() else 1
+    return min(hardware.cores, MOST_THREADS) if hardware.on_cpu else 1
 
 
 def _shares(waiting: list[int], rows: int, most: int) -> list[list[int]]:

@@ -16,6 +16,8 @@ from jaxtyping import Array, Int
 from flax_transformer.config import Sampling
 from flax_transformer.decoding.bans import Bans
 from flax_transformer.decoding.hypothesis import Cut, Hypothesis
+from flax_transformer.fast.model import FastTransformer
+from flax_transformer.fast.search.cache import Cache, empty_cache, read_source
 from flax_transformer.fast.search.steps import (
     Request,
     Rows,
@@ -24,7 +26,6 @@ from flax_transformer.fast.search.steps import (
     greedy_step,
     start_rows,
 )
-from flax_transformer.model.transformer import Cache, Transformer
 
 TURNOVER = 4  # new sentences enter up to a quarter of the rows at a time
 LIMITED_IDS = 32  # up to this many quotas for a source share one compiled program
@@ -59,7 +60,7 @@ class Arrivals(NamedTuple):
 
 @partial(jax.jit, static_argnames=("model", "shape"), donate_argnames="state")
 def admit_and_search(
-    model: Transformer,
+    model: FastTransformer,
     shape: SearchShape,
     params: dict[str, Any],
     state: tuple[Rows, Cache],
@@ -80,7 +81,7 @@ def admit_and_search(
 
     rows, cache = state
     src, segments = jnp.asarray(arrivals.src), jnp.asarray(arrivals.segments)
-    sources = model.bind({"params": params}).read_source(src, segments)
+    sources = read_source(model, params, src, segments)
     new_rows = start_rows(model, arrivals.request, shape.beam, shape.n_best, shape.room)
     real = jnp.arange(shape.width) < arrivals.lengths[:, None, None]
     cache = cache._replace(
@@ -98,7 +99,7 @@ def admit_and_search(
 
 
 def search_continuously(
-    model: Transformer,
+    model: FastTransformer,
     params: dict[str, Any],
     sources: Sequence[Sequence[int]],
     limits: Sequence[int],
@@ -141,18 +142,20 @@ def search_continuously(
     return found
 
 
-def _empty(model: Transformer, shape: SearchShape) -> tuple[Rows, Cache]:
+def _empty(model: FastTransformer, shape: SearchShape) -> tuple[Rows, Cache]:
     """Every row done. On a CPU NumPy fills the arrays, as JAX would compile a program for each."""
     zeros: Any = np.zeros if jax.default_backend() == "cpu" else jnp.zeros
-    rows, cache = jax.tree.map(lambda x: zeros(x.shape, x.dtype), _start.eval_shape(model, shape))
+    rows, cache = jax.tree.map(
+        lambda x: zeros(x.shape, x.dtype), start_state.eval_shape(model, shape)
+    )
     return jax.device_put((rows._replace(done=np.ones(shape.rows, bool)), cache))
 
 
 @partial(jax.jit, static_argnames=("model", "shape"))
-def _start(model: Transformer, shape: SearchShape) -> tuple[Rows, Cache]:
+def start_state(model: FastTransformer, shape: SearchShape) -> tuple[Rows, Cache]:
     request = blank_request(shape.rows, shape.limited)
     rows = start_rows(model, request, shape.beam, shape.n_best, shape.room)
-    return rows, model.empty_cache(shape.rows, shape.width, shape.room * shape.beam)
+    return rows, empty_cache(model, shape.rows, shape.width, shape.room * shape.beam)
 
 
 def pack_arrivals(

@@ -1,4 +1,4 @@
-"""One step of greedy search, sampling and beam search, over a key-value cache and in fixed shapes.
+"""One step of greedy search, sampling and beam search, over a KV cache and in fixed shapes.
 
 Each row holds one sentence and keeps its own count of steps, so a row that is done can go to the
 next sentence while the others go on. A hypothesis scores its summed log-probability divided by
@@ -15,12 +15,13 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from flax_transformer.config import Sampling
 from flax_transformer.decoding.bans import Bans
+from flax_transformer.fast.model import FastTransformer
+from flax_transformer.fast.search.cache import Cache, decode_step
 from flax_transformer.fast.search.top_k import top_k
-from flax_transformer.model.transformer import Cache, Transformer
 
 
 class Hypotheses(NamedTuple):
-    """Best first. Tokens are padded after their end; a place left empty scores −inf."""
+    """Best first. Tokens are padded after their end; an empty entry scores −inf."""
 
     tokens: Int[Array, "batch count room"]
     scores: Float[Array, "batch count"]
@@ -55,7 +56,7 @@ def blank_request(batch: int, limited: int) -> Request:
     return Request(limit, limit.astype(np.uint32), zeros, zeros + np.iinfo(np.int32).max)
 
 
-def start_rows(model: Transformer, request: Request, beam: int, n_best: int, room: int) -> Rows:
+def start_rows(model: FastTransformer, request: Request, beam: int, n_best: int, room: int) -> Rows:
     """Rows that have written nothing yet, with `room` for that many tokens."""
     batch, dtype = len(request.limit), jnp.promote_types(model.dtype, jnp.float32)
 
@@ -78,7 +79,7 @@ def start_rows(model: Transformer, request: Request, beam: int, n_best: int, roo
 
 
 def greedy_step(
-    model: Transformer,
+    model: FastTransformer,
     params: dict[str, Any],
     rows: Rows,
     cache: Cache,
@@ -107,7 +108,7 @@ def greedy_step(
 
 
 def beam_step(
-    model: Transformer,
+    model: FastTransformer,
     params: dict[str, Any],
     rows: Rows,
     cache: Cache,
@@ -132,12 +133,10 @@ def beam_step(
     scores, chosen = top_k(going_on.reshape(batch, -1), beam)
     parents, last = jnp.divmod(chosen, vocab)
     alive = Hypotheses(_write(_take(rows.alive.tokens, parents), rows.length, last), scores)
-    # Not slices: with those XLA no longer recognises the top-k, and sorts the whole vocabulary.
+    # With slices in place of these, XLA would miss the top-k and sort the whole vocabulary.
     best, worst = scores.max(1, keepdims=True), scores.min(1, keepdims=True)
 
-    # A sum can only fall, and is divided by the limit at most, so `hopeless` is exact. Waiting for
-    # it would double the work: stop also when a beam's worth have ended and the best live one lags.
-    # It lags the best that has ended, so that `n_best` never changes which comes first.
+    # The rule for stopping is that of `decoding.search.beam_search`.
     endings = rows.endings + jnp.sum(ended > worst, 1, dtype=jnp.int32)
     hopeless = _score(best, rows.request.limit, length_penalty)[:, 0] <= finished.scores[:, -1]
     lagging = _score(best, length, length_penalty)[:, 0] <= finished.scores[:, 0]
@@ -148,14 +147,13 @@ def beam_step(
 
 
 def _next_log_probs(
-    model: Transformer, params: dict[str, Any], rows: Rows, cache: Cache, bans: Bans
+    model: FastTransformer, params: dict[str, Any], rows: Rows, cache: Cache, bans: Bans
 ) -> tuple[Float[Array, "batch beam vocab"], Bool[Array, "batch beam slots"], Cache]:
     """Log-probabilities, with −inf for what may not come next, and the slots each beam saw."""
     _, beam, slots = rows.ancestors.shape
-    own_slots = cache.pasts[0].next_slot + jnp.arange(beam)
+    own_slots = cache.next_slot + jnp.arange(beam)
     visible = rows.ancestors | (jnp.arange(slots) == own_slots[:, None])
-    bound = model.bind({"params": params})
-    logits, cache = bound.decode_step(rows.last, rows.length, visible, cache)
+    logits, cache = decode_step(model, params, rows.last, rows.length, visible, cache)
 
     vocab = logits.shape[-1]
     banned = bans.mask(model.config, (rows.length == 0)[:, None], vocab)

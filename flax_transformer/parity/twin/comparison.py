@@ -19,7 +19,7 @@ from flax_transformer.parity.twin.lockstep import Lockstep, train_in_lockstep
 from flax_transformer.parity.twin.precision import torch_device
 from flax_transformer.parity.twin.stages import Stage, run_stages
 from flax_transformer.parity.twin.tolerances import worst_of_each
-from flax_transformer.translator.translator import load_checked
+from flax_transformer.translator.jax_engine import load_checked
 
 MOST_PAIRS = 20_000  # taken from a corpus
 VOCAB_SIZE = 1000  # of a fresh model that reads one

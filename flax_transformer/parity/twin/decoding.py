@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from flax_transformer.decoding.bans import Bans
+from flax_transformer.fast.attention import KEYS_PER_QUERY
+from flax_transformer.fast.model import FastPaths, transposed_weights
 from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.fast.search.continuous import (
     SearchShape,
     admit_and_search,
     search_continuously,
 )
-from flax_transformer.model.fast_paths import KEYS_PER_QUERY, FastPaths
-from flax_transformer.model.weights import transposed_weights
 from flax_transformer.parity.report import Check
 from flax_transformer.parity.twin.precision import computing_in, quick_jit, torch_device
 from flax_transformer.parity.twin.subject import SAMPLE, Subject
@@ -41,7 +41,7 @@ def check_decoding(subject: Subject) -> list[Check]:
         shape = SearchShape(
             SAMPLE, max(map(len, sources)), room, beam, n_best, None, Bans.of(subject.search)
         )
-        model, params = subject.flax("float64")
+        model, params = subject.fast_model("float64"), subject.weights("float64")
         if beam > 1:  # so that both forms of the products are held to float64
             params = quick_jit(transposed_weights, 0)(model, params)
             model = model.clone(fast=FastPaths(transposed=True))

@@ -11,19 +11,19 @@ import numpy as np
 from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Layout, PackedBatches, Position, read_from
 from flax_transformer.data.packing import Shape
+from flax_transformer.fast.model import FastPaths
 from flax_transformer.model.weights import Params
 from flax_transformer.parity.report import Check
 from flax_transformer.parity.twin.precision import computing_in, threads_for
 from flax_transformer.parity.twin.subject import LONGEST_LABELS, LONGEST_SOURCE, Subject
 from flax_transformer.parity.twin.tolerances import worst_of_each
-from flax_transformer.parity.twin.trainers import Trainers, quick_step
-from flax_transformer.training.step import train_step
+from flax_transformer.parity.twin.trainers import Trainers, optimised_step, plain_step
 
 STEPS = 200  # as long as the tolerance is made for
 # At ten times this rate, two right models part.
 RECIPE = TrainConfig(steps=STEPS, lr=3e-3, warmup=0.1)
-# For other layers than the classic ones: T5's training is chaotic at that rate, and at a third.
-# Gradients stay larger here, and the higher limit leaves some steps unclipped.
+# Layers other than the classic ones get a lower rate, since T5's training is chaotic at that one.
+# Their gradients then stay larger, so the limit is higher, to leave some steps unclipped.
 GENTLE_RECIPE = replace(RECIPE, lr=RECIPE.lr / 10, clip_norm=2.0)
 SHAPE = Shape(rows=6, source=LONGEST_SOURCE, target=LONGEST_LABELS)
 
@@ -48,7 +48,7 @@ def long_run(subject: Subject, recipe: TrainConfig = RECIPE) -> Lockstep:
     """200 steps on two batches in turn, which are few enough to learn in that time."""
     rows = [[index] for index in range(2 * SHAPE.rows)]
     layouts = [Layout(rows[step % 2 :: 2], SHAPE) for step in range(STEPS)]
-    return _train(subject, recipe, layouts, f"{STEPS} steps", quick_step)
+    return _train(subject, recipe, layouts, f"{STEPS} steps", plain_step)
 
 
 def train_in_lockstep(subject: Subject, steps: int) -> Lockstep:
@@ -61,7 +61,8 @@ def train_in_lockstep(subject: Subject, steps: int) -> Lockstep:
     layouts = [layout for layout, _ in islice(read_from(batches, Position()), steps)]
     # A trained model has small, sharp minima, which the usual rate would throw it out of.
     recipe = TrainConfig(steps=steps, lr=1e-4 if subject.trained else RECIPE.lr)
-    run = _train(subject, recipe, layouts, "lockstep", train_step)
+    subject = replace(subject, fast=FastPaths())
+    run = _train(subject, recipe, layouts, "lockstep", optimised_step)
     in_flax, in_torch = _speeds(subject, recipe, layouts[:TIMED_STEPS])
     return replace(run, flax_tokens_per_second=in_flax, torch_tokens_per_second=in_torch)
 
@@ -114,5 +115,5 @@ def _speeds(
         return tokens / (time.perf_counter() - start)
 
     with computing_in("float32"):
-        trainers = Trainers(without_dropout(subject), recipe, "float32", "speed", train_step)
+        trainers = Trainers(without_dropout(subject), recipe, "float32", "speed", optimised_step)
         return speed(trainers.step_flax, flax_batches), speed(trainers.step_torch, torch_batches)

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from flax_transformer.devices.hardware import cpu_options
 from flax_transformer.parity.difference import highest_precision
 
 DTYPES = {"float64": jnp.float64, "float32": jnp.float32, "bf16": jnp.bfloat16}
-# Together they compile a training step about five times as fast, into somewhat slower code.
-QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+# These compile a training step about five times as fast, into somewhat slower code.
+QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # later releases no longer take this option
+    QUICK["xla_cpu_use_fusion_emitters"] = False
 
 
 @contextmanager
@@ -42,4 +43,5 @@ def torch_device() -> str:
 @cache
 def quick_jit(function: Callable[..., Any], *static: int) -> Callable[..., Any]:
     """`jax.jit` for a function that runs a few times, so that compiling is most of its cost."""
-    return jax.jit(function, static_argnums=static, compiler_options=cpu_options(QUICK))
+    options = QUICK if jax.default_backend() == "cpu" else None
+    return jax.jit(function, static_argnums=static, compiler_options=options)

@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Layout
 from flax_transformer.data.packing import Shape, pack
-from flax_transformer.devices.hardware import step_options
+from flax_transformer.fast.model import FastPaths
 from flax_transformer.interop.twin import from_torch
-from flax_transformer.model import Transformer
-from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.parity.record import Call, record_torch
 from flax_transformer.parity.report import Check
 from flax_transformer.parity.twin import values
@@ -21,11 +18,11 @@ from flax_transformer.parity.twin.lockstep import RECIPE, STEPS, without_dropout
 from flax_transformer.parity.twin.precision import computing_in
 from flax_transformer.parity.twin.subject import PAIRS, Subject
 from flax_transformer.parity.twin.tolerances import worst_of_each
-from flax_transformer.parity.twin.trainers import Trainers, quick_step
+from flax_transformer.parity.twin.trainers import Trainers, fast_step, optimised_step
 from flax_transformer.training import step as flax_step
 from torch_reference.model.dropout import Dropout
 
-# Over 512 target slots, and an odd number, so that the fused loss cuts them into unequal chunks.
+# Over 512 target slots, and an odd number, so that the loss cuts them into unequal chunks.
 SHAPE = Shape(rows=13, source=32, target=41)
 LATE = 0.9  # progress at which the rate is low enough to leave trained weights sound
 MOST_NUDGES = 100
@@ -62,15 +59,14 @@ def check_packed(subject: Subject, precision: str) -> list[Check]:
     # The last row stays empty, as at the end of an epoch.
     rows = pack(lengths, source, target)[: SHAPE.rows - 1]
     layout = Layout(rows, SHAPE._replace(source=source, target=target))
-    subject = without_dropout(subject)
+    fused = subject.fast is not None and subject.fast.kernel is not None
+    subject = replace(without_dropout(subject), fast=subject.fast or FastPaths())
     if precision == "float32" and subject.config.activation == "relu":
         subject = _clear_of_kinks(subject, layout)
     checks: list[Check] = []
     with computing_in(precision):
-        # In float32 this is the very program that training runs, optimised as it is there.
-        usual = precision == "float32" and not subject.fast.kernel
-        train_step = _usual_step if usual else quick_step
-        label = f"{'fused' if subject.fast.kernel else 'packed'} {precision}"
+        train_step = optimised_step if precision == "float32" and not fused else fast_step
+        label = f"{'fused' if fused else 'packed'} {precision}"
         recipe = replace(RECIPE, optimizer="muon")  # train's default; earlier stages take AdamW
         trainers = Trainers(subject, recipe, precision, label, train_step)
         for step in range(2 if precision == "float64" else 1):
@@ -79,11 +75,6 @@ def check_packed(subject: Subject, precision: str) -> list[Check]:
             if not all(check.ok for check in checks):
                 break
     return worst_of_each(checks)
-
-
-def _usual_step(model: Transformer, recipe: TrainConfig, *arrays: Any) -> Any:
-    lowered = flax_step.train_step.lower(model, recipe, *arrays)
-    return lowered.compile(step_options(model.config.embed_dim, model.fast.bf16_products))(*arrays)
 
 
 def _replay(mask: np.ndarray, x: torch.Tensor) -> torch.Tensor:

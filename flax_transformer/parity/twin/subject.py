@@ -15,9 +15,9 @@ from flax_transformer.data.packing import Shape
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs, encode_pairs
 from flax_transformer.errors import InputError
+from flax_transformer.fast.model import FastPaths, FastTransformer
 from flax_transformer.interop.twin import Row, build_twin, weight_table
 from flax_transformer.model import Transformer
-from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.weights import Params
 from flax_transformer.parity.twin.precision import DTYPES, torch_device
 from torch_reference.model import Transformer as Twin
@@ -48,7 +48,7 @@ class Subject:
     pairs: Sequence[Pair]
     seed: int = 0
     trained: bool = False
-    fast: FastPaths = field(default_factory=FastPaths)
+    fast: FastPaths | None = None  # None for the textbook model
     search: SearchConfig = field(default_factory=SearchConfig)
 
     @property
@@ -56,7 +56,13 @@ class Subject:
         return sum(leaf.size for leaf in jax.tree.leaves(self.params))
 
     def flax(self, precision: str) -> tuple[Transformer, Params]:
-        return Transformer(self.config, DTYPES[precision], self.fast), self.weights(precision)
+        model = (
+            self.fast_model(precision) if self.fast else Transformer(self.config, DTYPES[precision])
+        )
+        return model, self.weights(precision)
+
+    def fast_model(self, precision: str) -> FastTransformer:
+        return FastTransformer(self.config, DTYPES[precision], self.fast or FastPaths())
 
     def twin(self, precision: str) -> Twin:
         return build_twin(self.config, self.weights(precision), torch_device(), self.search)
@@ -77,8 +83,8 @@ class Subject:
     def batches(self, layout: Layout) -> tuple[Batch, twin_batches.Batch]:
         """The same pairs twice: laid out by the trainer's code, and padded by the twin's."""
         pairs = [self.pairs[index] for row in layout.rows for index in row]
-        place = iter(range(len(pairs)))
-        rows = [[next(place) for _ in row] for row in layout.rows]
+        index = iter(range(len(pairs)))
+        rows = [[next(index) for _ in row] for row in layout.rows]
         return (
             fill_batch(TokenizedPairs.from_ids(pairs), layout._replace(rows=rows), self.config),
             twin_batches.pad_pairs(pairs, self.config, torch_device()),  # type: ignore[arg-type]
@@ -93,7 +99,8 @@ def fresh_subject(config: ModelConfig, seed: int = 0) -> Subject:
         noise = rng.standard_normal(row.flax_shape, np.float32)
         if noise.ndim > 1:
             return noise / math.sqrt(row.torch_shape[-1])
-        return 0.1 * noise + row.flax_name.endswith("scale")
+        centre = 1 if row.flax_name.endswith("scale") else 0
+        return centre + 0.1 * noise
 
     params = unflatten_dict({row.flax_name: draw(row) for row in weight_table(config)}, sep=".")
     return Subject(config, params, random_pairs(config, PAIRS, seed), seed)
@@ -138,7 +145,8 @@ def miniature(subject: Subject) -> Subject:
     forced = subject.search.forced_first_id
     order = sorted({each for each in (*special.values(), forced) if each is not None})
     sizes: dict[str, Any] = dict(SMALL_MODEL, num_layers=1, num_decoder_layers=None, ff_dim=None)
-    sizes["src_vocab_size"] += config.src_vocab_size != config.tgt_vocab_size
+    if config.src_vocab_size != config.tgt_vocab_size:
+        sizes["src_vocab_size"] += 1
     sizes["head_size"] = config.head_size and SMALL_HEAD
     sizes["output_vocab_size"] = config.output_vocab_size and SMALL_OUTPUT
     sizes |= {name: order.index(value) for name, value in special.items()}

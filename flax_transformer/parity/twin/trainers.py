@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 import jax
@@ -9,6 +10,10 @@ import optax
 
 from flax_transformer.config import TrainConfig, settings_of
 from flax_transformer.data.batches import Batch, Layout
+from flax_transformer.devices.hardware import detect
+from flax_transformer.fast.model import FastTransformer
+from flax_transformer.fast.training.compiling import compiler_options
+from flax_transformer.fast.training.step import StepPlan, train_step
 from flax_transformer.interop import twin as transfer
 from flax_transformer.model.weights import Params
 from flax_transformer.parity.report import Check
@@ -16,14 +21,31 @@ from flax_transformer.parity.twin.precision import quick_jit
 from flax_transformer.parity.twin.subject import Subject
 from flax_transformer.parity.twin.tolerances import TOLERANCES, measure
 from flax_transformer.training import step as flax_step
+from flax_transformer.training.state import init_state
 from torch_reference import config as twin_config
 from torch_reference.training import optimizer as twin_optimizer
 from torch_reference.training import step as twin_step
 
 
-def quick_step(*arguments: Any) -> Any:
-    """The trainer's step, compiled in haste."""
+def plain_step(*arguments: Any) -> Any:
+    """The textbook step, compiled in haste."""
     return quick_jit(flax_step.train_step, 0, 1)(*arguments)
+
+
+def fast_step(model: FastTransformer, recipe: TrainConfig, *arrays: Any) -> Any:
+    """The step that `train` runs, compiled in haste."""
+    return quick_jit(train_step, 0)(StepPlan(model, recipe), *arrays)
+
+
+def optimised_step(model: FastTransformer, recipe: TrainConfig, *arrays: Any) -> Any:
+    """The very program that `train` runs."""
+    options = tuple(compiler_options(detect(), model).items())
+    return _jit_with(options)(StepPlan(model, recipe), *arrays)
+
+
+@cache
+def _jit_with(options: tuple) -> Callable[..., Any]:
+    return jax.jit(train_step, static_argnums=0, donate_argnums=1, compiler_options=dict(options))
 
 
 class Trainers:
@@ -35,12 +57,12 @@ class Trainers:
         recipe: TrainConfig,
         precision: str,
         label: str,
-        train_step: Callable[..., Any] = quick_step,
+        train_step: Callable[..., Any] = plain_step,
     ) -> None:
         self.subject, self.recipe, self.precision, self.label = subject, recipe, precision, label
         self.train_step = train_step
         self.model, params = subject.flax(precision)
-        self.state = flax_step.init_state(params, recipe)
+        self.state = init_state(params, recipe)
         self.twin = subject.twin(precision)
         settings = settings_of(twin_config.TrainConfig, asdict(recipe))
         self.twin_recipe = twin_config.TrainConfig(**settings)

@@ -12,21 +12,21 @@ from jaxtyping import Array, PRNGKeyArray
 
 from flax_transformer.config import ModelConfig, TrainConfig
 from flax_transformer.data.batches import Batch
-from flax_transformer.devices.hardware import has_cudnn
+from flax_transformer.devices.hardware import detect
+from flax_transformer.fast.model import FastPaths
 from flax_transformer.interop.twin import from_torch, to_torch, torch_path
 from flax_transformer.model import Transformer
-from flax_transformer.model.fast_paths import FastPaths
 from flax_transformer.model.weights import Params, TensorMismatch
 from flax_transformer.parity.record import Call, Replace, record_flax, record_torch
 from flax_transformer.parity.report import Check
-from flax_transformer.parity.twin.precision import DTYPES, computing_in, quick_jit
+from flax_transformer.parity.twin.precision import computing_in, quick_jit
 from flax_transformer.parity.twin.subject import Subject
 from flax_transformer.parity.twin.tolerances import EXACT, TOLERANCES, measure
-from flax_transformer.training.loss import batch_loss, count_targets
+from flax_transformer.training.loss import mean_loss
 from torch_reference.model import Transformer as Twin
 from torch_reference.training import step as twin_step
 
-Places = dict[str, np.ndarray]  # in the order of computing
+Values = dict[str, np.ndarray]  # in the order of computing
 
 SMOOTHING = TrainConfig().label_smoothing
 
@@ -67,9 +67,8 @@ def check_values(subject: Subject, precision: str) -> list[Check]:
 
 def check_bf16(subject: Subject) -> list[Check]:
     """Flax in bf16 against the twin in float32, with cuDNN's attention if training has it."""
-    config = subject.config
-    if has_cudnn(DTYPES["bf16"], config.head_width):
-        subject = dataclasses.replace(subject, fast=FastPaths("cudnn"))
+    has_cudnn = detect().has_cudnn("bf16", subject.config.head_width)
+    subject = dataclasses.replace(subject, fast=FastPaths("cudnn" if has_cudnn else None))
     with computing_in("bf16"):
         in_flax = flax_values(subject, "bf16")["logits"]
         in_torch = torch_values(subject, subject.twin("float32"))["logits"]
@@ -98,21 +97,21 @@ def check_gradients(subject: Subject, precision: str) -> list[Check]:
     return checks
 
 
-def flax_values(subject: Subject, precision: str, key: PRNGKeyArray | None = None) -> Places:
+def flax_values(subject: Subject, precision: str, key: PRNGKeyArray | None = None) -> Values:
     """Dropout is on if given a key."""
     batch, _ = subject.batches(subject.sample())
     calls = quick_jit(_forward, 0)(*subject.flax(precision), batch, key)
     return _places(jax.device_get(calls), subject.config)
 
 
-def torch_values(subject: Subject, twin: Twin) -> Places:
+def torch_values(subject: Subject, twin: Twin) -> Values:
     _, batch = subject.batches(subject.sample())
     with torch.no_grad(), record_torch(twin) as calls:
         twin(batch.src, batch.tgt)
     return _places(calls, subject.config)
 
 
-def compare_places(in_flax: Places, in_torch: Places, what: str, precision: str) -> list[Check]:
+def compare_places(in_flax: Values, in_torch: Values, what: str, precision: str) -> list[Check]:
     checks, tolerance = [], TOLERANCES["value", precision]
     for place in in_torch | in_flax:
         if place in in_flax and place in in_torch:
@@ -129,9 +128,9 @@ def _place_of(call: Call) -> str:
     return f"{name}#{call.index + 1}" if call.index else name
 
 
-def _places(calls: Sequence[Call], config: ModelConfig) -> Places:
+def _places(calls: Sequence[Call], config: ModelConfig) -> Values:
     entering = ENTERING if config.pre_norm else ENTERING | {"residual.norm": ("sum",)}
-    places: Places = {}
+    places: Values = {}
     for call in calls:
         if call.method != "__call__":
             continue
@@ -151,13 +150,13 @@ def _forward(model: Transformer, params: Params, batch: Batch, key: PRNGKeyArray
 
 
 def _backward(model: Transformer, params: Params, batch: Batch) -> Any:
-    def mean_loss(params: Params) -> tuple[Array, dict[str, Array]]:
+    def loss_of(params: Params) -> tuple[Array, dict[str, Array]]:
         with record_flax() as calls:
-            loss = batch_loss(model, params, batch, SMOOTHING) / count_targets(batch)
+            loss = mean_loss(model, params, batch, SMOOTHING)
         gated = [call for call in calls if feeds_relu(call, model.config)]
         return loss, {_place_of(call): call.output for call in gated}
 
-    return jax.value_and_grad(mean_loss, has_aux=True)(params)
+    return jax.value_and_grad(loss_of, has_aux=True)(params)
 
 
 def feeds_relu(call: Call, config: ModelConfig) -> bool:

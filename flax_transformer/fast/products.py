@@ -1,7 +1,7 @@
-"""x·kernel in the forms that a CPU computes fastest.
+"""x·kernel in the forms that XLA computes fastest.
 
-XLA uses the processor's bf16 units only if the result is float32 and no transpose is folded into
-the product. Otherwise it widens the factors without a word, as it would in autodiff's products.
+On a CPU it uses the bf16 units only if the result is float32 and no transpose is folded into the
+product. Otherwise it silently widens the factors, as it would in the products that autodiff writes.
 In float32, a transpose folded into the left factor, as in a kernel's gradient, halves the speed.
 """
 
@@ -9,21 +9,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from flax_transformer.model.fast_paths import FastPaths
-
 Tokens = Float[Array, "tokens inputs"]
 Outputs = Float[Array, "tokens outputs"]
 
 
-def product(x: Tokens, kernel: Float[Array, "_ _"], fast: FastPaths) -> Outputs:
-    """x·kernel for a kernel of [inputs, outputs], or of [outputs, inputs] if `fast.transposed`."""
-    if fast.transposed:
-        # XLA repacks the right factor for each product, and in search the tokens are the smaller.
-        return _matmul(kernel, _laid_out(x.astype(kernel.dtype).T)).T
-    if fast.bf16_products:
-        return bf16_product(x, kernel)
-    kernel = kernel.astype(x.dtype)
-    return laid_out_product(x, kernel) if fast.laid_out else x @ kernel
+def transposed_product(x: Tokens, kernel: Float[Array, "outputs inputs"]) -> Outputs:
+    """(kernel·xᵀ)ᵀ. XLA copies the right factor of a product, and in search x is the smaller."""
+    return _matmul(kernel, _laid_out(x.astype(kernel.dtype).T)).T
+
+
+def tensor_core_matmul(left: Array, right: Array, transposed: bool = False) -> Array:
+    """`bf16_matmul` for a GPU, which needs no help with the layout."""
+    left, right = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+    return jnp.matmul(left, right.mT if transposed else right, preferred_element_type=jnp.float32)
 
 
 def bf16_matmul(
@@ -66,6 +64,20 @@ def laid_out_product(x: Tokens, kernel: Float[Array, "inputs outputs"]) -> Outpu
 
 bf16_product.defvjp(_forward, _backward)
 laid_out_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _gradients)
+
+
+@jax.custom_jvp
+def unrounded_logits(
+    x: Float[Array, "... embed"], kernel: Float[Array, "embed vocab"]
+) -> Float[Array, "... vocab"]:
+    """x·kernel from bf16 factors, in float32. Its gradient's products stay in bf16, for speed."""
+    return jnp.matmul(x, kernel, preferred_element_type=jnp.float32)
+
+
+@unrounded_logits.defjvp
+def _narrow_tangent(factors: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    _, tangent = jax.jvp(jnp.matmul, factors, tangents)
+    return unrounded_logits(*factors), tangent.astype(jnp.float32)
 
 
 def _matmul(left: Array, right: Array, transposed: bool = False) -> Array:

@@ -1,7 +1,7 @@
 """Steps sized to a pretrained model, whose weights may have any scale.
 
 Adam moves each number by about the learning rate, however large that number is. T5's weights are
-ten times NLLB's, so what is new in a model would learn in one of them and stand still in the other.
+ten times NLLB's, so one rate for new tokens and LoRA's matrices could not suit both models.
 """
 
 import math
@@ -18,8 +18,8 @@ NEW_TOKEN_RATE = 0.02  # at its peak, as a share of the table's typical value
 SAMPLED_ROWS = 128
 
 
-def paced(steps: Params, weights: Params, config: TrainConfig) -> Params:
-    """The optimizer's `steps`, with those of LoRA and of new tokens fitted to `weights`."""
+def scale_to_weights(steps: Params, weights: Params, config: TrainConfig) -> Params:
+    """The optimizer's `steps`, with those of LoRA and of new tokens scaled to suit `weights`."""
     flat, whole, new = flatten_dict(steps), flatten_dict(weights), config.new_tokens
     for path, step in flat.items():
         if path[-2:] == UP:

@@ -5,15 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from flax_transformer.model.fast_paths import bernoulli, swapped_scores, unrounded_logits
-from flax_transformer.model.products import bf16_product, laid_out_product
+from flax_transformer.fast.attention import scores_for_few_queries
+from flax_transformer.fast.products import bf16_product, laid_out_product, unrounded_logits
+from flax_transformer.model.dropout import Dropout
 
 draw = np.random.default_rng(0).standard_normal
 
 
 def test_swapped_scores_give_the_usual_scores_and_gradients():
     queries, keys = (draw((2, 3, count, 8), np.float32) for count in (2, 64))
-    scores, backward = jax.vjp(swapped_scores, queries, keys)
+    scores, backward = jax.vjp(scores_for_few_queries, queries, keys)
     np.testing.assert_allclose(scores, queries @ keys.swapaxes(2, 3), atol=1e-5)
     above = draw(scores.shape, np.float32)
     wanted = above @ keys, above.swapaxes(2, 3) @ queries
@@ -22,7 +23,11 @@ def test_swapped_scores_give_the_usual_scores_and_gradients():
 
 
 def test_hashed_draws_have_their_chance_and_no_pattern():
-    flip = jax.jit(lambda seed: bernoulli(jax.random.key(seed), 0.3, (512, 512)))
+    @jax.jit
+    def flip(seed):
+        rngs = {"dropout": jax.random.key(seed)}
+        return Dropout(0.3).apply({}, jnp.ones((512, 512)), True, rngs=rngs) == 0
+
     first, second = np.array(flip(0)), np.array(flip(1))
     assert first.mean() == pytest.approx(0.3, abs=0.004)
     for other in (second, np.roll(second, 1), *(np.roll(first, n) for n in (1, 2, 64, 512, 65536))):

@@ -1,0 +1,79 @@
+"""Why JAX does not use the NVIDIA card that a machine has, and what would mend that."""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from importlib import metadata
+from typing import NamedTuple
+
+import jax
+
+from flax_transformer.errors import warn
+
+# For each CUDA release that JAX is built for: the oldest driver and compute capability it takes.
+NEEDS = {13: (580, 7.5), 12: (525, 5.2)}
+QUERY = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
+
+
+class Gpu(NamedTuple):
+    name: str
+    driver: int
+    capability: float
+
+    def runs(self, cuda: int) -> bool:
+        driver, capability = NEEDS[cuda]
+        return self.driver >= driver and self.capability >= capability
+
+
+def warn_of_unused_gpu() -> None:
+    if problem := unused_gpu():
+        warn(problem)
+
+
+def unused_gpu() -> str | None:
+    """What keeps JAX from this machine's card, if it has one. This starts JAX's devices."""
+    asked_for_cpu = jax.config.values["jax_platforms"] == "cpu"
+    if asked_for_cpu or jax.default_backend() != "cpu" or not shutil.which(QUERY[0]):
+        return None
+    answer = subprocess.run(QUERY, capture_output=True, text=True)
+    said = (answer.stdout + answer.stderr).strip().partition("\n")[0]
+    if not (found := re.fullmatch(r"(.+), (\d+)[\d.]*, (\d+\.\d+)", said)):
+        return f"JAX finds no GPU, and neither does nvidia-smi, which says: {said}"
+    gpu = Gpu(found[1], int(found[2]), float(found[3]))
+    installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions()}
+    return f"JAX cannot use this machine's {gpu.name}: {why_unused(gpu, installed)}"
+
+
+def why_unused(gpu: Gpu, installed: Mapping[str, str]) -> str:
+    """The cause and its remedy. `installed` gives each package's version."""
+    fitting = [cuda for cuda in NEEDS if gpu.runs(cuda)]
+    if not fitting:
+        return _too_old(gpu, min(NEEDS))
+    plugins = [cuda for cuda in NEEDS if f"jax-cuda{cuda}-plugin" in installed]
+    # A plugin that is there already is kept, since PyTorch may share its CUDA libraries.
+    best = min(set(fitting) & set(plugins), default=max(fitting))
+    version = installed["jaxlib"]
+    remedy = f'pip install "jax[cuda{best}]=={version}"'
+    for other in set(plugins) - {best}:
+        remedy = f"pip uninstall jax-cuda{other}-plugin jax-cuda{other}-pjrt, then {remedy}"
+
+    if not plugins:
+        return f"JAX's CUDA plugin is not installed; run {remedy}"
+    if len(plugins) > 1:
+        return f"the plugins for CUDA 12 and 13 are both installed, and clash; run {remedy}"
+    if plugins != [best]:
+        return f"{_too_old(gpu, plugins[0])}; run {remedy}"
+    if (stale := installed[f"jax-cuda{best}-plugin"]) != version:
+        return f"its CUDA plugin is of version {stale}, but jaxlib is of {version}; run {remedy}"
+    return (
+        "its CUDA plugin did not start; check that CUDA_VISIBLE_DEVICES shows the card, and set "
+        "JAX_PLATFORMS=cuda to see the plugin's own error"
+    )
+
+
+def _too_old(gpu: Gpu, cuda: int) -> str:
+    driver, capability = NEEDS[cuda]
+    if gpu.capability < capability:
+        return f"CUDA {cuda} needs compute capability {capability}, and it has {gpu.capability}"
+    return f"CUDA {cuda} needs driver {driver} or later, and it has {gpu.driver}"

@@ -1,0 +1,70 @@
+"""The loss of a batch, without ever holding all of its logits."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from flax_transformer.data.batches import Batch
+from flax_transformer.devices.hardware import without_tf32
+from flax_transformer.fast.model import FastTransformer
+from flax_transformer.fast.training.chunking import sum_in_chunks
+from flax_transformer.model import Transformer
+from flax_transformer.model.weights import Params
+from flax_transformer.training import lora
+from flax_transformer.training.loss import summed_loss
+
+
+def batch_loss(
+    model: FastTransformer,
+    params: Params,
+    batch: Batch,
+    smoothing: float,
+    dropout_key: PRNGKeyArray | None = None,
+    updates: Params | None = None,
+) -> Float[Array, ""]:
+    """`summed_loss` of the model's logits, which are made for a few tokens at a time.
+
+    LoRA's `updates` count as if they were merged into `params`.
+    """
+    rngs = {} if dropout_key is None else {"dropout": dropout_key}
+    bound, train = model.bind({"params": params}, rngs=rngs), bool(rngs)
+    with lora.applying(updates) if updates else nullcontext():
+        x = bound.features(batch.src, batch.tgt, train, batch.src_segments, batch.tgt_segments)
+
+    # The kernel is a transposed copy of the table, which only pays if the table gets a gradient.
+    as_table = bool(updates) and not model.fast.bf16_products
+    kernel, bias = bound.output_weights()
+
+    def logits_of(x: Array, kernel: Array, bias: Array | None) -> Array:
+        logits = model.score_outputs(x, kernel)
+        return logits if bias is None else logits + bias
+
+    def loss_of_chunk(weights: tuple, chunk: tuple) -> Array:
+        (x, labels, real), (matrix, bias, new_tokens) = chunk, weights
+        logits = logits_of(x, matrix.T if as_table else matrix, bias)
+        if new_tokens:
+            update = logits_of(x, *new_tokens)
+            logits += jnp.pad(update, [(0, 0), (logits.shape[1] - update.shape[1], 0)])
+        return summed_loss(logits, labels, real, smoothing)
+
+    new_tokens = lora.output_updates(updates or {}, model.config)
+    weights = kernel.T if as_table else kernel, bias, new_tokens
+    return sum_in_chunks(loss_of_chunk, weights, (x, batch.labels, batch.tgt_segments > 0))
+
+
+_compiled_loss = jax.jit(batch_loss, static_argnames=("model", "smoothing"))
+
+
+@without_tf32()
+def validation_loss(
+    model: Transformer, params: Params, batches: Sequence[Batch], smoothing: float
+) -> float:
+    """The mean over the target tokens of all `batches`, without dropout."""
+    model = FastTransformer(model.config, model.dtype)
+    sums = [_compiled_loss(model, params, batch, smoothing) for batch in batches]
+    tokens = sum(np.count_nonzero(batch.tgt_segments) for batch in batches)
+    return float(np.sum(jax.device_get(sums), dtype=float) / tokens)

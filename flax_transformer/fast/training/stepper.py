@@ -1,0 +1,145 @@
+"""The training state on its devices, and the compiled steps that move it on.
+
+With several processes, all must run the same programs in the same order. So process 0 announces
+what it is about to do, and the others repeat it in `obey`.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from flax_transformer.config import ModelConfig, TrainConfig
+from flax_transformer.data.batches import Batches, Position
+from flax_transformer.data.concatenation import Concatenation
+from flax_transformer.data.packing import Shape
+from flax_transformer.data.tokenizing.tokens import TokenizedPairs
+from flax_transformer.devices import hosts
+from flax_transformer.devices.hardware import Hardware
+from flax_transformer.devices.memory import spare_memory
+from flax_transformer.devices.mesh import Placement, to_host
+from flax_transformer.errors import note
+from flax_transformer.fast.training.compiling import compile_step, kernel_works, training_model
+from flax_transformer.fast.training.feed import Ready, feed
+from flax_transformer.fast.training.memory import LESS_MEMORY
+from flax_transformer.model import Transformer
+from flax_transformer.model.weights import Params
+from flax_transformer.training.state import TrainState, blank_state, blank_weights, weights_of
+from flax_transformer.training.step import StepMetrics
+
+__all__ = ["LESS_MEMORY", "Ready", "Stepper"]
+
+
+class Stepper:
+    """Every process makes one at the same time, and all get process 0's `state`.
+
+    `frozen` loads the weights that LoRA updates. A signal's number in any process's `stop`
+    reaches the `stop` of all.
+    """
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        config: TrainConfig,
+        hardware: Hardware,
+        state: TrainState | None,
+        frozen: Callable[[], Params] | None = None,
+        stop: list[int] | None = None,
+    ) -> None:
+        self.model, self.config = Transformer(model, hardware.dtype(config.precision)), config
+        self.stop = [] if stop is None else stop
+        self.compiled: dict[Shape, jax.stages.Compiled] = {}
+        # All processes must choose the same step, so they plan for the smallest device.
+        self.hardware = replace(hardware, memory=min(hosts.exchange(hardware.memory)))
+        self.placement = Placement.on(jax.devices()[: hardware.count], config.shard_weights)
+        self.state = self.placement.put_state(state or blank_state(model, config))
+        self._read_frozen = frozen if frozen and state else lambda: blank_weights(model)
+        self._frozen: Params | None = None
+
+    def feed(
+        self,
+        pairs: TokenizedPairs,
+        batches: Batches,
+        start: Position,
+        concatenation: Concatenation | None = None,
+    ) -> Generator[Ready, None, None]:
+        model = self.model.config
+        return feed(model, self.config, self.placement, pairs, batches, start, concatenation)
+
+    def compile(self, shape: Shape) -> None:
+        """`step` does this by itself for a shape that is new."""
+        self._load_frozen()
+        self._announce("compile", *shape)
+        model = training_model(self.hardware, self.model.config, self.config)
+        if kernel := model.fast.kernel:
+            works = kernel_works(kernel, model.config, shape.target, shape.source)
+            if not all(hosts.exchange(works)):
+                model = model.clone(fast=replace(model.fast, kernel=None))
+        plan, self.compiled[shape] = compile_step(
+            self.hardware, model, self.config, self.placement, shape, self.state, self._frozen
+        )
+        if (plan.model.fast.remat, plan.pieces) != (self.config.remat, 1):
+            cut = f" and {plan.pieces} micro-batches" if plan.pieces > 1 else ""
+            note(f"to fit the memory, a step uses --remat{cut}; the losses stay the same")
+
+    def step(self, ready: Ready, progress: float) -> StepMetrics:
+        """On a GPU, this returns as soon as the step is queued."""
+        self._load_frozen()
+        if ready.shape not in self.compiled:
+            self.compile(ready.shape)
+        self._announce("step", progress, *ready.after)
+        program = self.compiled[ready.shape]
+        self.state, metrics = program(self.state, ready.batch, np.float32(progress), self._frozen)
+        return metrics
+
+    def fetch(self) -> tuple[TrainState, Params]:
+        """The state and the model's whole weights, as NumPy arrays."""
+        self._load_frozen()
+        self._announce("fetch")
+        with spare_memory() if self.config.lora else nullcontext():
+            state = to_host(self.state)
+            weights = (
+                to_host(weights_of(self.state, self._frozen)) if self._frozen else state.params
+            )
+            self._frozen = None  # a validation leaves no room for both sets of weights
+        return state, weights
+
+    def finish(self) -> None:
+        self._announce("finish")
+
+    def obey(self, batches: Iterator[Ready]) -> None:
+        """In every process but the first: do as that one does, until it finishes."""
+        while True:
+            match self._exchange(()):
+                case ["load"]:
+                    self._load_frozen()
+                case ["compile", *shape]:
+                    self.compile(Shape(*shape))
+                case ["step", progress, *after]:
+                    self.step(next(each for each in batches if [*each.after] == after), progress)
+                case ["fetch"]:
+                    self.fetch()
+                case ["finish"]:
+                    return
+
+    def _load_frozen(self) -> None:
+        if self.config.lora and not self._frozen:
+            with spare_memory():
+                weights = self._read_frozen()
+                self._announce("load")
+                self._frozen = self.placement.put_state(weights, donated=False)
+                del weights
+
+    def _announce(self, *order: Any) -> None:
+        if jax.process_index() == 0:
+            self._exchange(order)
+
+    def _exchange(self, order: tuple) -> list[Any]:
+        """Process 0's order."""
+        orders, stops = zip(*hosts.exchange([order, self.stop]), strict=True)
+        if not self.stop:
+            self.stop += next(filter(None, stops), [])
+        return orders[0]
