@@ -1,5 +1,4 @@
 import json
-import math
 import re
 import sys
 from dataclasses import asdict
@@ -12,12 +11,10 @@ from flax_transformer.config import (
     SETTINGS,
     DataConfig,
     ModelConfig,
-    corpora_in,
-    gather_settings,
+    Request,
     settings_of,
 )
 from flax_transformer.errors import InputError, note
-from flax_transformer.jobs.request import Request
 
 if TYPE_CHECKING:
     from flax_transformer.data.corpus import Corpus
@@ -28,7 +25,7 @@ PERCENTILES = {"least": 0, "median": 50, "p95": 95, "most": 100}
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-@with_settings([*settings_of(DataConfig, SETTINGS), "max_length", "preset", "config"])
+@with_settings([*settings_of(DataConfig, SETTINGS), "max_length", "train_only", "preset", "config"])
 def command(
     sources: Annotated[
         list[str],
@@ -42,20 +39,26 @@ def command(
     ] = False,
     valid: Annotated[
         list[str] | None,
-        typer.Option(metavar="SRC", help="Validation pairs to check for overlap; may be repeated."),
+        typer.Option(
+            metavar="SRC", help="Validation pairs, which training leaves out; may be repeated."
+        ),
     ] = None,
     **options: Any,
 ) -> None:
     """Show a corpus as training would see it: how it is read, what is dropped, and why."""
-    from flax_transformer.jobs.prepare import prepare_text
+    from flax_transformer import runs
+    from flax_transformer.data.splitting import split_validation
+    from flax_transformer.jobs.pairs import encode_corpus
+    from flax_transformer.jobs.vocabulary import learn_tokenizer
 
     if as_json and dump:
         raise InputError("give only one of --json, --dump")
-    preset, config = options.pop("preset"), options.pop("config")
-    chosen = gather_settings(options, preset, config)
-    request = Request(sources, valid or corpora_in(config, "valid"), chosen)
-    text = prepare_text(request, rate=math.inf)
-    kept, split = text.kept, text.split
+    request = Request.of(sources, valid, **options)
+    max_length = request.chosen.get("max_length", ModelConfig.max_length)
+    split = split_validation(*runs.open_corpora(request, request.chosen.over(DataConfig())))
+    tokenizer, _ = learn_tokenizer(split.training, request)
+    text = encode_corpus(split, tokenizer, max_length)
+    kept = text.usable
     held_out = len(kept) - (len(split.training) - len(text.too_long))
     facts = _facts(kept, text.pairs) | {
         "training": len(text.pairs),
@@ -71,7 +74,7 @@ def command(
         ],
         "validation_sets": {each.name: len(each.pairs) for each in text.valid_sets},
         "vocab_size": text.tokenizer.vocab_size,
-        "max_length": chosen.get("max_length", ModelConfig.max_length),
+        "max_length": max_length,
     }
     if dump:
         note("\n".join(kept.summary.lines()))

@@ -39,11 +39,12 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @dataclass
-class Job:
+class TrainOptions:
     """What `train` takes beside the settings. Other commands borrow some of these."""
 
     data: list[str] = option("SRC", "A corpus; may be repeated. [default: builtin:en-zh]")
     valid: list[str] = option("SRC", "Validation pairs; may be repeated. [default: held out]")
+    train_only: list[str] = option("SRC", "More pairs, never held out; may be repeated.")
     out: Path = option("RUN", "The run's folder. [default: a new one in runs/]")
     preset: str = option("NAME", f"A recipe: {', '.join(config.PRESETS)}.")
     config: Path = option("FILE.toml", "Settings, as in embed_dim = 256.")
@@ -54,7 +55,7 @@ class Job:
     process_id: int = option("N", "This process's number, from 0.")
 
 
-OPTIONS = {each.name: each for each in fields(Job)} | SETTINGS
+OPTIONS = {each.name: each for each in fields(TrainOptions)} | SETTINGS
 
 SAVING = ("eval_every", "valid_pairs", "keep_by", "patience", "checkpoint_every", "tensorboard")
 DEVICES = ("precision", "fused_attention", "remat", "shard_weights", "accumulate")
@@ -62,10 +63,10 @@ DEVICES = ("precision", "fused_attention", "remat", "shard_weights", "accumulate
 PANELS: dict[str, Iterable[str]] = {
     "Usual options": (
         *("data", "out", "minutes", "epochs", "steps"),
-        *("valid", "columns", "resume", "init_from", "seed"),
+        *("valid", "columns", "resume", "init_from", "lora", "preset", "seed"),
     ),
-    "Several corpora and languages": config.MIXING,
-    "Settings from elsewhere": ("preset", "config"),
+    "Several corpora and languages": ("train_only", *config.MIXING),
+    "Settings from elsewhere": ("config",),
     "Reading and tokenizing": (*settings_of(DataConfig, SETTINGS), "max_length"),
     "Model": settings_of(ModelConfig, SETTINGS),
     "Batches and optimizer": [name for name in SETTINGS if name not in SAVING + DEVICES],

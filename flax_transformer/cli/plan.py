@@ -1,17 +1,19 @@
 import json
+import time
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import flax_transformer as ft
 from flax_transformer.cli.options import AsJson, with_settings
-from flax_transformer.config import SETTINGS, corpora_in, flag, gather_settings
+from flax_transformer.config import SETTINGS, Request, flag
+from flax_transformer.devices.cards import CARDS
 from flax_transformer.errors import InputError, note, require
-from flax_transformer.jobs.request import Request
 from flax_transformer.planning import answers
 from flax_transformer.planning.budget import TABLE_DAYS, TABLE_GPUS, Plan, Run, budget_table, solve
-from flax_transformer.planning.hardware import GPUS, Cluster
+from flax_transformer.planning.hardware import Cluster
 from flax_transformer.planning.laws import Law
 from flax_transformer.planning.quantities import format_count
 from flax_transformer.planning.question import Question
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     import plotly.graph_objects as go
 
 
-@with_settings([*fields(Question), "valid", "preset", "config", *SETTINGS])
+@with_settings([*fields(Question), "valid", "train_only", "preset", "config", *SETTINGS])
 def command(
     as_json: AsJson = False,
     out: Annotated[Path | None, typer.Option(metavar="PAGE.html", help="Also draw it.")] = None,
@@ -43,10 +45,8 @@ def command(
 
     plan: Plan | None
     if question.data:
-        valid, preset, config = map(options.pop, ("valid", "preset", "config"))
-        chosen = gather_settings(options, preset, config)
-        request = Request(question.data, valid or corpora_in(config, "valid"), chosen)
-        plan, rows, values = _plan_corpus(question, request, preset)
+        request = Request.of(question.data, **options)
+        plan, rows, values = _plan_corpus(question, request, options["preset"])
     else:
         plan = solve(question)
         rows, values = answers.plan_rows(plan) if plan else [], answers.plan_values(plan)
@@ -55,7 +55,7 @@ def command(
     if out is not None:
         from flax_transformer.plots.planning import planning_page
 
-        cluster = cluster or Cluster(GPUS["a100"])
+        cluster = cluster or Cluster(CARDS["a100"])
         used = plan.cluster.count if plan and plan.cluster and not question.table else None
         sections = [_budgets(chosen_law, cluster, used), _equal_compute(chosen_law, cluster, plan)]
         note(f"wrote {planning_page(rows, sections, out)}")
@@ -65,13 +65,19 @@ def command(
 def _plan_corpus(
     question: Question, request: Request, preset: str | None
 ) -> tuple[Plan, answers.Rows, dict[str, Any]]:
+    started = time.monotonic()
+    ft.tune_process()
     from flax_transformer.planning import forecast
 
     law, cluster = question.chosen_law, question.cluster
-    found = forecast.forecast_on(cluster, request) if cluster else forecast.forecast_here(request)
+    found = (
+        forecast.forecast_on(cluster, request)
+        if cluster
+        else forecast.forecast_here(request, started)
+    )
     work = found.work
     forecast.warn_of_small_corpus(work, law)
-    line = forecast.train_command(request, preset, work.settings)
+    line = forecast.train_command(work.job, preset)
     # On the page, this run stands as the decoder-only model of the same size and FLOPs.
     run = Run(work.params, (found.flops or work.epoch_flops) / (6 * work.params))
     plan = Plan(law, run, cluster, optimal=False)

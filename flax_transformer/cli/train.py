@@ -1,22 +1,41 @@
+import os
 import time
 from contextlib import suppress
 from typing import Any
 
+import typer
+
 import flax_transformer as ft
 from flax_transformer.cli.options import OPTIONS, with_settings
+from flax_transformer.config import Request
+from flax_transformer.devices.launch import find_launch
 
 LAUNCH_SECONDS = 0.5  # of --minutes, gone before the command runs: Python's start and the imports
+HOST_OPTIONS = ("coordinator", "num_processes", "process_id")
 
 
 @with_settings(OPTIONS)
 def command(**options: Any) -> None:
     """Train a translation model.
 
+    \b
+      train --out runs/demo                           learn a built-in synthetic corpus
+      train --data pairs.tsv --minutes 5              learn your own pairs
+      train --data pairs.tsv --init-from runs/older   fine-tune a model
+
     Automatic defaults follow from the corpus and the budget, and are printed at the start. With no
-    budget, a run takes 20 epochs, or 2.5 minutes on a built-in corpus.
+    budget, a run takes 20 epochs, or a few minutes' worth of steps on a built-in corpus.
     """
     started = time.monotonic() - LAUNCH_SECONDS
+    from flax_transformer.jobs.start import train
+
+    out, resume = options.pop("out"), bool(options.pop("resume"))
+    coordinator, count, index = map(options.pop, HOST_OPTIONS)
+    request = Request.of(**options)
+    launch = find_launch(coordinator, count, index, os.environ)
     ft.tune_process()
-    run = ft.train(**options, _started=started)
+    outcome = train(request, out, resume, launch, started)
     with suppress(OSError):  # the run is saved, even if nobody reads stdout any more
-        print(run, flush=True)
+        print(outcome.run, flush=True)
+    if not outcome.has_learnt:
+        raise typer.Exit(1)

@@ -10,12 +10,14 @@ from flax_transformer.config.model import BANNED_LOGIT, ModelConfig
 from flax_transformer.config.options import (
     BY_RULE,
     CLASSIC_FORM,
+    CORPORA,
     PRESETS,
     SETTINGS,
     T5_FORM,
     corpora_in,
     gather_settings,
 )
+from flax_transformer.config.request import Choices, Request, Settings
 from flax_transformer.config.saved import SavedConfig, TextConfig
 from flax_transformer.config.search import BEAM, LENGTH_PENALTY, Sampling, SearchConfig
 from flax_transformer.config.training import BUDGETS, STATE_BYTES, Precision, TrainConfig

@@ -1,8 +1,8 @@
 """How a setting is declared, with its default, range and help, and how its value is checked."""
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import field, fields
+from collections.abc import Mapping
+from dataclasses import Field, field, fields, is_dataclass
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -12,9 +12,12 @@ from flax_transformer.errors import InputError
 POSITIVE = math.ulp(0)  # the least number above 0
 
 
-def setting(default: Any, help: str, *, least: float = 1, below: float = math.inf) -> Any:
-    """A field that users may set. A number must lie in [least, below)."""
-    return field(default=default, metadata={"help": help, "least": least, "below": below})
+def setting(
+    default: Any, help: str, *, least: float = 1, below: float = math.inf, most: float = math.inf
+) -> Any:
+    """A field that users may set. A number must lie from `least` to `most`, and under `below`."""
+    limits = {"least": least, "below": below, "most": most}
+    return field(default=default, metadata={"help": help, **limits})
 
 
 def size(default: int | None, help: str) -> Any:
@@ -44,15 +47,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check_fields(config: Any, names: Collection[str] | None = None) -> None:
-    """Check the fields of a frozen dataclass, or those named, and give them plain Python types."""
+def check_fields(config: Any) -> None:
+    """Check the fields of a frozen dataclass, and give their values plain Python types."""
     for each in fields(config):
-        if names is None or each.name in names:
-            value = checked_value(each, getattr(config, each.name))
-            object.__setattr__(config, each.name, value)
+        value = getattr(config, each.name)
+        if not is_dataclass(value):  # which has checked its own
+            object.__setattr__(config, each.name, checked_value(each, value))
 
 
-def checked_value(declared: Any, value: Any, where: str = "", kinds: tuple = ()) -> Any:
+def checked_value(declared: Field, value: Any, where: str = "", kinds: tuple = ()) -> Any:
     """`value` as a plain Python value of the declared type, or an error that names the setting."""
     kinds = kinds or get_args(declared.type) or (declared.type,)
     if value is None and type(None) in kinds:
@@ -66,15 +69,27 @@ def checked_value(declared: Any, value: Any, where: str = "", kinds: tuple = ())
     elif str in kinds:
         valid, wanted = isinstance(value, str | Path), "text"
     else:
-        least, below = declared.metadata.get("least", 0), declared.metadata.get("below", math.inf)
-        number, wanted = (Integral, "a whole number") if int in kinds else (Real, "a number")
-        valid = isinstance(value, number) and not isinstance(value, bool) and least <= value < below
-        wanted += " above 0" if least == POSITIVE else f" of at least {least}"
-        wanted += f" and below {below}" if below < math.inf else ""
+        valid, wanted = _check_number(value, int in kinds, declared.metadata)
     if not valid:
         name = f"{declared.name} ({flag(declared.name)})" if declared.metadata else declared.name
         raise InputError(f"{name}{where} must be {wanted}, not {value!r}")
     return kinds[0](value) if isinstance(kinds[0], type) else value
+
+
+def _check_number(value: Any, is_whole: bool, limits: Mapping[str, Any]) -> tuple[bool, str]:
+    """Whether `value` is a number within the limits, and those limits in words."""
+    least, below, most = (
+        limits.get("least", 0),
+        *(limits.get(it, math.inf) for it in ("below", "most")),
+    )
+    kind, wanted = (Integral, "a whole number") if is_whole else (Real, "a number")
+    wanted += " above 0" if least == POSITIVE else f" of at least {least}"
+    if below < math.inf:
+        wanted += f" and below {below}"
+    if most < math.inf:
+        wanted += f" and at most {most:g}"
+    is_number = isinstance(value, kind) and not isinstance(value, bool)
+    return is_number and least <= value < below and value <= most, wanted
 
 
 def listed(value: Any) -> list[Any]:

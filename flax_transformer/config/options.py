@@ -13,7 +13,7 @@ from flax_transformer.config.model import ModelConfig
 from flax_transformer.config.training import BUDGETS, TrainConfig
 from flax_transformer.errors import InputError
 
-CORPORA = ("data", "valid")  # not settings, but a file of settings may name them
+CORPORA = ("data", "valid", "train_only")  # not settings, but a file of settings may name them
 
 SETTINGS = {
     each.name: each
@@ -22,7 +22,7 @@ SETTINGS = {
     if each.metadata
 }
 
-# What `train` changes in the classic Transformer, unless only that could be exported.
+# The defaults of `ModelConfig` are the classic Transformer. `train` changes these, as T5 did.
 T5_FORM: dict[str, Any] = {
     "positions": "relative",
     "norm": "rms",
@@ -42,6 +42,7 @@ BY_RULE = (
 )
 
 PRESETS: dict[str, dict[str, Any]] = {
+    "classic": CLASSIC_FORM,
     "tutorial": {
         **CLASSIC_FORM,
         "embed_dim": 512,
@@ -90,7 +91,7 @@ def gather_settings(
 
 
 def corpora_in(file: str | Path | None, name: str) -> list[str]:
-    """What a file of settings gives as `data` or as `valid`."""
+    """What a file of settings gives as one of `CORPORA`."""
     found = listed(_read_toml(Path(file)).get(name, [])) if file else []
     if not all(isinstance(each, str) for each in found):
         raise InputError(f"{name} in {file} must be text or a list of texts, not {found!r}")

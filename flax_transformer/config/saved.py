@@ -15,6 +15,7 @@ class TextConfig:
 
     language_pair: str | None = None  # such as en:zh, if the corpus named its languages
     translates: bool = True  # or it may do another job, and gets its text whole and as typed
+    copies_spans: bool = True  # false if the corpus's targets do not keep their sources' tags
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -22,7 +22,7 @@ STATE_BYTES = 16  # for each parameter: the weight, its gradient and Adam's two 
 class TrainConfig:
     epochs: int | None = setting(None, "Train for this many passes over the corpus.")
     steps: int | None = setting(None, "Train for this many optimizer steps.")
-    minutes: float | None = setting(None, "End the whole command within this time.", least=POSITIVE)
+    minutes: float | None = setting(None, "Fit the whole command into this time.", least=POSITIVE)
     seed: int = setting(0, "Fixes the weights, batches and dropout.", least=0, below=2**31)
     batch_tokens: int = setting(2048, "Source and target slots in one optimizer step.", least=8)
     batch_pairs: int | None = setting(None, "Pad batches of this many random pairs; do not pack.")
@@ -60,7 +60,25 @@ class TrainConfig:
     checkpoint_every: int | None = setting(None, "Save a checkpoint every this many steps.")
     tensorboard: bool = setting(False, "Also write the metrics for TensorBoard.")
     new_tokens: int = 0  # how many of each table's last rows fine-tuning added
+    validate_start: bool = False  # score the starting weights, which training must then beat
+    fit_length_penalty: bool = True
 
     def __post_init__(self) -> None:
         check_fields(self)
         check_at_most_one(self, "epochs", "steps")  # --minutes caps either
+
+    @property
+    def validations(self) -> int:
+        """In the whole run, unless `eval_every` is set.
+
+        A run of a few minutes has time for few. So has a pretrained model, which is large.
+        """
+        if self.patience:
+            return 8
+        usual = min(max(round(self.minutes / 2), 3), 8) if self.minutes else 8
+        return max(usual // 2, 2) if self.validate_start else usual
+
+    @property
+    def budget(self) -> dict[str, float]:
+        """The limits that are set."""
+        return {name: getattr(self, name) for name in BUDGETS if getattr(self, name)}

@@ -1,1 +1,1 @@
-"""One `train` command: `request` → `prepare` → `setup` → `train`, which runs the loop."""
+"""One `train` command: `start` claims a folder, `resolve` makes a `Job`, and `run` runs it."""

@@ -1,168 +1,163 @@
-"""Default sizes for a corpus, a device and a budget. docs/training.md explains the rule.
+"""Defaults that follow from the corpus and the budget. What the user chose always wins.
 
-The device's speed counts only under `minutes`, so any other budget always gets the same sizes.
+The machine's speed counts only under `minutes`, so any other budget gets the same sizes everywhere.
 """
 
 import bisect
 import math
-import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
 
 import numpy as np
-from jaxtyping import Int
 
-from flax_transformer.config import BUDGETS, CLASSIC_FORM, T5_FORM, ModelConfig, settings_of
-from flax_transformer.errors import InputError
-from flax_transformer.jobs.request import Request, check_has_base
+from flax_transformer.config import Choices, ModelConfig, SearchConfig, TextConfig, TrainConfig
+from flax_transformer.data.corpus import Corpus, spread
+from flax_transformer.data.packing import Lengths
+from flax_transformer.devices.hardware import Hardware
+from flax_transformer.devices.speed import training_rate
+from flax_transformer.jobs.pairs import EncodedCorpus
+from flax_transformer.model.counts import count_parameters, training_flops
 
 # Width, and layers in each stack.
 SIZES = ((64, 2), (96, 2), (128, 2), (192, 3), (256, 3), (384, 4), (512, 6), (1024, 6))
 THIN_UP_TO = 192  # these widths learn more in the time with a feed-forward of 2 × the width
-RATES = {"adamw": 3e-3, "muon": 6.5e-3}  # at width 128
-OWN_MODEL_RATE = 0.3  # for fine-tuning a model made here, as a share of the rate that it had
-PRETRAINED_RATE = 2e-3  # for any other, as a share of its kernels' typical value
-PRETRAINED: dict[str, Any] = {
-    "optimizer": "adamw",
-    "weight_decay": 0.01,
-    "variation": 0.0,
-    "label_smoothing": 0.0,  # T5 had none, and would spend a short run on flattening its logits
-}
-LORA = {"optimizer": "adamw", "lr": 1.5e-3, "weight_decay": 0.01}
-FINE_TUNING_DROPOUT = 0.1  # at most, unless the base was trained here with more
-FINE_TUNING_BATCH = 1024  # at least; on fewer tokens, moving the weights takes much of a step
-INHERITED = ("optimizer", "inner_dropout", "variation", "weight_decay", "label_smoothing")
-VARIATION = 0.15
-CONCATENATION = 0.5
 START_UP_SECONDS = 30
 DEFAULT_EPOCHS = 20
-BUILTIN_MINUTES = 2.5
-WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # a Han character or kana counts as one
+BUILTIN_STEPS = 2000  # about 2½ minutes on two cores
+FEWEST_SCORED = 64  # sharing the time for validation leaves each set this many pairs
 
 
-def with_budget(chosen: Mapping[str, Any], builtin: bool) -> dict[str, Any]:
-    usual: dict[str, Any] = {"minutes": BUILTIN_MINUTES} if builtin else {"epochs": DEFAULT_EPOCHS}
-    return dict(chosen) if chosen.keys() & BUDGETS else usual | dict(chosen)
+def budget_for(chosen: Choices, corpus: Corpus, hardware: Hardware) -> TrainConfig:
+    """The user's settings for training, with a budget if they gave none. That is never a time."""
+    config = chosen.over(TrainConfig())
+    config = replace(config, precision=hardware.precision(config.precision))
+    if config.budget:
+        return config
+    if corpus.builtins:
+        return replace(config, steps=BUILTIN_STEPS)
+    return replace(config, epochs=DEFAULT_EPOCHS)
 
 
-def fine_tuning_settings(
-    params: Mapping[str, Any], made_by: Request | None, chosen: Mapping[str, Any]
-) -> dict[str, Any]:
-    """`chosen`, with what follows from the base's weights, or from the run that made them."""
-    from flax.traverse_util import flatten_dict
-
-    before = (made_by and made_by.settings) or {}
-    settings = PRETRAINED | {name: before[name] for name in INHERITED if name in before}
-    settings["least_dropout"] = before.get("dropout", 0.0)
-    if chosen.get("lora"):
-        settings |= LORA
-    elif made_by and before and not before.get("lora"):
-        by_optimizer = (
-            RATES[chosen.get("optimizer", before["optimizer"])] / RATES[before["optimizer"]]
-        )
-        share = 1 if made_by.init_from else OWN_MODEL_RATE
-        settings["lr"] = _rounded(before["lr"] * share * by_optimizer)
-    else:
-        kernels = [each for path, each in flatten_dict(params).items() if path[-1] == "kernel"]
-        settings["lr"] = _rounded(PRETRAINED_RATE * np.median([each.std() for each in kernels]))
-    return settings | dict(chosen)
+def flops_within(minutes: float | None, hardware: Hardware, rate: float | None = None) -> float:
+    """What training gets of these minutes, at `rate` FLOPs a second or else as measured."""
+    if not minutes:
+        return math.inf
+    seconds = max(60 * minutes - START_UP_SECONDS, 30 * minutes)
+    return seconds * (rate or training_rate(hardware))
 
 
-def default_vocab_size(
-    text_bytes: int, sample: Sequence[str], chosen: Mapping[str, Any], flops_per_second: float
-) -> int:
-    """Enough text to learn each entry from, and enough compute for the output layer.
+@dataclass(frozen=True)
+class Sizing:
+    """How much of a corpus a budget gets through, and the sizes that suit that."""
 
-    Entries beyond the corpus's own words would be whole phrases, which do not generalise.
-    """
-    texts = sample[:: len(sample) // 100_000 * 2 + 1]  # an odd stride takes in both languages
-    words = {word for text in texts for word in WORD.findall(text)}
-    size = min(3 * math.sqrt(text_bytes), 300 + len(words), 32_000)
-    if "minutes" in chosen:
-        size = min(size, 2.5 * _flops(chosen["minutes"], flops_per_second) ** 0.25)
-    return max(300, 100 * round(size / 100))
+    chosen: Choices
+    budget: TrainConfig
+    lengths: Lengths
+    flops: float = math.inf
 
+    @cached_property
+    def corpus_tokens(self) -> int:
+        return int(self.lengths.sum(dtype=np.int64))
 
-def default_settings(
-    chosen: Mapping[str, Any],
-    lengths: Int[np.ndarray, "pairs 2"],
-    flops_per_second: float,
-    fine_tuning: bool = False,
-) -> dict[str, Any]:
-    """`chosen`, which holds the vocabulary's sizes and a budget, with the rest filled in."""
-    # This loads JAX, which the `data` command does without.
-    from flax_transformer.model.counts import count_parameters, training_flops
+    @property
+    def sample(self) -> Lengths:
+        return self.lengths[:: len(self.lengths) // 10_000 + 1]
 
-    check_has_base(chosen, fine_tuning)
-    corpus_tokens = int(lengths.sum(dtype=np.int64))
-    sample = lengths[:: len(lengths) // 10_000 + 1]
+    @property
+    def length_ratio(self) -> float:
+        """Target tokens for each source token."""
+        return float(self.sample[:, 1].sum() / self.sample[:, 0].sum())
 
-    if "steps" not in chosen:
-        counted = chosen.get("epochs", math.inf) * corpus_tokens
-    elif "batch_pairs" in chosen:
-        counted = chosen["steps"] * chosen["batch_pairs"] * corpus_tokens / len(lengths)
-    else:
-        counted = chosen["steps"] * chosen.get("batch_tokens", _batch_for_steps(chosen["steps"]))
+    @property
+    def counted_tokens(self) -> float:
+        """Those that the steps or the epochs allow."""
+        budget = self.budget
+        if not budget.steps:
+            return (budget.epochs or math.inf) * self.corpus_tokens
+        if budget.batch_pairs:
+            return budget.steps * budget.batch_pairs * self.corpus_tokens / len(self.lengths)
+        return budget.steps * self.chosen.get("batch_tokens", _batch_for_steps(budget.steps))
 
-    def tokens_seen(model: ModelConfig) -> float:
-        if "minutes" not in chosen:
-            return counted
-        flops_per_token = training_flops(model, sample) / sample.sum()
-        return min(counted, _flops(chosen["minutes"], flops_per_second) / flops_per_token)
+    def tokens(self, model: ModelConfig) -> float:
+        """Those that this model would train on."""
+        if self.flops == math.inf:
+            return self.counted_tokens
+        flops_per_token = training_flops(model, self.sample) / self.sample.sum()
+        return min(self.counted_tokens, self.flops / flops_per_token)
 
-    def too_large(model: ModelConfig) -> bool:
-        epochs = tokens_seen(model) / corpus_tokens
-        return count_parameters(model) > corpus_tokens * _parameters_per_token(epochs)
+    def epochs(self, model: ModelConfig) -> float:
+        return self.tokens(model) / self.corpus_tokens
 
-    form = {} if fine_tuning else _form(chosen)
-    candidates = [_model(width, layers, form | dict(chosen)) for width, layers in SIZES]
-    model = candidates[max(bisect.bisect_left(candidates, True, key=too_large) - 1, 0)]
-    seen = tokens_seen(model)
-    by_steps = "steps" in chosen and seen == counted
-    batch = _batch_for_steps(chosen["steps"]) if by_steps else _batch_for_tokens(seen)
-    batch = max(batch, FINE_TUNING_BATCH) if fine_tuning else batch
-    optimizer = chosen.get("optimizer", "muon")
-    dropout = _dropout(seen / corpus_tokens)
-    if fine_tuning:  # a model learns under its own dropout, and much more would undo that
-        dropout = max(min(dropout, FINE_TUNING_DROPOUT), chosen.get("least_dropout", 0.0))
-    is_repeated = seen / corpus_tokens >= 10 and not (fine_tuning or chosen.get("batch_pairs"))
-    length_ratio = float(sample[:, 1].sum() / sample[:, 0].sum())
-    is_parallel = (
-        chosen.get("translates", True) and 0.5 < length_ratio < 2
-    )  # unlike labels or summaries
-    defaults = form | {
-        "embed_dim": model.embed_dim,
-        "num_layers": model.num_layers,
-        "num_heads": model.num_heads,
-        "ff_dim": model.ff_dim,
-        "dropout": dropout,
-        "inner_dropout": 0.0,
-        "output_ratio": max(2.0, round(1.5 * length_ratio, 1)),
-        "longest_output": 8 * math.ceil(lengths[:, 1].max() / 8 + 1),
-        "batch_tokens": min(batch, max(256, _power_of_2(corpus_tokens / 32))),
-        "variation": VARIATION if chosen.get("translates", True) else 0.0,
-        "concatenation": CONCATENATION if is_repeated and is_parallel else 0.0,
-        "optimizer": optimizer,
-        "weight_decay": 0.2 if dropout else 0.05,
-        "lr": _rounded(RATES[optimizer] * (128 / model.embed_dim) ** 0.75),
-    }
-    # Decoding a pair costs about twice its training, so a new model's validation gets under 1%.
-    # A fine-tuning sees few pairs, and must spend more to tell a gain from noise.
-    pairs_seen = seen / corpus_tokens * len(lengths)
-    if fine_tuning:
-        defaults["valid_pairs"] = int(np.clip(pairs_seen / 20, 32, 1000))
-    elif "minutes" in chosen:
-        defaults["valid_pairs"] = int(np.clip(pairs_seen / 300, 64, 1000))
-    return defaults | dict(chosen)
+    def largest_model(self, form: ModelConfig) -> ModelConfig:
+        """`form` in the largest of `SIZES` that the corpus and the budget can train."""
+
+        def is_too_large(model: ModelConfig) -> bool:
+            # Repeats teach less and less, and a model too large for its corpus memorises it.
+            epochs = self.epochs(model)
+            for_each_token = min(epochs / 1.5, 1.1 * math.sqrt(epochs), 12)
+            return count_parameters(model) > for_each_token * self.corpus_tokens
+
+        models = [_sized(form, width, layers, self.chosen) for width, layers in SIZES]
+        return models[max(bisect.bisect_left(models, True, key=is_too_large) - 1, 0)]
+
+    def dropout(self, model: ModelConfig) -> float:
+        """Dropout slows learning, and pays only once the corpus is repeated."""
+        epochs = self.epochs(model)
+        return 0.0 if epochs < 3 else 0.1 if epochs < 10 else 0.2 if epochs < 50 else 0.3
+
+    def batch_tokens(self, model: ModelConfig, least: int = 0) -> int:
+        """Longer runs take both larger batches and more steps. An epoch has at least 32."""
+        tokens, steps = self.tokens(model), self.budget.steps
+        if steps and tokens == self.counted_tokens:
+            batch = _batch_for_steps(steps)
+        else:
+            size = min(max(math.sqrt(tokens), 512), 65_536)
+            unit = max(_power_of_2(size) // 4, 512)
+            batch = unit * round(size / unit)
+        return min(max(batch, least), max(256, _power_of_2(self.corpus_tokens / 32)))
+
+    def valid_pairs(self, model: ModelConfig, one_in: int, least: int) -> int:
+        """One for every `one_in` pairs that are trained on. Each costs about two of those."""
+        trained = self.epochs(model) * len(self.lengths)
+        return int(np.clip(trained / one_in, least, TrainConfig.valid_pairs))
 
 
-def default_keep_by(scored_pairs: int, corpus_pairs: int) -> str:
+def with_choices(
+    config: TrainConfig, chosen: Choices, corpus: EncodedCorpus, valid_pairs: int | None
+) -> TrainConfig:
+    """Finish `config`: share out `valid_pairs` among the sets, and pick the score to keep by."""
+    precision = config.precision  # which stays resolved, even if `auto` was chosen
+    if valid_pairs and "valid_pairs" not in chosen:
+        each = valid_pairs // max(len(corpus.valid_sets), 1)
+        config = replace(config, valid_pairs=max(each, min(valid_pairs, FEWEST_SCORED)))
+    scored = sum(min(len(each.pairs), config.valid_pairs) for each in corpus.valid_sets)
+    config = chosen.over(replace(config, keep_by=keep_by(scored, len(corpus.pairs))))
+    return replace(config, precision=precision)
+
+
+def keep_by(scored_pairs: int, corpus_pairs: int) -> Literal["bleu", "chrf"]:
     """BLEU rests on matches of four words, which few pairs or a weak model leave to chance."""
     return "bleu" if scored_pairs >= 500 and corpus_pairs >= 20_000 else "chrf"
 
 
-def default_no_repeat_ngram(targets: Sequence[Sequence[int]], corpus_pairs: int) -> int | None:
+def text_config(corpus: EncodedCorpus, base_translates: bool = True) -> TextConfig:
+    first, *others = directions = list(corpus.tokenizers)
+    two_languages = any(each.name and each != each.back for each in directions)
+    translates = _is_language(corpus) and (two_languages or base_translates)
+    return TextConfig(language_pair=None if others else first.name, translates=translates)
+
+
+def with_ban_on_repeats(search: SearchConfig, corpus: EncodedCorpus) -> SearchConfig:
+    """A task that is not language, such as copying digits, may rightly repeat anything."""
+    pairs = corpus.pairs
+    targets = [pairs[i][1].tolist() for i in spread(len(pairs), 5000)]
+    ngram = no_repeat_ngram(targets, len(pairs)) if _is_language(corpus) else None
+    return replace(search, no_repeat_ngram=ngram and max(ngram, search.no_repeat_ngram or 0))
+
+
+def no_repeat_ngram(targets: Sequence[Sequence[int]], corpus_pairs: int) -> int | None:
     """The shortest run of tokens that few of a sample of targets hold twice, as any loop does.
 
     The model of a small corpus loops more, so there the ban may rule out more true targets.
@@ -180,63 +175,36 @@ def _repeats(ids: Sequence[int], n: int) -> bool:
     return len(set(ngrams)) < len(ngrams)
 
 
-def _form(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """T5's form, unless it would keep a choice from being exported that the classic one allows."""
-    from flax_transformer.interop.stock import family_of
-
-    def exports(form: dict[str, Any]) -> bool:
-        settings = {**form, **chosen, "embed_dim": 2, "num_heads": 1}  # any sizes that fit
-        with suppress(InputError):
-            return bool(family_of(ModelConfig(**settings_of(ModelConfig, settings))))
-        return False
-
-    return CLASSIC_FORM if exports(CLASSIC_FORM) and not exports(T5_FORM) else T5_FORM
+def _is_language(corpus: EncodedCorpus) -> bool:
+    sides = zip(*corpus.split.training.sample(100), strict=True)
+    return all(any(map(str.isalpha, "".join(side))) for side in sides)
 
 
-def _model(width: int, layers: int, chosen: Mapping[str, Any]) -> ModelConfig:
-    if "num_heads" in chosen:
-        width = math.ceil(width / chosen["num_heads"]) * chosen["num_heads"]
-    width = chosen.get("embed_dim", width)
-    wanted = 4 if width <= 256 else width // 64
-    heads = max(count for count in range(1, wanted + 1) if width % count == 0)
+def _sized(form: ModelConfig, width: int, layers: int, chosen: Choices) -> ModelConfig:
+    """`form` at about this size, fitted around any sizes that the user chose."""
     if "embed_dim" in chosen:
-        layers = min(SIZES, key=lambda size: abs(size[0] - width))[1]
-    sizes = {"embed_dim": width, "num_layers": layers, "num_heads": heads}
-    if "embed_dim" not in chosen and width <= THIN_UP_TO:
-        sizes["ff_dim"] = 2 * width
-    if chosen.get("gated"):  # a gate is a third matrix, so two thirds have as many weights
-        sizes["ff_dim"] = 16 * math.ceil(sizes.get("ff_dim", 4 * width) / 24)
-    return ModelConfig(**sizes | settings_of(ModelConfig, chosen))
+        width = chosen.get("embed_dim")
+        _, layers = min(SIZES, key=lambda size: abs(size[0] - width))
+    elif "num_heads" in chosen:
+        width = math.ceil(width / chosen.get("num_heads")) * chosen.get("num_heads")
+    most_heads = 4 if width <= 256 else width // 64
+    heads = max(count for count in range(1, most_heads + 1) if width % count == 0)
+    ff_dim = 2 * width if "embed_dim" not in chosen and width <= THIN_UP_TO else None
+    if chosen.get(
+        "gated", form.gated
+    ):  # a gate is a third matrix, so two thirds have as many weights
+        ff_dim = 16 * math.ceil((ff_dim or 4 * width) / 24)
+    return chosen.over(
+        replace(form, embed_dim=width, num_layers=layers, num_heads=heads, ff_dim=ff_dim)
+    )
 
 
-def _rounded(rate: Any) -> float:
+def rounded_rate(rate: float) -> float:
     return float(f"{rate:.2g}")
-
-
-def _flops(minutes: float, flops_per_second: float) -> float:
-    seconds = 60 * minutes
-    return max(seconds - START_UP_SECONDS, seconds / 2) * flops_per_second
-
-
-def _batch_for_tokens(tokens: float) -> int:
-    """Longer runs take both larger batches and more steps."""
-    size = min(max(math.sqrt(tokens), 512), 65_536)
-    unit = max(_power_of_2(size) // 4, 512)
-    return unit * round(size / unit)
 
 
 def _batch_for_steps(steps: int) -> int:
     return int(np.clip(_power_of_2(steps / 2), 1024, 16_384))
-
-
-def _parameters_per_token(epochs: float) -> float:
-    """For each of the corpus's. Repeats teach less and less, and too large a model memorises."""
-    return min(epochs / 1.5, 1.1 * math.sqrt(epochs), 12)
-
-
-def _dropout(epochs: float) -> float:
-    """Dropout slows learning, and pays only once the corpus is repeated."""
-    return 0.0 if epochs < 3 else 0.1 if epochs < 10 else 0.2 if epochs < 50 else 0.3
 
 
 def _power_of_2(number: float) -> int:

@@ -9,8 +9,6 @@ from flax_transformer.data.corpus import Corpus
 from flax_transformer.data.readers.sources import local_paths
 from flax_transformer.data.splitting import UNKNOWN, Sentences
 from flax_transformer.errors import InputError
-from flax_transformer.jobs.prepare import read_split
-from flax_transformer.jobs.request import Request
 
 
 def sentences_after(training: Corpus, seen: Sentences | None) -> Sentences:
@@ -23,13 +21,15 @@ def sentences_after(training: Corpus, seen: Sentences | None) -> Sentences:
 def sentences_seen(run: str | Path, later_runs: tuple[Path, ...] = ()) -> Sentences:
     """As the run saved them; or else from the corpus that it names, if that is still the same."""
     try:
-        if (saved := runs.read_sentences(run := runs.find_run(run).resolve())) is not None:
+        run = runs.find_run(run).resolve()
+        if (saved := runs.read_sentences(run)) is not None:
             return saved
-        request = Request(**runs.read_record(run))
+        record = runs.read_record(run)
+        request = record.request
         paths = [path for source in request.data + request.valid for path in local_paths(source)]
-        if run in later_runs or not request.settings or any(path.is_fifo() for path in paths):
+        if run in later_runs or not record.resolved or any(path.is_fifo() for path in paths):
             return UNKNOWN
-        split, _ = read_split(request)
+        split = runs.read_split(run, request, record.resolved)
     except InputError:
         return UNKNOWN
     earlier = sentences_seen(request.init_from, (*later_runs, run)) if request.init_from else None

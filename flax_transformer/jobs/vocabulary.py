@@ -1,13 +1,14 @@
 """A new run's tokenizer: learnt from its corpora, or its base's, with what they need added."""
 
-from collections.abc import Mapping, Sequence
+import math
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
 
-from flax_transformer.config import DataConfig
+from flax_transformer.config import Request
 from flax_transformer.data.corpus import Corpus
-from flax_transformer.data.mixture import Part, sample_of
+from flax_transformer.data.mixture import Part, parts_of, sample_of
 from flax_transformer.data.summary import Pair
 from flax_transformer.data.tokenizing import extension, tasks
 from flax_transformer.data.tokenizing.tokenizer import (
@@ -17,24 +18,37 @@ from flax_transformer.data.tokenizing.tokenizer import (
     build_tokenizer,
 )
 from flax_transformer.errors import note, warn
-from flax_transformer.jobs import defaults
 
 CHECKED_PAIRS = 5000  # on which a base's tokenizer is tried
+WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # a Han character or kana counts as one
 
 
-def learnt(
-    training: Corpus, parts: Sequence[Part], chosen: Mapping[str, Any], rate: float
-) -> tuple[Tokenizer, DataConfig]:
-    """A tokenizer sized for a device of `rate` FLOPs a second, and the config with that size."""
+def learn_tokenizer(
+    training: Corpus, request: Request, flops: float = math.inf
+) -> tuple[Tokenizer, int]:
+    """A tokenizer for a run of at most `flops`, and the size that was asked of it."""
+    parts = parts_of(training)
     texts = list(chain.from_iterable(sample_of(parts, SAMPLE_PAIRS)))
-    budget = defaults.with_budget(chosen, bool(training.builtins))
-    size = defaults.default_vocab_size(training.text_bytes, texts, budget, rate)
-    config = replace(training.config, vocab_size=chosen.get("vocab_size", size))
-    return build_tokenizer(texts, config, targets=texts[1::2]), config
+    size = request.chosen.get("vocab_size") or vocab_size(training.text_bytes, texts, flops)
+    config = replace(training.config, vocab_size=size)
+    tokenizer = build_tokenizer(texts, config, targets=texts[1::2])
+    return _with_directions(tokenizer, parts, config.prefix), size
 
 
-def adapted(base: Tokenizer, parts: Sequence[Part], extend: bool) -> Tokenizer:
-    """A base model's tokenizer for these parts. It says how much of their text is unknown."""
+def vocab_size(text_bytes: int, sample: Sequence[str], flops: float) -> int:
+    """Enough text to learn each entry from, and enough compute for the output layer.
+
+    Entries beyond the corpus's own words would be whole phrases, which do not generalise.
+    """
+    texts = sample[:: len(sample) // 100_000 * 2 + 1]  # an odd stride takes in both languages
+    words = {word for text in texts for word in WORD.findall(text)}
+    size = min(3 * math.sqrt(text_bytes), 300 + len(words), 2.5 * flops**0.25, 32_000)
+    return max(300, 100 * round(size / 100))
+
+
+def adapt_tokenizer(base: Tokenizer, training: Corpus) -> Tokenizer:
+    """A base model's tokenizer for this corpus. It says how much of the text is unknown."""
+    parts, extend = parts_of(training), training.config.extend_vocab
     pairs = sample_of(parts, CHECKED_PAIRS)
     if isinstance(bare := tasks.bare(base), FastTokenizer):
         base = tasks.rewrapped(base, bare.suited_to([target for _, target in pairs]))
@@ -53,7 +67,12 @@ def adapted(base: Tokenizer, parts: Sequence[Part], extend: bool) -> Tokenizer:
             "remove their characters from the corpus" if extend else "leave out --no-extend-vocab"
         )
         warn(f"{_shares(rates)} are unknown, so the model cannot learn them; {remedy}")
-    return tokenizer
+    return _with_directions(tokenizer, parts, training.config.prefix)
+
+
+def _with_directions(tokenizer: Tokenizer, parts: Sequence[Part], prefix: str | None) -> Tokenizer:
+    directions = list(dict.fromkeys(part.direction for part in parts))
+    return tasks.for_directions(tokenizer, directions, prefix)
 
 
 def _unknown_rates(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> list[float]:

@@ -1,54 +1,64 @@
-"""Every process but the first: it gets the run's settings, reads the corpus, and steps along."""
+"""Every process but the first: it gets a copy of the run's job, and steps along."""
 
-import math
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import jax
 
+from flax_transformer import runs
+from flax_transformer.config import Choices, Request
 from flax_transformer.data.batches import Position
-from flax_transformer.data.tokenizing.tokenizer import Tokenizer, files_of, load_tokenizer
 from flax_transformer.devices import hosts
 from flax_transformer.devices.cuda import warn_of_unused_gpu
-from flax_transformer.devices.memory import (
-    explaining_memory,
-)
+from flax_transformer.devices.hardware import detect
+from flax_transformer.devices.memory import explaining_memory
 from flax_transformer.errors import InputError, note
-from flax_transformer.fast.training.stepper import LESS_MEMORY
-from flax_transformer.jobs.prepare import prepare
-from flax_transformer.jobs.request import Request
-from flax_transformer.jobs.setup import make_stepper
+from flax_transformer.fast.training.stepper import LESS_MEMORY, Stepper
+from flax_transformer.jobs.job import Job
+from flax_transformer.jobs.resolve import resumed_job
+from flax_transformer.jobs.resume import resumed_record
+from flax_transformer.training.signals import deferred_stop
 
 
-def brief(run: Path, request: Request, tokenizer: Tokenizer, position: Position | None) -> None:
+def brief(run: Path, position: Position | None) -> None:
     """On process 0: send what `work` needs, so that hosts need share no disk."""
     if jax.process_count() > 1:
-        hosts.exchange([str(run), request.record(), files_of(tokenizer), position])
+        paths = runs.describing_files(run)
+        hosts.exchange([str(run), {path.name: path.read_bytes().hex() for path in paths}, position])
 
 
 @explaining_memory(LESS_MEMORY)
-def work(data: list[Any], valid: list[Any], stop: list[int]) -> Path:
-    """Without `data` and `valid` of its own, a process looks where process 0 found them."""
-    warn_of_unused_gpu()
-    run, record, files, position = hosts.exchange()[0]
-    if position is None:  # the run had finished already
+def work(own: Request) -> Path:
+    """Follow process 0, and return its run's folder."""
+    with deferred_stop() as stop:
+        warn_of_unused_gpu()
+        run, files, position = hosts.exchange()[0]
+        if position is None:  # the run had finished already
+            return Path(run)
+        job = _job_from(files, own)
+        note(f"process {jax.process_index()} follows process 0, which reports and saves")
+        stepper = Stepper(job.model, job.train, detect(), None, stop=stop)
+        feed = stepper.feed(job.pairs, job.batches, Position(*position), job.concatenation)
+        with closing(feed):
+            stepper.obey(feed)
         return Path(run)
-    with TemporaryDirectory() as folder:
-        for name, content in files.items():
-            Path(folder, Path(name).name).write_bytes(bytes.fromhex(content))
-        tokenizer = load_tokenizer(Path(folder))
-    record |= {"data": data or record["data"], "valid": valid or record["valid"]}
-    try:
-        prepared = prepare(Request(**record), math.inf, tokenizer)
-    except InputError as error:
-        raise InputError(f"every process needs the same pairs as process 0, but {error}") from error
 
-    note(f"process {jax.process_index()} follows process 0, which reports and saves")
-    stepper = make_stepper(prepared, None, stop)
-    with closing(
-        stepper.feed(prepared.pairs, prepared.batches, Position(*position), prepared.concatenation)
-    ) as feed:
-        stepper.obey(feed)
-    return Path(run)
+
+def _job_from(files: dict[str, str], own: Request) -> Job:
+    """Without corpora of its own, a process looks where process 0 found them."""
+    with TemporaryDirectory() as folder:
+        copy = Path(folder)
+        (copy / "model").mkdir()
+        for name, content in files.items():
+            path = copy / name if name == runs.RECORD else copy / "model" / Path(name).name
+            path.write_bytes(bytes.fromhex(content))
+        record = resumed_record(copy, replace(own, chosen=Choices(), init_from=None))
+        assert record.resolved
+        try:
+            return resumed_job(copy, record.request, record.resolved)
+        except InputError as error:
+            raise InputError(
+                f"every process needs the same pairs as process 0, but {error}"
+            ) from error

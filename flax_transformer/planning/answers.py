@@ -90,7 +90,7 @@ def describe_cluster(cluster: Cluster) -> str:
 
 def describe_gpu(cluster: Cluster) -> str:
     gpu = cluster.gpu
-    peak = f"{gpu.peak_tflops:,g} TFLOP/s (dense bf16, from {gpu.source})"
+    peak = f"{gpu.peak_tflops:,g} TFLOP/s (dense bf16)"
     return f"{gpu.name} at {100 * cluster.efficiency:g}% of {peak}"
 
 

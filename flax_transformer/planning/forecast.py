@@ -1,25 +1,35 @@
-"""What a `train` command will cost: here, by a short trial run, or on named GPUs, by its FLOPs."""
+"""What a `train` command will cost: here, by timing a few steps, or on named GPUs, by its FLOPs."""
 
-import bisect
-import multiprocessing
+import math
 import shlex
 import time
-from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from flax_transformer.config import BUDGETS, BY_RULE, PRESETS, flag
+import jax
+import psutil
+
+from flax_transformer.config import BUDGETS, BY_RULE, CORPORA, PRESETS, Request, flag
+from flax_transformer.data.batches import Position
+from flax_transformer.data.readers.urls import without_secrets
+from flax_transformer.devices.hardware import Hardware, detect
+from flax_transformer.devices.memory import check_fits, explaining_memory
 from flax_transformer.errors import InputError, note, warn
-from flax_transformer.jobs.prepare import prepare
-from flax_transformer.jobs.request import Request
+from flax_transformer.fast.training.stepper import LESS_MEMORY, Stepper
+from flax_transformer.jobs.job import Job
+from flax_transformer.jobs.new import new_job
 from flax_transformer.planning import answers
 from flax_transformer.planning.hardware import Cluster
 from flax_transformer.planning.laws import Law
 from flax_transformer.planning.quantities import DAY, format_bytes, format_count, format_duration
-from flax_transformer.planning.workload import Costs, Workload
+from flax_transformer.planning.workload import Workload
+from flax_transformer.training.budget import TRAINING_SHARE, closing_seconds
+from flax_transformer.training.state import init_state
 
+TIMED_SECONDS = 8  # of steps; long enough to average out a machine's jitter
+# What a pair costs in a validation and in the final beam search, as multiples of training on it.
+GREEDY_COST, BEAM_COST = 2, 6
 # Repeated passes make up for a corpus somewhat smaller than a law asks, but not for this much.
 FAR_SMALLER = 100
 
@@ -28,11 +38,9 @@ FAR_SMALLER = 100
 class Forecast:
     work: Workload
     steps: int | None  # None if the clock decides, and the run could not be timed
-    peak_bytes: int
-    where: str = "this machine"
+    peak_bytes: int  # on each device
+    where: str
     seconds: dict[str, float] = field(default_factory=dict)  # by kind of work; empty if unknown
-    cached_seconds: float = 0  # of compiling and tokenizing, which the forecast has done already
-    gpu_bytes: int | None = None
 
     @property
     def epochs(self) -> float | None:
@@ -47,53 +55,85 @@ class Forecast:
         return self.epochs and self.epochs * self.work.epoch_flops
 
 
-def forecast_here(request: Request) -> Forecast:
-    """Two trial runs: first to fill the caches, then as `train` will run with them."""
-    work, cold, cold_seconds = _in_new_process(request, timed=False)
-    _, costs, seconds = _in_new_process(request, timed=True) if cold else (work, None, 0)
-    if cold is None or costs is None:
-        return Forecast(work, work.fixed_steps, work.peak_bytes(value_bytes=4))
-    once = seconds - costs.not_once
-    start_up = once + (len(work.shapes) - 1) * cold.compile
+@dataclass(frozen=True)
+class Timings:
+    start_up: float  # until the first step is done
+    compile: float
+    step: float
 
-    def parts(steps: int) -> dict[str, float]:
-        return {
-            "start-up": start_up,
-            "steps": steps * costs.step,
-            "validation": work.validations(steps) * costs.validation,
-            "saving": work.saves(steps, costs.step) * costs.save,
-        }
+
+def forecast_here(request: Request, started: float) -> Forecast:
+    """`started` is when the command began, by `time.monotonic`."""
+    hardware = detect()
+    work = _workload(new_job(request, hardware))
+    try:
+        check_fits(work.peak_bytes(hardware), LESS_MEMORY)
+        timings = _time_steps(work, hardware, started)
+    except InputError as error:
+        warn(f"the run cannot be timed on this machine: {error}")
+        return Forecast(work, work.fixed_steps, work.peak_bytes(hardware), hardware.name)
+    steps, seconds = time_needed(work, timings)
+    resident = psutil.Process().memory_info().rss if hardware.on_cpu else 0
+    return Forecast(work, steps, max(resident, work.peak_bytes(hardware)), hardware.name, seconds)
+
+
+def time_needed(work: Workload, timings: Timings) -> tuple[int, dict[str, float]]:
+    """The run's steps, and its seconds by kind of work."""
+    start_up = timings.start_up + (len(work.shapes) - 1) * timings.compile
+    pass_seconds = work.validation_steps * timings.step
+
+    def validating(steps: int) -> float:
+        """The loss, greedy search and beam search each compile, in about half a step's time."""
+        passes = GREEDY_COST * work.validations(steps) + BEAM_COST
+        return passes * pass_seconds + 1.5 * timings.compile
 
     steps = work.fixed_steps or 0
-    if work.train.minutes:
-        limit = 60 * work.train.minutes
-        candidates = range(1, int(limit / costs.step) + 2)
-        steps = bisect.bisect(candidates, limit, key=lambda count: sum(parts(count).values()))
-        if steps == 0:
-            warn("--minutes leaves no time to train after start-up; raise it, or shrink the model")
-        steps = work.capped(steps)
-    cached = max(cold_seconds - cold.not_once - once, 0)
-    return Forecast(
-        work, steps, costs.peak_bytes, costs.device, parts(steps), cached, costs.gpu_bytes
-    )
+    if minutes := work.job.train.minutes:
+        left = 60 * minutes - closing_seconds(minutes) - start_up
+        if left < (least := TRAINING_SHARE * 60 * minutes):
+            warn("start-up takes so much of --minutes that the run will overrun; raise it")
+        on_the_way = (work.job.train.validations - 1) * GREEDY_COST * pass_seconds
+        steps = work.steps_within(max(left - on_the_way, least), timings.step)
+    seconds = {"start-up": start_up, "steps": steps * timings.step, "validation": validating(steps)}
+    return steps, seconds
 
 
 def forecast_on(cluster: Cluster, request: Request) -> Forecast:
     """Nothing is measured."""
-    rate = cluster.flops_a_day / DAY
-    prepared = prepare(request, rate)
-    note("\n".join(prepared.kept.summary.lines()))
-    work = Workload.of(prepared)
+    rate, hardware = cluster.flops_a_day / DAY, Hardware.of(cluster.gpu, cluster.count)
+    work = _workload(new_job(request, hardware, rate))
     step = work.epoch_flops / work.epoch_steps / rate
-    minutes = work.train.minutes
-    steps = work.capped(int(60 * minutes / step)) if minutes else work.fixed_steps or 0
-    needed = work.peak_bytes(value_bytes=4 if work.train.precision == "float32" else 2)
-    if (memory_gb := cluster.gpu.memory_gb) and needed > memory_gb * 1e9:
+    steps = work.steps_within(60 * (work.job.train.minutes or math.inf), step)
+    needed = work.peak_bytes(hardware)
+    if (memory_gb := cluster.gpu.memory_gb) and needed > hardware.memory:
         warn(
             f"a step needs about {format_bytes(needed)}, and one {cluster.gpu.name} has "
-            f"{memory_gb:g} GB; raise --accumulate, or shrink the batch or the model"
+            f"{memory_gb:g} GB; add --shard-weights and more GPUs, or shrink the model"
         )
     return Forecast(work, steps, needed, answers.describe_cluster(cluster), {"steps": steps * step})
+
+
+def _workload(job: Job) -> Workload:
+    note("\n".join(job.corpus.usable.summary.lines()))
+    return Workload.of(job)
+
+
+@explaining_memory(LESS_MEMORY)
+def _time_steps(work: Workload, hardware: Hardware, started: float) -> Timings:
+    """Repeat the job's first batch. Other shapes are taken to cost in proportion to their FLOPs."""
+    note("compiling, then timing a few real steps")
+    job = work.job
+    stepper = Stepper(job.model, job.train, hardware, init_state(job.initial_weights(), job.train))
+    with closing(stepper.feed(job.pairs, job.batches, Position(), job.concatenation)) as feed:
+        batch = next(feed)
+    ends = [time.monotonic()]
+    while len(ends) < 3 or ends[-1] - ends[1] < TIMED_SECONDS:
+        jax.block_until_ready(stepper.step(batch, 0.0))
+        ends.append(time.monotonic())
+    step = (ends[-1] - ends[1]) / (len(ends) - 2)
+    mean_flops = sum(share * work.step_flops(shape) for shape, share in work.shapes.items())
+    compiling = max(ends[1] - ends[0] - step, 0)
+    return Timings(ends[1] - started, compiling, step * mean_flops / work.step_flops(batch.shape))
 
 
 def warn_of_small_corpus(work: Workload, law: Law) -> None:
@@ -107,11 +147,18 @@ def warn_of_small_corpus(work: Workload, law: Law) -> None:
         )
 
 
-def train_command(request: Request, preset: str | None, settings: Mapping[str, Any]) -> str:
-    """The command that trains with `settings`."""
-    words, chosen = ["python", "train.py"], request.chosen
-    for name, values in ("data", request.data), ("valid", request.valid), ("preset", [preset]):
-        words += [word for value in values if value for word in (flag(name), value)]
+def train_command(job: Job, preset: str | None) -> str:
+    """The command that trains this very job."""
+    words, chosen, settings = (
+        ["python", "train.py"],
+        job.request.chosen.values,
+        job.settings.table(),
+    )
+    for name in CORPORA:
+        for source in getattr(job.request, name):
+            words += [flag(name), without_secrets(source)]
+    if preset:
+        words += ["--preset", preset]
     implied = PRESETS[preset] if preset else {}
     if settings["minutes"]:  # which would replace the preset's budget
         implied = {name: value for name, value in implied.items() if name not in BUDGETS}
@@ -130,8 +177,10 @@ def train_command(request: Request, preset: str | None, settings: Mapping[str, A
 
 
 def forecast_rows(forecast: Forecast, law: Law, command: str) -> answers.Rows:
-    work, model = forecast.work, forecast.work.model
-    pairs = f"{work.epoch_pairs:,} {'synthetic ' * work.synthetic}pairs"
+    work, model = forecast.work, forecast.work.job.model
+    pairs = (
+        f"{work.epoch_pairs:,} {'synthetic pairs' if work.job.corpus.usable.builtins else 'pairs'}"
+    )
     rows = [
         (
             "Model",
@@ -154,13 +203,8 @@ def forecast_rows(forecast: Forecast, law: Law, command: str) -> answers.Rows:
     if measured:
         parts = (f"{kind} {format_duration(took)}" for kind, took in forecast.seconds.items())
         rows.append(("", ", ".join(parts)))
-    if forecast.cached_seconds >= 2:
-        extra = format_duration(forecast.cached_seconds)
-        rows.append(("", f"{extra} more without the caches that this plan has just filled"))
     memory = f"{format_bytes(forecast.peak_bytes)} at its peak"
-    if forecast.gpu_bytes:
-        memory += f", and {format_bytes(forecast.gpu_bytes)} on the GPU"
-    rows.append(("Memory", memory if measured else f"{memory}, by formula"))
+    rows.append(("Memory", memory if measured else f"{memory} on each device, by formula"))
     return [*rows, ("Command", command)]
 
 
@@ -173,11 +217,9 @@ def forecast_values(forecast: Forecast, command: str) -> dict[str, Any]:
         "days": seconds and seconds / DAY,
         "seconds": seconds,
         "seconds_by_kind": forecast.seconds,
-        "cached_seconds": forecast.cached_seconds,
         "steps": forecast.steps,
         "epochs": forecast.epochs,
         "peak_bytes": forecast.peak_bytes,
-        "gpu_bytes": forecast.gpu_bytes,
         "device": forecast.where,
         "epoch": {
             "pairs": work.epoch_pairs,
@@ -185,23 +227,7 @@ def forecast_values(forecast: Forecast, command: str) -> dict[str, Any]:
             "flops": work.epoch_flops,
             "steps": work.epoch_steps,
         },
-        "synthetic": work.synthetic,
-        "settings": work.settings,
+        "synthetic": bool(work.job.corpus.usable.builtins),
+        "settings": work.job.settings.table(),
         "command": command,
     }
-
-
-def _in_new_process(request: Request, timed: bool) -> tuple[Workload, Costs | None, float]:
-    """A trial's results, and the seconds from its process's launch to its exit."""
-    from flax_transformer.planning.trial import run_trial  # only a trial needs the trainer
-
-    began = time.monotonic()
-    try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            work, costs = process.submit(run_trial, request, timed).result()
-    except BrokenProcessPool as error:
-        raise InputError(
-            "the trial run was killed, most likely for lack of memory; shrink the model or the "
-            "batch, or add --gpu NAME to plan without measuring"
-        ) from error
-    return work, costs, time.monotonic() - began

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from flax_transformer.config import flag, option
+from flax_transformer.devices.cards import CARDS
 from flax_transformer.errors import InputError
-from flax_transformer.planning.hardware import DEFAULT_EFFICIENCY, GPUS, Cluster, find_gpu
+from flax_transformer.planning.hardware import DEFAULT_EFFICIENCY, Cluster, find_gpu
 from flax_transformer.planning.laws import LAWS, Law, find_law
 from flax_transformer.planning.quantities import LARGEST
 
@@ -16,7 +17,7 @@ class Question:
     params: int | None = option("COUNT", "Parameters: 7B, 7e9 or 7,000,000,000.")
     tokens: int | None = option("COUNT", "Training tokens.")
     gpus: int | None = option("COUNT", "How many GPUs.")
-    gpu: str | None = option("NAME", f"One of {', '.join(GPUS)}.")
+    gpu: str | None = option("NAME", f"One of {', '.join(CARDS)}.")
     peak_tflops: float | None = option("X", "Dense bf16 peak of another GPU.")
     days: float | None = option("X", "How long training may take.")
     efficiency: float | None = option("X", "Share of the peak; 0.5 unless told.")

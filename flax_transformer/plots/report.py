@@ -29,6 +29,7 @@ class RunHistory(NamedTuple):
     settings: Mapping[str, Any]
     metrics: Rows
     parameters: int | None = None
+    score: Mapping[str, Any] | None = None  # of the kept weights
 
 
 def report_page(runs: Sequence[RunHistory], path: str | Path) -> Path:
@@ -76,13 +77,14 @@ def _summary(runs: Sequence[RunHistory]) -> Html:
     def facts(run: RunHistory) -> dict[str, str]:
         last = run.metrics[-1:]
         validated = [row for row in run.metrics if "valid_loss" in row or "bleu" in row]
-        kept = [row for row in validated if row.get("best")][-1:]
+        score = [run.score] if run.score else []
         return {
-            "Best BLEU": show(column(validated, "bleu"), ".1f"),
+            "BLEU of the kept weights": show(column(score, "bleu"), ".1f"),
+            "chrF of the kept weights": show(column(score, "chrf"), ".1f"),
+            "Search of those scores": run.score["search"] if run.score else ABSENT,
+            "Step of the kept weights": show(column(score, "step"), ",.0f"),
+            "Best greedy BLEU on the way": show(column(validated, "bleu"), ".1f"),
             "Best validation loss": show(column(validated, "valid_loss"), ".3f", min),
-            "Step of the kept weights": show(column(kept, "step"), ",.0f"),
-            "BLEU of the kept weights": show(column(kept, "bleu"), ".1f"),
-            "chrF of the kept weights": show(column(kept, "chrf"), ".1f"),
             "Last training loss": show(column(last, "loss"), ".3f"),
             "Parameters": f"{run.parameters:,}" if run.parameters else ABSENT,
             "Steps": show(column(last, "step"), ",.0f"),

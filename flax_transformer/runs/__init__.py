@@ -10,15 +10,17 @@ from flax_transformer.runs.files import (
     WEIGHTS,
     find_run,
 )
-from flax_transformer.runs.folder import (
-    claimed,
-    create_run,
-    own_paths,
+from flax_transformer.runs.folder import claimed, create_run, describing_files, own_paths
+from flax_transformer.runs.metrics import append_metrics, has_begun, read_metrics, rewind_metrics
+from flax_transformer.runs.pairs import fingerprint, open_corpora, read_sentences, write_sentences
+from flax_transformer.runs.record import (
+    Record,
+    Resolved,
     read_record,
     read_settings,
+    read_split,
     write_record,
 )
-from flax_transformer.runs.metrics import append_metrics, has_begun, read_metrics, rewind_metrics
 from flax_transformer.runs.saved_model import (
     SavedModel,
     architecture_checksums,
@@ -34,5 +36,4 @@ from flax_transformer.runs.saved_model import (
     write_length_penalty,
     write_weights,
 )
-from flax_transformer.runs.score import final_score
-from flax_transformer.runs.sentences import read_sentences, write_sentences
+from flax_transformer.runs.score import Score, final_score, has_score, read_history, write_score

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from flax_transformer.errors import InputError
 
-FORMAT_VERSION = 2  # format 1 is the same but for the checksums, `held_out` and SENTENCES
+FORMAT_VERSION = 3
 
 RECORD = "run.json"
 METRICS = "metrics.jsonl"
@@ -24,16 +24,6 @@ FROZEN = "state/frozen.safetensors"
 TENSORBOARD = "tensorboard"
 REPORT = "report.html"
 LOCK = ".lock"
-
-# Every run has saved these, so one that is missing means damage. Later ones take their defaults.
-MODEL_KEYS = """src_vocab_size tgt_vocab_size embed_dim num_layers num_decoder_layers num_heads
-    ff_dim dropout inner_dropout pre_norm final_norm embed_norm positions activation tie_embeddings
-    scale_embeddings output_bias embed_init max_length pad_id start_id eos_id forced_first_id
-    output_ratio longest_output""".split()  # noqa: SIM905
-TRAINING_KEYS = """columns encoding separator quoted drop_duplicates max_length_ratio epochs steps
-    minutes seed batch_tokens batch_pairs accumulate optimizer lr warmup num_cycles beta1 beta2
-    adam_eps weight_decay clip_norm label_smoothing precision eval_every valid_pairs
-    patience""".split()  # noqa: SIM905
 
 
 def find_run(run: str | Path) -> Path:
@@ -69,8 +59,8 @@ def check_keys(content: Mapping[str, Any], keys: Iterable[str], path: Path) -> N
         raise InputError(f"{path} is damaged: it lacks {missing[0]!r}; restore it from a copy")
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    replace(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2).encode())
+def write_json(path: Path, content: Mapping[str, Any], version: int = FORMAT_VERSION) -> None:
+    replace(path, json.dumps({"format_version": version, **content}, indent=2).encode())
 
 
 def replace(path: Path, *content: bytes | memoryview) -> None:

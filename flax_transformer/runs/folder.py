@@ -1,13 +1,11 @@
-"""Taking hold of a run's folder, and the record of what was asked of the run."""
+"""Taking hold of a run's folder."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from types import NoneType
-from typing import Any
 
 from flax_transformer.data.tokenizing.tokenizer import FastTokenizer
 from flax_transformer.errors import InputError
@@ -15,17 +13,6 @@ from flax_transformer.runs import files, saved_model
 from flax_transformer.runs.files import LOCK, RECORD, locked
 from flax_transformer.runs.metrics import has_begun
 from flax_transformer.runs.saved_model import SavedModel
-
-RECORD_TYPES: dict[str, Any] = {
-    "data": list,
-    "valid": list,
-    "chosen": dict,
-    "init_from": (str, NoneType),
-    "settings": (dict, NoneType),
-    "fingerprint": (str, NoneType),
-    "held_out": (str, NoneType),
-    "checksums": (dict, NoneType),
-}
 
 
 @contextmanager
@@ -76,35 +63,21 @@ def create_run(out: str | Path, saved: SavedModel) -> Path:
 
 def own_paths(run: str | Path) -> list[Path]:
     """What the run cannot do without, as far as it exists."""
-    names = "model", files.STATE, RECORD, files.METRICS, files.SENTENCES
+    names = "model", files.STATE, RECORD, files.METRICS, files.SENTENCES, files.SCORE
     return [path for name in names if (path := files.find_run(run) / name).exists()]
 
 
-def write_record(run: Path, record: Mapping[str, Any]) -> None:
-    files.write_json(run / RECORD, record)
-
-
-def read_record(run: Path) -> dict[str, Any]:
-    path = run / RECORD
-    record = {"held_out": None, "checksums": None} | files.read_json(path)[0]  # new in format 2
-    files.check_keys(record, RECORD_TYPES, path)
-    for key, value in record.items():
-        if not isinstance(value, RECORD_TYPES.get(key, ())):
-            raise InputError(f"{path} is damaged at {key!r}; restore it from a copy")
-    if record["settings"] is not None:
-        files.check_keys(record["settings"], files.MODEL_KEYS + files.TRAINING_KEYS, path)
-        record["settings"].setdefault("as_text", True)  # format 1 refused no markup or scores
-    return record
-
-
-def read_settings(run: str | Path) -> dict[str, Any]:
-    """The run's settings in one flat table; for an imported run, the model's alone."""
-    run = files.find_run(run)
-    if not (run / RECORD).is_file():
-        return saved_model.read_config(run).table()
-    record = read_record(run)
-    sources = {key: ", ".join(record[key]) for key in ("data", "valid") if record[key]}
-    return sources | (record["settings"] or record["chosen"])
+def describing_files(run: Path) -> list[Path]:
+    """The record, the config and the tokenizer: all that says what the run's job is."""
+    weights = run / files.WEIGHTS
+    return [
+        run / RECORD,
+        *(
+            path
+            for path in run.glob("model/*")
+            if path.is_file() and not path.name.startswith(weights.name)
+        ),
+    ]
 
 
 def _new_folder() -> Path:

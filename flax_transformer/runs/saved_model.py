@@ -16,7 +16,7 @@ import safetensors
 from flax_transformer.config import ModelConfig, SavedConfig, SearchConfig, TextConfig
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from flax_transformer.errors import InputError
-from flax_transformer.runs import files
+from flax_transformer.runs import files, migrate
 from flax_transformer.runs.files import CONFIG, FROZEN, WEIGHTS
 
 Tensors = dict[str, np.ndarray]
@@ -26,7 +26,7 @@ TOKENIZER_FILES = ("tokenizer*.json", "*vocab.json", "*.spm")
 # The weights mean the same under any value of these, so a user may edit them in config.json.
 EDITABLE = (
     *("max_length", "output_ratio", "longest_output", "dropout", "inner_dropout"),
-    *("length_penalty", "no_repeat_ngram", "language_pair", "translates"),
+    *("length_penalty", "no_repeat_ngram", "language_pair", "translates", "copies_spans"),
 )
 
 
@@ -54,13 +54,12 @@ def write_architecture(run: Path, config: SavedConfig, tokenizer: Tokenizer) -> 
 
 
 def write_length_penalty(run: Path, penalty: float) -> None:
-    """A config from before this setting has none, and stays as it is."""
-    settings, _ = files.read_json(run / CONFIG)
-    if "length_penalty" in settings:
-        files.write_json(run / CONFIG, settings | {"length_penalty": penalty})
+    settings, version = files.read_json(run / CONFIG)
+    files.write_json(run / CONFIG, settings | {"length_penalty": penalty}, version)
 
 
 def write_weights(run: Path, params: Mapping[str, Any]) -> None:
+    (run / files.SCORE).unlink(missing_ok=True)  # it was that of other weights
     _write_tensors(run / WEIGHTS, params, architecture_checksums(run))
 
 
@@ -114,11 +113,9 @@ def has_weights(run: Path) -> bool:
 
 def read_config(run: Path) -> SavedConfig:
     settings, version = files.read_json(run / CONFIG)
-    files.check_keys(settings, files.MODEL_KEYS, run / CONFIG)
-    if version == 1 and not (_can_resume(run) or settings["longest_output"]):  # it was imported
-        settings.setdefault("translates", (run / "model/source.spm").exists())
+    files.check_keys(settings, migrate.MODEL_KEYS, run / CONFIG)
     try:
-        return SavedConfig.from_table(settings)
+        return SavedConfig.from_table(migrate.config(run, settings, version))
     except (TypeError, InputError) as error:
         raise InputError(f"{run / CONFIG} is damaged: {error}") from error
 
@@ -132,17 +129,21 @@ def load_model(run: str | Path) -> SavedModel:
     from flax.traverse_util import unflatten_dict
 
     run = files.find_run(run)
-    # First, since a newer format may keep its weights elsewhere.
-    version = files.read_json(run / CONFIG)[1] if (run / CONFIG).is_file() else 0
+    if (run / CONFIG).is_file():
+        files.read_json(run / CONFIG)  # first, since a newer format may keep its weights elsewhere
     if not has_weights(run):
         remedy = _rebuilding(run) or "restore the model folder from a copy"
         raise InputError(f"{run} has no weights: {WEIGHTS} is missing; {remedy}")
     config, (tensors, saved) = read_config(run), _read_weights(run)
-    if saved or version > 1:
-        _verify(run, tensors, saved)
+    if saved:
+        if _checksum(tensors) != saved.get(WEIGHTS):
+            raise _damaged(run, "its checksum is wrong")
+        verify_architecture(run, saved)
     tokenizer = read_tokenizer(run)
-    if not saved:
-        _inspect(run, config.model, tensors, tokenizer)
+    if not saved and (
+        cause := migrate.check_without_checksums(run, config.model, tensors, tokenizer)
+    ):
+        raise _damaged(run, cause)
     return SavedModel.of(config, unflatten_dict(tensors, sep="."), tokenizer)
 
 
@@ -176,15 +177,6 @@ def architecture_checksums(run: Path) -> dict[str, int]:
     return checksums
 
 
-def _verify(run: Path, tensors: Tensors, saved: Mapping[str, int]) -> None:
-    if not saved:
-        hint = "weights of your own are saved by Translator.from_weights(...).save"
-        raise _damaged(run, f"it has no checksums; {hint}")
-    if _checksum(tensors) != saved.get(WEIGHTS):
-        raise _damaged(run, "its checksum is wrong")
-    verify_architecture(run, saved)
-
-
 def verify_architecture(run: Path, saved: Mapping[str, int]) -> None:
     found = architecture_checksums(run) | {WEIGHTS: saved.get(WEIGHTS)}
     if changed := [str(run / name) for name in saved if found.get(name) != saved[name]]:
@@ -194,26 +186,9 @@ def verify_architecture(run: Path, saved: Mapping[str, int]) -> None:
         )
 
 
-def _inspect(run: Path, config: ModelConfig, tensors: Tensors, tokenizer: Tokenizer) -> None:
-    """Format 1 has no checksums, so look for what no sound model has."""
-    for name, tensor in tensors.items():
-        if not np.isfinite(tensor).all():
-            raise _damaged(run, f"{name} holds values that are not finite")
-        # A token's vector or a norm's scale is all zeros only now and then, as Marian's <pad> is.
-        if name.endswith(("_embedding.embedding", ".scale")) and np.mean(~tensor.any(-1)) > 0.1:
-            raise _damaged(run, f"{name} is filled with zeros")
-    spare = config.tgt_vocab_size - tokenizer.vocab_size  # others' models may have spare rows
-    record = files.read_json(run / files.RECORD)[0] if _can_resume(run) else {"init_from": True}
-    ids = (config.pad_id, config.eos_id) == (tokenizer.pad_id, tokenizer.eos_id)
-    if not ids or spare < 0 or (spare and not record.get("init_from", True)):
-        raise InputError(
-            f"{run / 'model/tokenizer.json'} is not this model's tokenizer: its "
-            f"{tokenizer.vocab_size:,} entries do not fit {CONFIG}; restore it from a copy"
-        )
-
-
 def _damaged(run: Path, cause: str) -> InputError:
-    other = (way := _rebuilding(run)) and f", or delete it, and {way}"
+    way = _rebuilding(run)
+    other = f", or delete it, and {way}" if way else ""
     return InputError(f"{run / WEIGHTS} is damaged ({cause}); restore it from a copy{other}")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypedDict, cast
 
 from flax_transformer.errors import InputError
-from flax_transformer.runs import files
+from flax_transformer.runs import files, migrate
 from flax_transformer.runs.metrics import Row, read_metrics
 
 
@@ -41,4 +41,4 @@ def final_score(run: str | Path) -> Score | None:
 
 def read_history(run: str | Path) -> list[Row]:
     """The metrics, in which each validation says whether its weights were kept."""
-    return read_metrics(run)
+    return migrate.mark_best(read_metrics(run))

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from flax_transformer.data.summary import printable
 from flax_transformer.errors import note
-from flax_transformer.training.validation import Scores
+from flax_transformer.training.scores import Scores
 
 SECONDS_BETWEEN_LINES = 10
 RECENT_STEPS = 50
@@ -54,7 +54,8 @@ class Display:
 
     def validation(self, step: int, scores: Scores, best: bool) -> None:
         verdict = "  (best so far)" if best else ""
-        note(f"step {step:,}: {'mean ' * bool(scores.sets)}validation {_figures(scores)}{verdict}")
+        kind = "mean validation" if scores.sets else "validation"
+        note(f"step {step:,}: {kind} {_figures(scores)}{verdict}")
         for name, own in scores.sets.items():
             note(printable(f"  {name}: {_figures(own)}"))
         for sample in scores.samples:

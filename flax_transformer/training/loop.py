@@ -1,126 +1,94 @@
 """The training loop: step, record, validate, save."""
 
 import math
-import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
 from flax_transformer import runs
-from flax_transformer.data.batches import Batches, Position
-from flax_transformer.data.packing import Shape
-from flax_transformer.data.tokenizing.tokens import TokenizedPairs
-from flax_transformer.errors import InputError, note, warn
-from flax_transformer.fast.training.stepper import Ready, Stepper
+from flax_transformer.errors import InputError, note
 from flax_transformer.model.weights import Params
 from flax_transformer.training.budget import Budget, LoopState
 from flax_transformer.training.checkpoints import save_checkpoint
 from flax_transformer.training.display import Display
-from flax_transformer.training.length_penalty import FEWEST_PAIRS, MOST_PAIRS, fit_length_penalty
 from flax_transformer.training.metrics import MetricsWriter
+from flax_transformer.training.scores import Scores
 from flax_transformer.training.state import TrainState
 from flax_transformer.training.step import StepMetrics
-from flax_transformer.training.validation import Validator
 
-EXIT_SECONDS = 4  # for the report and the interpreter's exit
+COPYING_BLEU = 5  # a model that only copies its source may score this, by the names and numbers
+
+
+class Stepper(Protocol):
+    """Holds the training state on its devices, and applies `train_step` to it."""
+
+    stop: list[int]  # signals that ask the run to stop
+
+    def step(self, ready: Any, progress: float) -> StepMetrics: ...
+
+    def fetch(self) -> tuple[TrainState, Params]:
+        """The state to checkpoint, and the model's weights."""
 
 
 class Loop:
     """Takes the stepper's weights to the end of the budget, and keeps the run's folder current."""
 
     def __init__(
-        self, run: Path, stepper: Stepper, state: LoopState, budget: Budget, validator: Validator
+        self,
+        run: Path,
+        stepper: Stepper,
+        validate: Callable[[Params], Scores] | None,
+        state: LoopState,
+        budget: Budget,
     ) -> None:
-        self.run, self.stepper, self.config = run, stepper, stepper.config
-        self.state, self.budget, self.validator = state, budget, validator
-        self._at_start = not (state.step or state.best_rank)  # or step 0 has its row already
-        self.metrics = MetricsWriter(run, state.step - self._at_start, self.config.tensorboard)
+        self.run, self.stepper, self.validate = run, stepper, validate
+        self.state, self.budget, self.config = state, budget, budget.config
+        self.has_begun = state.step > 0 or state.best_rank is not None
+        last_row = state.step if self.has_begun else -1
+        self.metrics = MetricsWriter(run, last_row, self.config.tensorboard)
         self.display = Display()
-        self.took: dict[str, float] = {}  # seconds, the last time that each kind of work was done
         self._running: StepMetrics | None = None  # of the step that `state` counted last
         self._saved_at = budget.seconds()
 
-    def train(self, pairs: TokenizedPairs, batches: Batches, concatenation: Any = None) -> None:
+    def train(self, batches: Iterable[Any]) -> None:
         """Run until the budget is spent, patience runs out, or a signal asks for a stop."""
-        state, budget, stepper = self.state, self.budget, self.stepper
-        feed = stepper.feed(pairs, batches, Position(state.epoch, state.batch), concatenation)
-        with self.display, closing(self.metrics), closing(feed):
-            for ready in feed:
-                if not self._compiled(ready.shape):
-                    continue
-                if budget.fine_tuning and self._at_start:
-                    self._score_start()
-                self._step(ready)
-                budget.advance(state, self._reserve())
-
-                validate, stop = budget.validation_due(state), bool(stepper.stop)
-                if validate or stop or budget.checkpoint_due(state, self._saved_at):
-                    self._pause(self._await_step(), validate)
+        state, budget = self.state, self.budget
+        with self.display, closing(self.metrics):
+            if self.config.validate_start and self.validate and not self.has_begun:
+                row = dict.fromkeys(("step", "lr", "grad_norm", "pairs", "tokens"), 0)
+                self._pause(row | {"seconds": round(budget.seconds(), 3)}, validate=True)
+            for batch in batches:
+                self._step(batch)
+                budget.advance(state)
+                stop = bool(self.stepper.stop)
+                if (
+                    budget.validation_due(state)
+                    or stop
+                    or budget.checkpoint_due(state, self._saved_at)
+                ):
+                    row = self._await_step()
+                    if state.progress >= 1 and state.first_update is None:
+                        # Warm-up starts at a rate of 0, so one more step is taken, at the peak.
+                        state.progress = self.config.warmup
+                    self._pause(row, budget.validation_due(state))
                     if state.finished or stop:
-                        break
-        stepper.finish()
+                        return
 
-    def _score_start(self) -> None:
-        """The weights to beat. In their row, which has no batch, `loss` is `valid_loss`."""
-        self._at_start = False
-        if self.validator.pairs:
-            row = dict.fromkeys(("step", "lr", "grad_norm", "pairs", "tokens"), 0)
-            self._pause(row | {"seconds": round(self.budget.seconds(), 3)}, validate=True)
-
-    def _pause(self, row: dict[str, Any], validate: bool) -> None:
-        """Record `row`, with a validation's scores if one is due, and save."""
-        arrays, weights = self.stepper.fetch()
-        if validate:
-            scores = self._validate(weights)
-            row = {"loss": scores.get("valid_loss")} | row | scores
-        self.metrics.add(row)
-        if self.state.finished and self._fits_length:
-            self._fit_length(weights)
-        self._save(arrays, weights)
-
-    @property
-    def _fits_length(self) -> bool:
-        """A fine-tuning keeps its base's penalty, since its search is slow for its budget."""
-        return len(self.validator.pairs) >= FEWEST_PAIRS and not self.budget.fine_tuning
-
-    def _fit_length(self, latest: Params) -> None:
-        best = runs.load_model(self.run).params if self.state.was_better_before else latest
-        penalty = fit_length_penalty(partial(self.validator.length_ratio, jax.device_put(best)))
-        runs.write_length_penalty(self.run, penalty)
-        note(
-            f"length penalty for beam search: {runs.read_config(self.run).search.length_penalty:g}"
-        )
-
-    def _compiled(self, shape: Shape) -> bool:
-        """Compile the step for `shape`, unless the clock has no time left for that."""
-        compiled = self.stepper.compiled
-        if shape in compiled:
-            return True
-        if compiled and self.budget.seconds_left() < self.took["compile"] + self._reserve():
-            return False
-        with self._timed("compile"):
-            self.stepper.compile(shape)
-        return True
-
-    def _step(self, ready: Ready) -> None:
-        state, first = self.state, "step" not in self.took
-        with self._timed("step"):
-            metrics = self.stepper.step(ready, state.progress)
-            # Wait for the step before, not for this one, so that a GPU always has work queued.
-            if self._running is not None:
-                self.metrics.add(self._await_step())
-            if first:
-                jax.block_until_ready(metrics)
+    def _step(self, batch: Any) -> None:
+        state = self.state
+        metrics = self.stepper.step(batch, state.progress)
+        # Wait for the step before, not for this one, so that a GPU always has work queued.
+        if self._running is not None:
+            self.metrics.add(self._await_step())
         self._running = metrics
         state.step += 1
-        state.pairs += ready.pairs
-        state.tokens += ready.tokens
-        state.epoch, state.batch = ready.after
+        state.pairs += batch.pairs
+        state.tokens += batch.tokens
+        state.epoch, state.batch = batch.after
 
     def _await_step(self) -> dict[str, Any]:
         """The row of metrics for the step that is running."""
@@ -128,37 +96,54 @@ class Loop:
         loss, lr, grad_norm = map(float, jax.device_get(self._running))
         self._running = None
         self._check_finite(loss + lr + grad_norm)
+        if lr > 0 and state.first_update is None:
+            state.first_update = state.step
         state.seconds = round(self.budget.seconds(), 3)
         totals = {"pairs": state.pairs, "tokens": state.tokens, "seconds": state.seconds}
         row = {"step": state.step, "loss": loss, "lr": lr, "grad_norm": grad_norm, **totals}
         self.display.step(row, state.progress)
         return row
 
-    def _validate(self, params: Params) -> dict[str, Any]:
-        """Score the weights. With no pairs to score them on, the latest count as the best."""
-        state, scores, rank, best = self.state, None, None, True
-        if self.validator.pairs:
-            with self._timed("validation"):
-                scores = self.validator(params)
-            self._check_finite(scores.valid_loss)
-            rank = scores.rank(self.config.keep_by)
-            best = state.is_beaten_by(rank)
-            self.display.validation(state.step, scores, best)
+    def _pause(self, row: dict[str, Any], validate: bool) -> None:
+        """Record `row`, with the scores of a validation if one is due, and save."""
+        arrays, weights = self.stepper.fetch()
+        if validate:
+            scores = self._validate(weights)
+            row = {"loss": scores.get("valid_loss")} | row | scores  # step 0 has no loss of its own
+        self.metrics.add(row)
+        self._save(arrays, weights)
+
+    def _validate(self, weights: Params) -> dict[str, Any]:
+        """Score the weights, note whether they are the best, and decide whether the run is over."""
+        state, row = self.state, {}
         state.validated_step, state.validated_progress = state.step, state.progress
-        state.validations_since_best += 1
-        if best:
-            state.record_best(rank, scores.bleu if scores else None)
-        stale = state.validations_since_best >= (self.config.patience or math.inf)
-        if stale:
+        if self.validate:
+            began = self.budget.seconds()
+            scores = self.validate(weights)
+            self.budget.validating += self.budget.seconds() - began
+            self._check_finite(scores.valid_loss)
+            is_best = self._keep_if_best(scores)
+            self.display.validation(state.step, scores, is_best)
+            row = scores.as_row() | {"best": is_best}
+        else:  # with no pairs to score them on, the latest weights count as the best
+            state.best_step = state.step
+
+        patience = self.config.patience or math.inf
+        is_stale = state.validations_since_best >= patience and state.first_update is not None
+        if is_stale:
             note(f"stopping early: no gain since step {state.best_step:,} (--patience)")
-        out_of_time = state.step > 0 and self.budget.seconds_left() < self._reserve()
-        state.finished = state.progress >= 1 or stale or out_of_time
-        if state.finished and not state.best_step:
-            warn(
-                "no step validated better than the starting weights, so those are kept; try a "
-                f"larger budget with --resume, or a new run with an --lr below {self.config.lr:g}"
-            )
-        return scores.as_row() | {"best": best} if scores else {}
+        state.finished = state.progress >= 1 or is_stale
+        return row
+
+    def _keep_if_best(self, scores: Scores) -> bool:
+        state, rank = self.state, scores.rank(self.config.keep_by)
+        best = state.best_rank
+        if best is None or rank > best or (state.only_copies and rank[1] > best[1]):
+            state.best_rank, state.best_step, state.validations_since_best = rank, state.step, 0
+            state.only_copies = state.first_update is None and scores.bleu < COPYING_BLEU
+            return True
+        state.validations_since_best += 1
+        return False
 
     def _save(self, arrays: TrainState, weights: Params) -> None:
         """Save a checkpoint, and the weights if they are the best or none has been scored yet.
@@ -166,26 +151,14 @@ class Loop:
         A run's first weights come after its first checkpoint, so weights with no checkpoint
         mean that it was deleted. Later ones come before, so that a crash cannot lose the best.
         """
-        with self._timed("save"):
-            self.metrics.flush()  # first, so that a checkpoint never runs ahead of the metrics
-            state = self.state
-            state.seconds = self._saved_at = round(self.budget.seconds(), 3)
-            if runs.has_weights(self.run) and not state.was_better_before:
-                runs.write_weights(self.run, weights)
-            save_checkpoint(self.run / runs.STATE, arrays, asdict(state))
-            if not runs.has_weights(self.run):
-                runs.write_weights(self.run, weights)
-
-    def _reserve(self) -> float:
-        """Seconds to keep for the steps under way, the last validation, the fit and the save."""
-        took = self.took
-        steps_worth = self.validator.size * self.state.step / self.state.tokens
-        first_validation = took["compile"] + 8 + 3 * steps_worth * took["step"]
-        ending = took.get("validation", first_validation) + took.get("save", 1)
-        if self._fits_length:  # a beam search compiles, and runs a few times
-            searched = steps_worth * min(MOST_PAIRS / len(self.validator.pairs), 1)
-            ending += took["compile"] / 2 + 12 * searched * took["step"]
-        return 2 * took["step"] + 1.25 * ending + EXIT_SECONDS
+        self.metrics.flush()  # first, so that a checkpoint never runs ahead of the metrics
+        state = self.state
+        state.seconds = self._saved_at = round(self.budget.seconds(), 3)
+        if runs.has_weights(self.run) and not state.was_better_before:
+            runs.write_weights(self.run, weights)
+        save_checkpoint(self.run / runs.STATE, arrays, asdict(state))
+        if not runs.has_weights(self.run):
+            runs.write_weights(self.run, weights)
 
     def _check_finite(self, value: float) -> None:
         if not math.isfinite(value):
@@ -195,9 +168,3 @@ class Loop:
                 f"the loss is not finite at step {self.state.step}. {kept}; start a run with an "
                 f"--lr below {self.config.lr:g}, a longer --warmup, or --precision float32"
             )
-
-    @contextmanager
-    def _timed(self, work: str) -> Iterator[None]:
-        began = time.monotonic()
-        yield
-        self.took[work] = time.monotonic() - began

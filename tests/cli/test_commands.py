@@ -132,7 +132,7 @@ def test_help_cuts_no_summary_and_hides_no_option(command):
         flags = [flag for option in each.params for flag in option.opts if flag.startswith("-")]
         assert all(f"  {flag} " in text for flag in flags)
     first_panel = command("train", "--help")[1].split("Usual options:")[1].split("\n\n")[0]
-    assert first_panel.count("\n  --") == 10 and "[default: 0]" in first_panel
+    assert first_panel.count("\n  --") == 12 and "[default: 0]" in first_panel
 
 
 @pytest.mark.parametrize("arguments", [["train", "--help"], ["trace"], ["plan", "--params", "7B"]])

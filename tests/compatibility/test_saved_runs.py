@@ -1,8 +1,9 @@
 """A run's folder saved by a release translates, exports and resumes.
 
-`format_1/` was written by release 0.1 (13f2b44) from synthetic pairs, with no `--valid`. `stopped`
-is the command of `finished`, interrupted after step 225 of 240. Their paths were made relative, and
-their reports and older checkpoints left out. `expected.json` has that release's results.
+Each `format_N/` was written from synthetic pairs, with no `--valid`, by the release that had that
+format. `stopped` is the command of `finished`, interrupted 15 steps before its end. Paths were
+made relative, and reports and older checkpoints left out. `expected.json` has that release's
+results. The corpus of format 2 holds copies, and sentences that differ only in case.
 """
 
 import json
@@ -16,50 +17,75 @@ import pytest
 import flax_transformer as ft
 from flax_transformer.cli import main
 from flax_transformer.config import PRESETS
-from flax_transformer.runs import read_metrics
+from flax_transformer.runs import final_score, read_metrics
 
-SAVED = Path(__file__).parent / "format_1"
-EXPECTED = json.loads((SAVED / "expected.json").read_text("utf-8"))
+BOTH = pytest.mark.parametrize("saved", ["format_1", "format_2"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(SAVED, tmp_path / "copy"))
+def saved(request, tmp_path, monkeypatch):
+    """The test runs in a copy of this folder."""
+    folder = Path(__file__).parent / getattr(request, "param", "format_1")
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
+    return folder
+
+
+@pytest.fixture
+def expected(saved):
+    return json.loads((saved / "expected.json").read_text("utf-8"))
 
 
 def losses(run):
     return [row["loss"] for row in read_metrics(run)]
 
 
+@BOTH
 @pytest.mark.parametrize("run", ["finished", "stopped"])
 @pytest.mark.parametrize(("search", "beam"), [("greedy", 1), ("beam", 4)])
-def test_it_translates_as_it_did(run, search, beam):
-    assert ft.load(run).translate(EXPECTED["texts"], beam) == EXPECTED[run][search]
+def test_it_translates_as_it_did(run, search, beam, expected):
+    assert ft.load(run).translate(expected["texts"], beam) == expected[run][search]
 
 
-def test_a_stopped_run_resumes_on_its_own_split_to_the_same_losses(bf16_processor):
-    """Its precision is `auto`, which was float32 on every CPU."""
+@BOTH
+def test_a_stopped_run_resumes_on_its_own_split_to_the_same_losses(bf16_processor, expected):
+    """Format 1's precision is `auto`, which was float32 on every CPU."""
     ft.train(out="stopped", resume=True)
-    np.testing.assert_allclose(losses("stopped"), EXPECTED["losses"], rtol=1e-4)
+    np.testing.assert_allclose(losses("stopped"), expected["losses"], rtol=1e-4)
     last = read_metrics("stopped")[-1]
-    assert [sample["source"] for sample in last["samples"]] == EXPECTED["valid_samples"]
-    assert last["valid_loss"] == pytest.approx(EXPECTED["valid_loss"], rel=1e-4)
-    assert ft.load("stopped").translate(EXPECTED["texts"]) == EXPECTED["finished"]["beam"]
+    assert [sample["source"] for sample in last["samples"]] == expected["valid_samples"]
+    assert last["valid_loss"] == pytest.approx(expected["valid_loss"], rel=1e-4)
+    assert ft.load("stopped").translate(expected["texts"]) == expected["finished"]["beam"]
+    assert len(losses(ft.train(out="stopped", resume=True, steps=250))) == 250  # in today's format
 
 
-def test_a_run_with_no_checkpoint_yet_trains_to_the_losses_of_the_release():
+@pytest.mark.parametrize("saved", ["format_2"], indirect=True)
+def test_a_stopped_lora_run_resumes_to_the_same_losses_without_its_base(expected):
+    shutil.rmtree("finished")
+    ft.train(out="lora", resume=True)
+    np.testing.assert_allclose(losses("lora"), expected["lora_losses"], rtol=1e-4)
+
+
+@BOTH
+def test_its_kept_weights_have_a_score(expected):
+    score = final_score("finished")
+    assert (score["step"], score["search"]) == (len(expected["losses"]), "greedy")
+
+
+@BOTH
+def test_a_run_with_no_checkpoint_yet_trains_to_the_losses_of_the_release(expected):
     shutil.rmtree("stopped/state")
     Path("stopped/model/model.safetensors").unlink()
     ft.train(out="stopped", resume=True)
     # Rounding differs from one processor to the next, and grows with the steps.
-    np.testing.assert_allclose(losses("stopped")[:20], EXPECTED["losses"][:20], rtol=1e-4)
-    assert np.mean(losses("stopped")) == pytest.approx(np.mean(EXPECTED["losses"]), rel=0.03)
+    np.testing.assert_allclose(losses("stopped")[:20], expected["losses"][:20], rtol=1e-4)
+    assert np.mean(losses("stopped")) == pytest.approx(np.mean(expected["losses"]), rel=0.03)
 
 
-def test_resuming_a_finished_run_keeps_its_model():
+@BOTH
+def test_resuming_a_finished_run_keeps_its_model(saved):
     ft.train(out="finished", resume=True)
     weights = "finished/model/model.safetensors"
-    assert Path(weights).read_bytes() == (SAVED / weights).read_bytes()
+    assert Path(weights).read_bytes() == (saved / weights).read_bytes()
 
 
 def test_a_resume_may_name_newer_settings_at_the_values_that_the_run_had():
@@ -70,11 +96,11 @@ def test_a_resume_may_name_newer_settings_at_the_values_that_the_run_had():
         ft.train(out="finished", resume=True, norm="rms")
 
 
-@pytest.mark.parametrize("run", ["finished", "stopped"])
+@BOTH
 @pytest.mark.parametrize("library", ["torch", "transformers", "ctranslate2"])
-def test_it_exports_to_a_copy_that_passes_its_check(run, library):
+def test_it_exports_to_a_copy_that_passes_its_check(library):
     with pytest.raises(SystemExit, match="0"):
-        main(["export", run, "--to", library, "--out", "copy"])
+        main(["export", "stopped", "--to", library, "--out", "copy"])
     assert Path("copy/config.json").is_file()
 
 
@@ -92,12 +118,12 @@ def test_a_run_whose_file_now_reads_better_goes_on_unless_that_changed(is_touche
         assert "read its corpus differently" in capsys.readouterr().err
 
 
-def test_a_run_whose_file_now_reads_the_other_way_keeps_its_direction():
+def test_a_run_whose_file_now_reads_the_other_way_keeps_its_direction(expected):
     pairs = ft.data.read_pairs("pairs.tsv")
     Path("pairs.tsv").write_text("".join(f"{b}\t{a}\n" for a, b in pairs), "utf-8")
     begun_with(Path("pairs.tsv"))
     ft.train(out="stopped", resume=True)
-    np.testing.assert_allclose(losses("stopped"), EXPECTED["losses"], rtol=1e-4)
+    np.testing.assert_allclose(losses("stopped"), expected["losses"], rtol=1e-4)
 
 
 def begun_with(corpus, is_touched=False):

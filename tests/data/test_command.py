@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from flax_transformer.cli import main
-from flax_transformer.jobs.prepare import prepare
-from flax_transformer.jobs.request import Request
 from tests.data.samples import PAIRS, raw
+from tests.jobs.making import job_for
 
 CASES = Path(__file__).parent / "cases"
 EXPECTED = [
@@ -64,7 +63,7 @@ def test_a_dump_holds_the_pairs_that_fit(data, messy):
 
 
 def test_the_summary_is_the_one_that_training_prints(data, messy):
-    summary = "\n".join(prepare(Request([str(messy)], [], {}), 1e10).kept.summary.lines())
+    summary = "\n".join(job_for(str(messy)).corpus.usable.summary.lines())
     assert "too long: 1 (line 9)" in summary
     out = data(messy)[1]
     assert out.startswith(summary)

@@ -4,26 +4,27 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from flax_transformer.fast.training.stepper import Stepper
+from flax_transformer.training.state import blank_state
 
 from flax_transformer.data.batches import Position
 from flax_transformer.data.synthetic.corpora import builtin_pairs
+from flax_transformer.devices.hardware import detect
 from flax_transformer.errors import InputError
-from flax_transformer.jobs.prepare import prepare
-from flax_transformer.jobs.request import Request
-from flax_transformer.jobs.setup import make_stepper, new_state
 from flax_transformer.model.counts import training_flops
+from tests.jobs.making import job_for
 
 PAIRS = builtin_pairs("en-zh", held_out=True)[:300]
 TINY = {"embed_dim": 8, "num_layers": 1, "batch_tokens": 512, "epochs": 1}
 
 
-def prepared_with(pairs=PAIRS, **chosen):
-    return prepare(Request([pairs], [pairs[:1]], TINY | chosen), 1e10)
+def job_with(pairs=PAIRS, **chosen):
+    return job_for(pairs, [("Never seen.", "没见过。")], **TINY | chosen)
 
 
-def fed(prepared, start, count):
-    stepper = make_stepper(prepared, new_state(prepared))
-    with closing(stepper.feed(prepared.pairs, prepared.batches, start)) as feed:
+def fed(job, start, count):
+    stepper = Stepper(job.model, job.train, detect(), blank_state(job.model, job.train))
+    with closing(stepper.feed(job.pairs, job.batches, start, job.concatenation)) as feed:
         return list(islice(feed, count))
 
 
@@ -32,14 +33,14 @@ def sentences(ids, segments):
     return [row[at == n].tolist() for row, at in rows for n in range(1, at.max() + 1)]
 
 
-def texts(prepared, batch):
+def texts(job, batch):
     sides = sentences(batch.src, batch.src_segments), sentences(batch.labels, batch.tgt_segments)
-    assert all(ids.index(prepared.model.eos_id) == len(ids) - 1 for side in sides for ids in side)
-    return [tuple(map(prepared.tokenizer.decode, pair)) for pair in zip(*sides, strict=True)]
+    assert all(ids.index(job.model.eos_id) == len(ids) - 1 for side in sides for ids in side)
+    return [tuple(map(job.corpus.tokenizer.decode, pair)) for pair in zip(*sides, strict=True)]
 
 
 def test_both_sides_run_on_alike_with_a_space_only_where_the_script_has_them():
-    plain, longer = prepared_with(), prepared_with(concatenation=0.5)
+    plain, longer = job_with(), job_with(concatenation=0.5)
     before, after = 0, 0
     for old, new in zip(fed(plain, Position(), 9), fed(longer, Position(), 9), strict=True):
         assert old[1:] == new[1:]  # the shape, and what counts towards the budget
@@ -56,11 +57,9 @@ def test_both_sides_run_on_alike_with_a_space_only_where_the_script_has_them():
 
 def test_single_words_are_kept_apart_and_each_text_has_its_own_script():
     words = [(a + b, b + a) for a in ("sun", "rain", "sea", "day") for b in "bdgklmnprst"]
-    prepared = prepared_with(words + PAIRS[:20], concatenation=0.9)
+    job = job_with(words + PAIRS[:20], concatenation=0.9)
     known = {target for _, target in words}
-    found = [
-        pair for ready in fed(prepared, Position(), 3) for pair in texts(prepared, ready.batch)
-    ]
+    found = [pair for ready in fed(job, Position(), 3) for pair in texts(job, ready.batch)]
     latin = [re.findall("[a-z]+", target) for _, target in found]
     assert max(map(len, latin)) > 1
     assert {word for each in latin for word in each} <= known
@@ -68,41 +67,39 @@ def test_single_words_are_kept_apart_and_each_text_has_its_own_script():
 
 
 def test_the_flops_of_an_epoch_are_those_of_the_pairs_as_they_are_fed():
-    prepared = prepared_with(concatenation=0.5)
+    job = job_with(concatenation=0.5)
     lengths = []
-    for ready in fed(prepared, Position(), len(list(prepared.batches.epoch(0)))):
+    for ready in fed(job, Position(), len(list(job.batches.epoch(0)))):
         batch = ready.batch
         sides = (
             sentences(batch.src, batch.src_segments),
             sentences(batch.labels, batch.tgt_segments),
         )
         lengths += [(len(source), len(target)) for source, target in zip(*sides, strict=True)]
-    assert prepared.epoch_flops() == pytest.approx(
-        training_flops(prepared.model, np.array(lengths))
-    )
-    assert prepared.epoch_flops() > prepared_with().epoch_flops()
+    assert job.epoch_flops() == pytest.approx(training_flops(job.model, np.array(lengths)))
+    assert job.epoch_flops() > job_with().epoch_flops()
 
 
 def test_no_pair_grows_past_the_length_that_the_model_takes():
-    prepared = prepared_with(concatenation=0.9, max_length=24)
-    batches = [ready.batch for ready in fed(prepared, Position(), 9)]
+    job = job_with(concatenation=0.9, max_length=24)
+    batches = [ready.batch for ready in fed(job, Position(), 9)]
     sources = [ids for batch in batches for ids in sentences(batch.src, batch.src_segments)]
-    assert prepared.batches.shapes[0].source > max(map(len, sources)) == 24
+    assert job.batches.shapes[0].source > max(map(len, sources)) == 24
 
 
 def test_a_resumed_run_concatenates_the_same_pairs():
-    prepared = prepared_with(concatenation=0.5)
-    *_, third, fourth = fed(prepared, Position(), 4)
+    job = job_with(concatenation=0.5)
+    *_, third, fourth = fed(job, Position(), 4)
     np.testing.assert_equal(
-        *(list(map(np.asarray, it.batch)) for it in (fourth, *fed(prepared, third.after, 1)))
+        *(list(map(np.asarray, it.batch)) for it in (fourth, *fed(job, third.after, 1)))
     )
 
 
 def test_by_default_only_translations_that_are_often_repeated_are_concatenated():
-    assert prepared_with(epochs=20).concatenation
-    assert not prepared_with(epochs=2).concatenation
+    assert job_with(epochs=20).concatenation
+    assert not job_with(epochs=2).concatenation
     labelled = [(source, "yes" if "?" in source else "no") for source, _ in PAIRS]
-    assert not prepared_with(labelled, epochs=20).concatenation
+    assert not job_with(labelled, epochs=20).concatenation
 
 
 @pytest.mark.parametrize(
@@ -114,6 +111,6 @@ def test_by_default_only_translations_that_are_often_repeated_are_concatenated()
     ],
 )
 def test_pairs_that_cannot_be_concatenated_are_left_alone_or_refused(chosen, cause):
-    assert not prepared_with(epochs=20, **chosen).concatenation
+    assert not job_with(epochs=20, **chosen).concatenation
     with pytest.raises(InputError, match=cause):
-        prepared_with(concatenation=0.5, **chosen)
+        job_with(concatenation=0.5, **chosen)

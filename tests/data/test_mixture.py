@@ -3,19 +3,18 @@
 import itertools
 import json
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import flax_transformer as ft
-from flax_transformer import api
-from flax_transformer.config import gather_settings
+from flax_transformer.config import DataConfig, Request
 from flax_transformer.data.batches import Position, fill_batch, read_from
 from flax_transformer.data.directions import validation_sets
-from flax_transformer.jobs.prepare import prepare, prepare_text, read_split
-from flax_transformer.jobs.request import Request
+from flax_transformer.data.splitting import split_validation
+from flax_transformer.runs import open_corpora
+from tests.jobs.making import job_for, resumed
 
 WORDS = {"en": "number", "de": "Zahl", "fr": "nombre", "ru": "число"}
 SMALL = {"steps": 9, "vocab_size": 400, "embed_dim": 16, "batch_tokens": 256}
@@ -43,98 +42,101 @@ def corpus(tmp_path, monkeypatch):
     return write
 
 
-def prepared_from(data, valid=(), **settings):
-    return prepare(Request(data, list(valid), gather_settings(SMALL | settings)), 1e9)
+def job_from(data, valid=(), **settings):
+    return job_for(data, list(valid) or None, **SMALL | settings)
+
+
+def split_of(data, valid=(), **settings):
+    return split_validation(*open_corpora(Request(data, list(valid)), DataConfig(**settings)))
 
 
 def sets_of(data, valid=(), **settings):
-    split, _ = read_split(Request(data, list(valid), gather_settings(settings)))
+    split = split_of(data, valid, **settings)
     return {each.name: each.pairs for each in validation_sets(split)}
 
 
-def drawn(prepared, epoch):
-    return [i for layout in prepared.batches.epoch(epoch) for row in layout.rows for i in row]
+def drawn(job, epoch):
+    return [i for layout in job.batches.epoch(epoch) for row in layout.rows for i in row]
 
 
-def texts(prepared, indices):
-    return [tuple(map(prepared.tokenizer.decode, prepared.pairs[i])) for i in indices]
+def texts(job, indices):
+    return [tuple(map(job.corpus.tokenizer.decode, job.pairs[i])) for i in indices]
 
 
 @pytest.mark.parametrize("batches", [{}, {"batch_tokens": None, "batch_pairs": 7}])
 def test_a_weight_is_a_share_of_each_epoch_and_pairs_take_turns(corpus, batches):
     data = [corpus("big", "en:de", range(90)), corpus("small", "en:de", range(100, 110))]
-    prepared = prepared_from(data, [corpus("valid", "en:de", [999])], weight=[1, 3], **batches)
-    epochs = [drawn(prepared, epoch) for epoch in range(18)]
+    job = job_from(data, [corpus("valid", "en:de", [999])], weight=[1, 3], **batches)
+    epochs = [drawn(job, epoch) for epoch in range(18)]
     assert {(len(each), sum(i < 90 for i in each)) for each in epochs} == {(100, 25)}
     times = Counter(itertools.chain(*epochs))
     assert [times[i] for i in range(100)] == [18 * 25 / 90] * 90 + [18 * 75 / 10] * 10
-    assert prepared.epoch_lengths.sum() == prepared.pairs.lengths[epochs[0]].sum()
+    assert job.epoch_lengths.sum() == job.pairs.lengths[epochs[0]].sum()
 
 
 def test_a_long_pair_fits_its_row_in_whichever_epoch_it_is_drawn():
     rare = [*pairs_of("en:de", range(39)), ("long " * 20, "lang " * 20)]
     data = [pairs_of("en:de", range(100, 160)), rare]
-    prepared = prepared_from(data, [pairs_of("en:de", [999])], weight=[99, 1])
-    layouts = [layout for epoch in range(40) for layout in prepared.batches.epoch(epoch)]
+    job = job_from(data, [pairs_of("en:de", [999])], weight=[99, 1])
+    layouts = [layout for epoch in range(40) for layout in job.batches.epoch(epoch)]
     assert any(99 in row for layout in layouts for row in layout.rows)
     for rows, shape in layouts:
-        assert all((prepared.pairs.lengths[row].sum(0) <= shape[1:]).all() for row in rows)
+        assert all((job.pairs.lengths[row].sum(0) <= shape[1:]).all() for row in rows)
 
 
 def test_a_resumed_mixture_has_the_same_batches_though_its_files_lost_their_names(corpus):
-    def batches(prepared, start):
-        for layout, _ in itertools.islice(read_from(prepared.batches, start), 30):
-            yield np.concatenate(fill_batch(prepared.pairs, layout, prepared.model), 1).tolist()
+    def batches(job, start):
+        for layout, _ in itertools.islice(read_from(job.batches, start), 30):
+            yield np.concatenate(fill_batch(job.pairs, layout, job.model), 1).tolist()
 
     corpora = [("a", "en:de", range(80)), ("b", "en:fr", range(50, 90))]
-    new = prepared_from([corpus(*each) for each in corpora], weight=[1, 2], both_ways=True)
-    settings, moved = json.loads(json.dumps(new.settings)), [corpus(*it, False) for it in corpora]
-    resumed = prepare(replace(new.request, data=moved, settings=settings), 1e9, new.tokenizer)
-    assert list(batches(resumed, Position(1, 2))) == list(batches(new, Position(1, 2)))
+    new = job_from([corpus(*each) for each in corpora], weight=[1, 2], both_ways=True)
+    moved = resumed(new, [corpus(*it, False) for it in corpora])
+    assert list(batches(moved, Position(1, 2))) == list(batches(new, Position(1, 2)))
 
     shifted = [pairs_of("en:de", range(79)), pairs_of("en:de", [79]) + pairs_of(*corpora[1][1:])]
     with pytest.raises(ft.InputError, match="has changed"):
-        prepare(replace(new.request, data=shifted, settings=settings), 1e9, new.tokenizer)
+        resumed(new, shifted)
 
 
 def test_without_the_options_corpora_are_one(corpus):
     data = [corpus("a", "de:en", range(60)), corpus("b", "fr:en", range(60, 90))]
-    several = prepared_from(data)
-    one = prepared_from([pairs_of("de:en", range(60)) + pairs_of("fr:en", range(60, 90))])
-    assert several.settings == one.settings and several.split.valid == one.split.valid
+    several = job_from(data)
+    one = job_from([pairs_of("de:en", range(60)) + pairs_of("fr:en", range(60, 90))])
+    assert several.settings == one.settings and several.corpus.split.valid == one.corpus.split.valid
     assert texts(several, drawn(several, 0)) == texts(one, drawn(one, 0))
 
 
 def test_both_ways_trains_each_pair_twice_behind_a_tag_of_one_token(corpus):
     data = [corpus("a", "ru:en", range(100))]
-    prepared = prepared_from(data, both_ways=True)
-    held = prepared.valid_sets[0].pairs
+    job = job_from(data, both_ways=True)
+    held = job.corpus.valid_sets[0].pairs
     forward = [pair for pair in pairs_of("ru:en", range(100)) if pair not in held]
     assert len(forward) == 95
     both = [(f">>en<<{a}", b) for a, b in forward] + [(f">>ru<<{b}", a) for a, b in forward]
-    assert texts(prepared, range(len(prepared.pairs))) == both
-    tags = [{int(prepared.pairs[i][0][0]) for i in half} for half in (range(95), range(95, 190))]
+    assert texts(job, range(len(job.pairs))) == both
+    tags = [{int(job.pairs[i][0][0]) for i in half} for half in (range(95), range(95, 190))]
     assert list(map(len, tags)) == [1, 1] and tags[0] != tags[1]
     # Russian is a target only on the way back, and is still written a word at a time.
-    source, target = prepared.pairs[0][0][1:], prepared.pairs[95][1]
-    assert source.tolist() == target.tolist() and target.max() < prepared.model.num_outputs
-    assert prepared.settings["language_pair"] is None
+    source, target = job.pairs[0][0][1:], job.pairs[95][1]
+    assert source.tolist() == target.tolist() and target.max() < job.model.num_outputs
+    assert job.settings.text.language_pair is None
 
 
 def test_each_direction_is_varied_and_keeps_its_tag(corpus):
     numbers = [*range(1100), *(7**n for n in range(40, 45))]  # none may outgrow the longest
-    prepared = prepared_from([corpus("a", "en:de", numbers)], both_ways=True, prefix="say: ")
-    for part, plain in enumerate(prepared.encoded):
-        varied = [prepared.pairs[part * len(plain) + i][0].tolist() for i in range(len(plain))]
+    job = job_from([corpus("a", "en:de", numbers)], both_ways=True, prefix="say: ")
+    for part, plain in enumerate(job.corpus.encoded):
+        varied = [job.pairs[part * len(plain) + i][0].tolist() for i in range(len(plain))]
         assert sum(ids != plain[i][0].tolist() for i, ids in enumerate(varied)) > 20
-        marks = prepared.tokenizers[prepared.parts[part].direction].encode([""])[0][:2]
+        marks = job.corpus.tokenizers[job.corpus.parts[part].direction].encode([""])[0][:2]
         assert all(ids[:2] == marks for ids in varied)
 
 
 def test_every_corpus_is_validated_on_sentences_that_no_direction_trains_on(corpus):
     numbers = {"en:de": range(4000), "fr:en": range(200), "de:ru": range(3000, 3400)}
     data = [corpus(f"c{n}", *each) for n, each in enumerate(numbers.items())]
-    split, _ = read_split(Request(data, [], {"both_ways": True}))
+    split = split_of(data, both_ways=True)
     sets = {each.name: each.pairs for each in validation_sets(split)}
     sizes = {"en:de": 200, "de:en": 200, "fr:en": 10, "en:fr": 10, "de:ru": 20, "ru:de": 20}
     assert {name: len(pairs) for name, pairs in sets.items()} == sizes
@@ -146,8 +148,9 @@ def test_every_corpus_is_validated_on_sentences_that_no_direction_trains_on(corp
 
 def test_the_sets_share_the_default_time_for_validation(corpus):
     def scored(sets, **settings):
-        request = Request([data], [valid] * sets, {"minutes": 10, "vocab_size": 300, **settings})
-        return prepare(request, 1e13).train.valid_pairs
+        return job_for(
+            data, [valid] * sets, 1e13, minutes=10, vocab_size=300, **settings
+        ).train.valid_pairs
 
     data, valid = corpus("a", "en:de", range(30)), corpus("v", "en:de", [50])
     assert [scored(1), scored(4), scored(20), scored(4, valid_pairs=300)] == [1000, 250, 64, 300]
@@ -203,7 +206,7 @@ def test_bad_input_is_named(corpus, data, valid, settings, message):
         "plain": corpus("c", "en:de", range(60, 90), named=False),
     }
     with pytest.raises(ft.InputError, match=message):
-        prepared_from(*([files[it] for it in names.split()] for names in (data, valid)), **settings)
+        job_from(*([files[it] for it in names.split()] for names in (data, valid)), **settings)
 
 
 def test_data_and_plan_take_the_options(corpus, command):
@@ -226,14 +229,12 @@ def test_a_file_of_settings_may_hold_the_corpora_and_their_mixture(corpus, monke
     valid = corpus("v", "en:de", [50])
     table = {"data": data, "valid": valid, "weight": [2, 1], "languages": ["en:de", "en:fr"]}
     Path("job.toml").write_text("\n".join(f"{key} = {json.dumps(table[key])}" for key in table))
-    monkeypatch.setattr(api, "_lead", lambda request, *_: request)
-    request = ft.train(config="job.toml")
+    request = Request.of(config="job.toml")
     assert (request.data, request.valid) == (data, [valid])
-    assert prepare_text(request, 1e9).draws == [12, 6]
+    assert job_for(None, config="job.toml").corpus.draws == [12, 6]
 
 
-def test_a_list_of_corpora_in_python_is_told_from_a_list_of_pairs(monkeypatch):
-    monkeypatch.setattr(api, "_lead", lambda request, *_: request.data)
+def test_a_list_of_corpora_in_python_is_told_from_a_list_of_pairs():
     pairs = pairs_of("en:de", range(2))
-    assert ft.train(pairs) == [pairs]
-    assert ft.train([pairs, "b.tsv"]) == [pairs, "b.tsv"]
+    assert Request.of(pairs).data == [pairs]
+    assert Request.of([pairs, "b.tsv"]).data == [pairs, "b.tsv"]

@@ -2,15 +2,10 @@
 
 import hashlib
 import random
-import shutil
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import flax_transformer as ft
-from flax_transformer import runs
 from flax_transformer.config import DataConfig
 from flax_transformer.data import splitting
 from flax_transformer.data.corpus import open_corpus
@@ -18,13 +13,8 @@ from flax_transformer.data.directions import validation_sets
 from flax_transformer.data.splitting import UNKNOWN, restore_split, split_validation
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.errors import InputError
-from flax_transformer.jobs import train
-from flax_transformer.jobs.prepare import read_split
-from flax_transformer.jobs.request import Request
-from flax_transformer.jobs.seen import sentences_after, sentences_seen
-from tests.data.samples import PAIRS, numbered, raw, sentences
-
-FORMAT_1 = Path(__file__).parents[1] / "compatibility/format_1"
+from flax_transformer.jobs.seen import sentences_after
+from tests.data.samples import PAIRS, numbered, sentences
 
 
 @pytest.mark.parametrize("candidates", [100_000, 900])
@@ -146,59 +136,3 @@ def test_what_the_base_trained_on_is_never_held_out(read, monkeypatch, capsys, c
 def test_a_base_with_an_unknown_past_is_warned_of_along_the_chain(read, capsys):
     split_validation(read(numbered(2000)), None, sentences_after(read(PAIRS), UNKNOWN))
     assert "what the base model trained on is unknown" in capsys.readouterr().err
-
-
-# Release 0.1 gave these fingerprints. Its split of a repeated corpus had each pair twice.
-@pytest.mark.parametrize(
-    ("count", "repeats", "fingerprint"),
-    [
-        (300, 1, "11b6445ef22e97b8c928894cb52b018bb0554cdebbf9310845411deacc5880ec"),
-        (300, 2, "c6863cf9fcc6c0bf4dbf438039a96b6b9a315b75bf3325e19b37112c143c6017"),
-        pytest.param(
-            100_001,
-            1,
-            "d1935038cdb28d1309270c50fd017b433b0a1366da5279569e85f3c2c729fbe8",
-            marks=pytest.mark.slow,
-        ),
-    ],
-)
-def test_a_run_of_format_1_gets_its_old_split_back(count, repeats, fingerprint):
-    new = Request([numbered(count)] * repeats, [], {})
-    old = replace(new, settings={"steps": 1}, fingerprint=fingerprint)
-    assert read_split(old)[1] == old
-    with pytest.raises(InputError, match="has changed"):
-        read_split(replace(old, data=[numbered(299)]))
-
-
-def test_a_base_of_format_1_is_known_by_its_corpus_while_that_is_unchanged(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
-    pairs = ft.data.read_pairs("pairs.tsv")
-    seen = sentences_seen("finished/model")
-    assert 0.9 < len(set(seen)) / len(sentences(pairs)) < 1
-    assert UNKNOWN[0] not in seen
-    Path("pairs.tsv").write_text(raw(pairs[1:]), encoding="utf-8")
-    assert sentences_seen("finished").tolist() == UNKNOWN.tolist()
-
-
-def test_a_chain_of_fine_tunings_remembers_its_past_and_resumes_without_it(
-    tiny_run, tiny_corpus, tmp_path, monkeypatch
-):
-    def prepared(name, data, base):
-        (run := tmp_path / name).mkdir()
-        request = Request([data], [], {"steps": 1}, base)
-        request, ready = train._prepare(run, request, runs.load_model(base))
-        runs.write_record(run, request.record())
-        return request, ready
-
-    first = ft.data.read_pairs(tiny_corpus)
-    second, third = builtin_pairs("en-zh", True)[400:700], builtin_pairs("en-zh", True)[700:]
-    trained = set(first) - set(read_split(Request([first], [], {}))[0].valid)
-    trained |= set(prepared("second", second, tiny_run)[1].split.training)
-    runs.write_weights(tmp_path / "second", runs.load_model(tiny_run).params)
-    request, last = prepared("third", first + second + third, tmp_path / "second")
-    assert len(last.split.valid) == 50
-    assert not trained & set(last.split.valid)
-
-    shutil.rmtree(tmp_path / "second")
-    saved = Request(**runs.read_record(tmp_path / "third") | {"data": request.data})
-    assert train._prepare(tmp_path / "third", saved, None)[1].split.valid == last.split.valid

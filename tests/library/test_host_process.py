@@ -15,7 +15,7 @@ from flax_transformer import tuning
 ROOT = Path(__file__).parents[2]
 UNTOUCHED = """
 import ctypes, logging, os, signal, sys, warnings
-import jax, flax_transformer as ft, flax_transformer.jobs.train
+import jax, flax_transformer as ft, flax_transformer.jobs.run
 logging.disable(logging.INFO)
 def settings():
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]

@@ -1,22 +1,17 @@
 """`plan --data`. How near its times come to real runs is for benchmarks/plan_accuracy.py."""
 
 import shlex
-from dataclasses import replace
 
 import jax
-import numpy as np
 import pytest
 
 from flax_transformer import runs
 from flax_transformer.cli import main
-from flax_transformer.data.batches import Batch
-from flax_transformer.jobs.prepare import prepare
-from flax_transformer.jobs.request import Request
-from flax_transformer.model import Transformer
 from flax_transformer.planning import forecast
-from flax_transformer.planning.workload import Costs, Workload
+from flax_transformer.planning.forecast import Timings
+from flax_transformer.planning.workload import Workload
 from flax_transformer.training.budget import Budget, LoopState
-from flax_transformer.training.step import blank_state, train_step
+from tests.jobs.making import job_for
 
 
 def options(settings):
@@ -28,26 +23,15 @@ def tiny(tiny_corpus, tiny_settings):
     return f"--data {shlex.quote(str(tiny_corpus))} {options(tiny_settings)}"
 
 
-@pytest.fixture(scope="module")
-def work(tiny_corpus, tiny_settings):
-    return Workload.of(prepare(Request([tiny_corpus], [], tiny_settings | {"steps": 100}), 1e10))
+@pytest.fixture
+def work_with(tiny_corpus, tiny_settings):
+    return lambda **budget: Workload.of(job_for(tiny_corpus, **tiny_settings, **budget))
 
 
 @pytest.fixture
-def forecast_with(monkeypatch, work):
-    """The forecast for a budget, if a run's one-off work takes 10 s and a step takes 0.5 s."""
-
-    def make(**budget):
-        planned = replace(work, train=replace(work.train, **{"steps": None} | budget))
-        costs = Costs(
-            "CPU", 5, compile=3, step=0.5, validation=2, save=1, peak_bytes=9, gpu_bytes=0
-        )
-        monkeypatch.setattr(
-            forecast, "_in_new_process", lambda *_, timed: (planned, costs, 15 if timed else 35)
-        )
-        return forecast.forecast_here(Request([], [], {}))
-
-    return make
+def needed(work_with):
+    """The steps and seconds for a budget, if start-up takes 10 s and a step 0.5 s."""
+    return lambda **budget: forecast.time_needed(work_with(**budget), Timings(10, 4, 0.5))
 
 
 @pytest.mark.slow
@@ -67,9 +51,7 @@ def test_the_printed_command_trains_the_planned_run(plan, tiny, tmp_path, capsys
     assert f"{answer['epoch']['flops']:.3g} FLOPs" in announced
     weights = jax.tree.leaves(runs.load_model(tmp_path).params)
     assert answer["params"] == sum(weight.size for weight in weights)
-    assert answer["settings"]["precision"] == "auto"  # a run records what that came to
-    planned = answer["settings"] | {"precision": "float32"}
-    assert runs.read_settings(tmp_path).items() >= planned.items()
+    assert runs.read_settings(tmp_path).items() >= answer["settings"].items()
     last = runs.read_metrics(tmp_path)[-1]
     assert answer["tokens"] == last["tokens"]
     assert abs(answer["steps"] - last["step"]) <= 2
@@ -118,45 +100,36 @@ def test_a_model_too_large_to_try_still_gets_its_counts(plan, run_plan, tiny):
     assert "one A100 has 80 GB" in run_plan(f"{huge} --gpu a100")[2]
 
 
-def test_time_adds_up_each_kind_of_work(forecast_with):
-    found = forecast_with(steps=1000)
-    assert found.seconds == {"start-up": 10, "steps": 500, "validation": 16, "saving": 8}
-    assert found.cached_seconds == 20
+def test_time_adds_up_each_kind_of_work(needed, work_with):
+    steps, seconds = needed(steps=1000)
+    # 20 of 400 pairs are held out. Eight greedy passes cost 2 each, and the beam's costs 6.
+    one_pass = 0.5 * work_with(steps=1000).epoch_steps * 20 / 380
+    expected = {"start-up": 10, "steps": 500, "validation": 22 * one_pass + 1.5 * 4}
+    assert steps == 1000 and seconds == pytest.approx(expected)
 
 
-def test_minutes_buy_the_steps_that_fit(forecast_with, capsys):
-    assert forecast_with(minutes=10).steps == (600 - 10 - 5 * 3) / 0.5
-    assert forecast_with(minutes=0.1).steps == 1
-    assert "--minutes leaves no time" in capsys.readouterr().err
+def test_minutes_buy_the_steps_that_fit_and_at_least_half_of_them_train(needed, capsys):
+    assert needed(minutes=10)[0] == pytest.approx((600 - 10 - 32) / 0.5, abs=12)
+    assert "overrun" not in capsys.readouterr().err
+    assert needed(minutes=0.1)[0] == 6
+    assert "overrun" in capsys.readouterr().err
 
 
-def test_minutes_cap_the_steps(forecast_with):
-    assert forecast_with(minutes=10, steps=300).steps == 300
-    assert forecast_with(minutes=10, steps=9000).steps == forecast_with(minutes=10).steps
+def test_minutes_cap_the_steps(needed):
+    assert needed(minutes=10, steps=300)[0] == 300
+    assert needed(minutes=10, steps=9000)[0] == pytest.approx(needed(minutes=10)[0], abs=12)
 
 
 @pytest.mark.parametrize(
     ("steps", "eval_every"), [(1, None), (120, None), (1003, None), (80_000, None), (250, 100)]
 )
-def test_validations_are_as_many_as_the_loop_makes(work, steps, eval_every):
-    train = replace(work.train, steps=steps, eval_every=eval_every)
-    budget, state, made = Budget(train, 1, 0), LoopState(), 0
+def test_validations_are_as_many_as_the_loop_makes(work_with, steps, eval_every):
+    work = work_with(steps=steps, eval_every=eval_every)
+    budget, state, made = Budget(work.job.train, 1, float), LoopState(), 0
     while state.progress < 1:
         state.step += 1
-        budget.advance(state, 0)
+        budget.advance(state)
         if budget.validation_due(state):
             made += 1
             state.validated_step, state.validated_progress = state.step, state.progress
-    assert replace(work, train=train).validations(steps) == made
-
-
-def test_the_memory_formula_is_near_the_compilers_account(work):
-    shape = next(iter(work.shapes))._replace(rows=64)
-    model = Transformer(work.model)
-    state = blank_state(model, work.train)
-    widths = shape.source, shape.target, shape.target, shape.source, shape.target
-    batch = Batch(*(jax.ShapeDtypeStruct((shape.rows, width), np.int32) for width in widths))
-    lowered = train_step.lower(model, work.train, state, batch, np.float32(0))
-    memory = lowered.compile().memory_analysis()
-    needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    assert work.step_bytes(shape, value_bytes=4) == pytest.approx(needed, rel=0.3)
+    assert work.validations(steps) == made

@@ -77,7 +77,7 @@ def test_checksums_notice_what_no_other_check_could(finished):
         weights.rename(finished / WEIGHTS)
         (finished / name).write_bytes(sound.replace(b"\n", b"\r\n"))  # as git may on Windows
     edit_json(finished / runs.CONFIG, lambda config: config.update(longest_output=9))
-    assert ft.load(finished).model.config.greedy_limit == 9
+    assert ft.load(finished).search_config.longest_output == 9
 
 
 def test_deleted_weights_come_back_from_the_checkpoint(finished, assert_like_unbroken):

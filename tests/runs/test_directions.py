@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 
 import jax
 import pytest
@@ -9,11 +10,10 @@ import pytest
 import flax_transformer as ft
 from flax_transformer import runs
 from flax_transformer.data.synthetic.corpora import builtin_pairs
-from flax_transformer.jobs.prepare import prepare
-from flax_transformer.jobs.request import Request
+from flax_transformer.jobs.validation import Validator
 from flax_transformer.model import Transformer
 from flax_transformer.training import loop
-from flax_transformer.training.validation import Validator
+from tests.jobs.making import job_for
 
 PAIRS = builtin_pairs("en-zh", held_out=True)
 SIZES = {"embed_dim": 16, "num_layers": 1, "num_heads": 2, "vocab_size": 400}
@@ -38,12 +38,14 @@ def test_each_direction_is_shown_in_the_terminal_the_metrics_and_the_report(tmp_
 @pytest.mark.slow
 def test_a_set_scores_among_others_as_it_does_alone(random_params):
     chosen = SIZES | {"steps": 1, "languages": ["en:zh"], "both_ways": True}
-    prepared = prepare(Request([PAIRS[:40]], [PAIRS[40:44], PAIRS[50:70]], chosen), 1e9)
-    params = jax.device_put(random_params(model := Transformer(prepared.model)))
-    together = prepared.validator(model)(params).sets
+    job = job_for(PAIRS[:40], [PAIRS[40:44], PAIRS[50:70]], **chosen)
+    params = jax.device_put(random_params(model := Transformer(job.model)))
+    together = Validator(job, model)(params).sets
     assert len({own.valid_loss for own in together.values()}) == 4
-    for each in prepared.valid_sets:
-        alone = Validator(model, prepared.tokenizers, [each], prepared.train)(params)
+    for each in job.corpus.valid_sets:
+        alone = Validator(replace(job, corpus=replace(job.corpus, valid_sets=[each])), model)(
+            params
+        )
         assert together[each.name].valid_loss == pytest.approx(alone.valid_loss, rel=1e-5)
         assert together[each.name].samples == alone.samples
 

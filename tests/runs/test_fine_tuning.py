@@ -9,7 +9,10 @@ from flax.traverse_util import flatten_dict
 
 import flax_transformer as ft
 from flax_transformer import runs
-from flax_transformer.training import loop, validation
+from flax_transformer.jobs.validation import Validator
+from flax_transformer.training import loop
+from flax_transformer.training.scores import Scores
+from tests.runs.processes import options_of
 
 WEIGHTS = "model/model.safetensors"
 
@@ -87,17 +90,19 @@ def test_lora_needs_a_model_to_update(lora_recipe, tmp_path):
         ft.train(out=tmp_path / "run", **lora_recipe)
 
 
-def test_a_fine_tuning_that_only_gets_worse_keeps_its_start(
-    unbroken, lora_recipe, tmp_path, monkeypatch, capsys
+def test_a_fine_tuning_that_only_gets_worse_keeps_its_start_and_exits_with_1(
+    unbroken, lora_recipe, tmp_path, monkeypatch, command
 ):
     scores = iter([(2.0, 9.0, 30.0), (1.0, 8.0, 29.0)])
-    monkeypatch.setattr(
-        validation.Validator, "__call__", lambda *_: validation.Scores(*next(scores), [])
+    monkeypatch.setattr(Validator, "__call__", lambda *_: Scores(*next(scores), []))
+    run = tmp_path / "run"
+    status, _, said = command(
+        "train", "--out", run, "--init-from", unbroken, *options_of(lora_recipe)
     )
-    run = ft.train(out=tmp_path / "run", init_from=unbroken, **lora_recipe)
+    assert status == 1 and "done" not in said
     kept, start = (runs.load_model(each).params for each in (run, unbroken))
     jax.tree.map(np.testing.assert_array_equal, kept, start)
-    assert "starting weights" in capsys.readouterr().err
+    assert "starting weights: no validation in its 6 steps had a better chrF" in said
 
 
 def test_a_finished_run_goes_on_under_a_larger_budget(unbroken, recipe, tmp_path):
