@@ -14,6 +14,10 @@ from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from flax_transformer.jobs.prepare import on_top_of, prepare
+from flax_transformer.jobs.request import Request
+from flax_transformer.jobs.setup import make_stepper, new_state
+
 from benchmarks import stepping
 from benchmarks.harness import ROOT, for_peers, peer, ratio, table_of, take_turns
 from flax_transformer import tune_process
@@ -24,9 +28,6 @@ from flax_transformer.devices.speed import training_rate
 from flax_transformer.errors import InputError
 from flax_transformer.interop.convert import open_pretrained
 from flax_transformer.jobs.defaults import fine_tuning_settings
-from flax_transformer.jobs.prepare import on_top_of, prepare
-from flax_transformer.jobs.request import Request
-from flax_transformer.jobs.setup import make_stepper, new_state
 
 RANKS = {"all weights": None, "LoRA, rank 16": 16}
 

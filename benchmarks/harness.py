@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 from unittest.mock import patch
 
 import jax
+from flax_transformer.jobs.prepare import Prepared
 from jax.experimental.compilation_cache import compilation_cache
 
 from flax_transformer.config import DataConfig, settings_of
 from flax_transformer.data.corpus import open_corpus
 from flax_transformer.devices.hardware import detect
 from flax_transformer.errors import InputError, note
-from flax_transformer.jobs.prepare import Prepared
 from torch_reference import config as twin_config
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -21,6 +21,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import jax
+from flax_transformer.jobs.prepare import prepare
+from flax_transformer.jobs.request import Request
 
 from benchmarks.harness import SIZES, Splits, table
 from benchmarks.training import settings_for
@@ -38,8 +40,6 @@ from flax_transformer.fast.search.continuous import (
     search_continuously,
 )
 from flax_transformer.fast.training.stepper import Stepper
-from flax_transformer.jobs.prepare import prepare
-from flax_transformer.jobs.request import Request
 from flax_transformer.model import Transformer, init_params
 from flax_transformer.training.state import init_state
 

@@ -10,6 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from flax.traverse_util import unflatten_dict
+from flax_transformer.jobs.prepare import prepare
+from flax_transformer.jobs.request import Request
 from safetensors.numpy import load_file
 
 import flax_transformer as ft
@@ -19,8 +21,6 @@ from flax_transformer.config import CLASSIC_FORM, SearchConfig
 from flax_transformer.devices.hardware import detect
 from flax_transformer.devices.speed import training_rate
 from flax_transformer.errors import note
-from flax_transformer.jobs.prepare import prepare
-from flax_transformer.jobs.request import Request
 from flax_transformer.model import Transformer
 from flax_transformer.text.bleu import bleu
 from flax_transformer.translator.sentences import translate_lines

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax_transformer.jobs.prepare import prepare
+from flax_transformer.jobs.request import Request
 
 from benchmarks import stepping
 from benchmarks.harness import SIZES, Spread, for_peers, peer, ratio, table_of, take_turns
@@ -21,8 +23,6 @@ from flax_transformer.fast.model import FastTransformer
 from flax_transformer.fast.products import bf16_matmul
 from flax_transformer.fast.training.compiling import training_model
 from flax_transformer.fast.training.stepper import Stepper
-from flax_transformer.jobs.prepare import prepare
-from flax_transformer.jobs.request import Request
 from flax_transformer.model import init_params
 from flax_transformer.model.counts import training_flops
 from flax_transformer.training.state import init_state

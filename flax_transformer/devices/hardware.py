@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from flax_transformer.config import Precision
 from flax_transformer.devices.cards import Card
 from flax_transformer.devices.memory import memory_bytes
 
@@ -32,18 +33,18 @@ class Hardware:
         """Cards that this machine need not have."""
         return cls(card.name, False, card.bf16, JAX_SHARE * card.memory_gb * 1e9, count)
 
-    def precision(self, asked: str) -> str:
+    def precision(self, asked: Precision) -> Precision:
         """`auto` follows from what the processor says of itself, and never from a timing."""
         if asked != "auto":
             return asked
         return "bf16" if self.has_bf16 else "float32"
 
-    def dtype(self, precision: str) -> DTypeLike:
+    def dtype(self, precision: Precision) -> DTypeLike:
         """Of the activations. A CPU has bf16 units for products alone, so it keeps float32."""
         narrow = self.precision(precision) == "bf16" and not self.on_cpu
         return jnp.bfloat16 if narrow else jnp.float32
 
-    def rounds_products(self, precision: str) -> bool:
+    def rounds_products(self, precision: Precision) -> bool:
         """Whether the factors of products are bf16 while the activations are not."""
         return self.precision(precision) == "bf16" and self.on_cpu
 

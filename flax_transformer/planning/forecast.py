@@ -105,10 +105,10 @@ def forecast_on(cluster: Cluster, request: Request) -> Forecast:
     step = work.epoch_flops / work.epoch_steps / rate
     steps = work.steps_within(60 * (work.job.train.minutes or math.inf), step)
     needed = work.peak_bytes(hardware)
-    if (memory_gb := cluster.gpu.memory_gb) and needed > hardware.memory:
+    if needed > hardware.memory:
         warn(
             f"a step needs about {format_bytes(needed)}, and one {cluster.gpu.name} has "
-            f"{memory_gb:g} GB; add --shard-weights and more GPUs, or shrink the model"
+            f"{cluster.gpu.memory_gb:g} GB; add --shard-weights and more GPUs, or shrink the model"
         )
     return Forecast(work, steps, needed, answers.describe_cluster(cluster), {"steps": steps * step})
 

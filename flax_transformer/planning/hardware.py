@@ -1,5 +1,6 @@
 """GPUs, and the compute that a number of them deliver."""
 
+import math
 from dataclasses import dataclass
 
 from flax_transformer.devices.cards import CARDS, Card
@@ -29,7 +30,7 @@ def find_gpu(name: str | None, peak_tflops: float | None) -> Card | None:
                 f"--gpu {name} has a peak of {known.peak_tflops:g} TFLOP/s already; "
                 "give only one of --gpu, --peak-tflops"
             )
-        return Card(name or "GPU", peak_tflops, None)
+        return Card(name or "GPU", peak_tflops, memory_gb=math.inf)
     if name is not None and not known:
         raise InputError(
             f"the GPU {name!r} is not known; give its dense bf16 peak with --peak-tflops, "

@@ -4,14 +4,14 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from flax_transformer.fast.training.stepper import Stepper
-from flax_transformer.training.state import blank_state
 
 from flax_transformer.data.batches import Position
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.devices.hardware import detect
 from flax_transformer.errors import InputError
+from flax_transformer.fast.training.stepper import Stepper
 from flax_transformer.model.counts import training_flops
+from flax_transformer.training.state import blank_state
 from tests.jobs.making import job_for
 
 PAIRS = builtin_pairs("en-zh", held_out=True)[:300]

@@ -78,8 +78,8 @@ def test_a_model_made_here_keeps_its_optimizer_and_its_dropout(tiny_run, tiny_co
     request = Request.of(tiny_corpus, init_from=tiny_run, epochs=1)
     job = fine_tuning_job(request, Base(tiny_run), detect())
     before = runs.read_settings(tiny_run)
-    assert (before["optimizer"], before["dropout"], before["lr"]) == ("muon", 0.2, 0.01)
-    assert (job.train.optimizer, job.model.dropout, job.train.lr) == ("muon", 0.2, 0.003)
+    assert (before["optimizer"], before["dropout"], before["lr"]) == ("muon", 0.1, 0.01)
+    assert (job.train.optimizer, job.model.dropout, job.train.lr) == ("muon", 0.1, 0.003)
 
 
 def test_the_rate_for_a_pretrained_model_follows_the_size_of_its_weights():

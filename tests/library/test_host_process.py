@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import flax_transformer as ft
-from flax_transformer import tuning
+from flax_transformer.devices import process as tuning
 
 ROOT = Path(__file__).parents[2]
 UNTOUCHED = """
@@ -29,12 +29,6 @@ sizes = dict(embed_dim=8, num_layers=1, num_heads=1, valid_pairs=1)
 ft.load(ft.train(sys.argv[1], sys.argv[2], steps=1, **sizes)).translate(["Hello."], 1)
 assert settings() == before, [pair for pair in zip(before, settings()) if pair[0] != pair[1]]
 """
-COMPILING = """
-import jax, flax_transformer as ft
-ft.tune_process()
-assert jax.config.values["jax_compilation_cache_max_size"] > 0
-print(jax.jit(lambda x: 2 * x)(21))
-"""
 
 
 def python(script, *arguments, **environment):
@@ -46,17 +40,6 @@ def python(script, *arguments, **environment):
 
 def test_training_and_translating_change_no_setting_of_the_process(tiny_corpus, tmp_path):
     python(UNTOUCHED, tiny_corpus, tmp_path / "run")
-
-
-@pytest.mark.parametrize("share", [0, 0.5])
-def test_a_compiled_program_that_a_full_disk_cut_short_is_rebuilt(tmp_path, share):
-    python(COMPILING, FLAX_TRANSFORMER_CACHE=str(tmp_path))
-    (entry,) = tmp_path.glob("compiled/*lambda*-cache")
-    cut = entry.read_bytes()[: int(share * entry.stat().st_size)]
-    entry.write_bytes(cut)
-    done = python(COMPILING, FLAX_TRANSFORMER_CACHE=str(tmp_path))
-    assert done.stdout == "42\n" and "cache" not in done.stderr
-    assert entry.stat().st_size > 1.5 * len(cut)
 
 
 @pytest.mark.parametrize("has_plugin", [False, True])

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from flax_transformer.fast.training.stepper import Stepper
 
 import flax_transformer as ft
 from flax_transformer import api, runs
+from flax_transformer.fast.training.stepper import Stepper
 from flax_transformer.jobs import run as running
 from flax_transformer.jobs.validation import Validator
 from flax_transformer.runs import folder

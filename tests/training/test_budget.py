@@ -90,7 +90,8 @@ def test_no_timing_costs_more_than_its_length_or_moves_the_schedule_far(
     assert len(run.progress) >= max(len(calm.progress) - lost * steps, steps / 2) - 5
     moves = np.diff([*run.progress, 1])
     assert (moves > 0).all() and moves.max() <= 4.01 / steps
-    assert run.now - validation * limit <= limit * max(1, 0.5 + lost) + 3 * limit / steps
+    assert run.now - validation * limit <= calm.now + (lost + 3 / steps) * limit
+    assert run.now - validation * limit <= limit or run.warnings
     assert (
         validation * (run.validations - 2) <= 0.1
     )  # one may cross the share, and one ends the run
