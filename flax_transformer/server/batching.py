@@ -1,0 +1,76 @@
+"""One thread runs the model. Whatever arrives while it is busy makes up its next batch."""
+
+import asyncio
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from flax_transformer.text.documents.parts import concatenate
+from flax_transformer.translator.pipeline import Pipeline, Translation
+
+# A long request takes turns of about this many characters, so that short ones get in between.
+TURN = 4000
+
+
+class Job(NamedTuple):
+    options: Hashable
+    segments: list
+    result: asyncio.Future
+
+
+class Batcher:
+    """Requests with equal options share a batch. `pipeline_for` gives those options' pipeline."""
+
+    def __init__(self, pipeline_for: Callable[[Any], Pipeline]) -> None:
+        self._pipeline_for = pipeline_for
+        self._thread = ThreadPoolExecutor(1)
+        self._waiting: list[Job] = []
+        self._worker: asyncio.Task | None = None
+
+    async def translate(self, options: Hashable, segments: Sequence) -> list[list[Translation]]:
+        results = []
+        for turn in _turns(segments):
+            job = Job(options, turn, asyncio.get_running_loop().create_future())
+            self._waiting.append(job)
+            if not self._worker or self._worker.done():
+                self._worker = asyncio.create_task(self._work())
+            results += await job.result
+        return results
+
+    async def call(self, function: Callable, *args: Any) -> Any:
+        """Run anything else that uses the model, in its turn."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+
+    async def _work(self) -> None:
+        while self._waiting:
+            options = self._waiting[0].options
+            batch = [job for job in self._waiting if job.options == options]
+            self._waiting = [job for job in self._waiting if job.options != options]
+            await self._answer(batch)
+
+    async def _answer(self, batch: list[Job]) -> None:
+        segments = [segment for job in batch for segment in job.segments]
+        try:
+            results = iter(await self.call(self._pipeline_for(batch[0].options), segments))
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0].result.set_exception(error)
+                return
+            for job in batch:  # so that only the request at fault fails
+                await self._answer([job])
+        else:
+            for job in batch:
+                job.result.set_result([next(results) for _ in job.segments])
+
+
+def _turns(segments: Sequence) -> Iterator[list]:
+    turn: list = []
+    size = 0
+    for segment in segments:
+        turn.append(segment)
+        size += len(concatenate(segment)) + 1
+        if size >= TURN:
+            yield turn
+            turn, size = [], 0
+    if turn:
+        yield turn

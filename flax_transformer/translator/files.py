@@ -1,0 +1,51 @@
+"""Translate a file. Its format's adapter is in text/documents/."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from flax_transformer.errors import InputError, warn
+from flax_transformer.text.documents import Document, decode, format_of
+
+Pipeline = Callable[[Sequence[Any]], list[list[Any]]]
+
+SEGMENTS_AT_ONCE = 4096
+
+
+def translate_file(
+    pipeline: Pipeline, source: str | Path, target: str | Path, format: str | None = None
+) -> Path:
+    """Write the translation of `source` to `target`, whole or not at all."""
+    source, target = Path(source), Path(target)
+    if target.exists() and source.exists() and target.samefile(source):
+        raise InputError(f"{target} is the input, which would be lost; choose another --output")
+    if (target.exists() and not target.is_file()) or not target.parent.is_dir():
+        raise InputError(f"cannot write {target}; give --output a file in a folder that exists")
+    real = target.resolve()  # so that a link still points to the file
+    with TemporaryDirectory(prefix=".unfinished", dir=real.parent) as folder:
+        draft = Path(folder, "draft")
+        draft.write_bytes(translated(pipeline, source, format))
+        # The translation of a private file is as private.
+        shutil.copymode(real if real.exists() else source, draft)
+        draft.replace(real)
+    return target
+
+
+def translated(pipeline: Pipeline, source: Path, format: str | None = None) -> bytes:
+    """The translated file's content, in UTF-8."""
+    if source.is_dir() or not source.exists():
+        raise InputError(f"there is no file {source}; give --input the one to translate")
+    format = format or format_of(source)
+    try:
+        document = Document(decode(source.read_bytes(), format), format)
+    except InputError as error:
+        raise InputError(f"cannot translate {source} as {format}: {error}") from error
+    translations = []
+    for start in range(0, len(document.segments), SEGMENTS_AT_ONCE):
+        for best, *_ in pipeline(document.segments[start : start + SEGMENTS_AT_ONCE]):
+            translations.append(best.pieces)
+            for warning in best.warnings:
+                warn(f"{source}: {warning}")
+    return document.write(translations).encode()
