@@ -8,8 +8,12 @@ NEWEST_VENV ?= .venv-$(NEWEST)
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
+GPU_COMPILER ?= $(VENV)/gpu-compiler
+# The extra for this machine's card, if it has one. CUDA 13 needs driver 580 and capability 7.5.
+CUDA = $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, 'NR == 1 && NF == 2 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "[cuda]" : "[cuda12]" }')
 
-.PHONY: train test test-install test-newest test-all lint tutorial bench bench-short gpu-check
+.PHONY: train test test-install test-newest test-all lint tutorial bench bench-short gpu-check gpu-compile
 
 train: $(VENV)/.installed  ## options go in ARGS: make train ARGS="--data pairs.tsv --minutes 5"
 	$(BIN)/python train.py $(ARGS)
@@ -59,6 +63,13 @@ bench-short: $(VENV)/.installed-dev $(PEERS)/.installed  ## speed alone, in unde
 gpu-check:  ## installs nothing: uses the environment if there is one, or else $(PYTHON)
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
+gpu-compile: $(VENV)/.installed $(GPU_COMPILER)/.installed  ## needs no GPU, but 1.5 GB; see ARGS=--help
+	PYTHONPATH=$(GPU_COMPILER) $(BIN)/python -m benchmarks.gpu_compile $(ARGS)
+
+$(GPU_COMPILER)/.installed: benchmarks/gpu_compiler.txt | $(BIN)/pip
+	$(INSTALL) --no-deps --upgrade --target $(GPU_COMPILER) --requirement $<
+	@touch $@
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
@@ -68,7 +79,7 @@ $(PEERS)/.installed: benchmarks/peers/requirements.txt
 	@touch $@
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable .
+	$(INSTALL) --editable ".$(CUDA)"
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip

@@ -21,6 +21,7 @@ COMMANDS = (
     "translate",
     "evaluate",
     "score",
+    "serve",
     "data",
     "trace",
     "compare",

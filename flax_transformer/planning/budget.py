@@ -61,8 +61,9 @@ class Plan:
     @property
     def least_gpus(self) -> int | None:
         """How many GPUs it takes to hold the training state, before any activations."""
-        memory_gb = self.cluster and self.cluster.gpu.memory_gb
-        return math.ceil(self.state_bytes / (memory_gb * 1e9)) if memory_gb else None
+        if self.cluster is None or math.isinf(self.cluster.gpu.memory_gb):
+            return None
+        return math.ceil(self.state_bytes / (self.cluster.gpu.memory_gb * 1e9))
 
 
 def solve(question: Question) -> Plan | None:

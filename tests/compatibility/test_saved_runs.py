@@ -9,6 +9,7 @@ results. The corpus of format 2 holds copies, and sentences that differ only in 
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,15 @@ def expected(saved):
     return json.loads((saved / "expected.json").read_text("utf-8"))
 
 
+def searched(run, texts, beam):
+    """What the model writes. `translate` would search again where these small models loop."""
+    translator = ft.load(run)
+    assert all(translator.translate(texts, beam))
+    search = replace(translator.search_config, beam=beam)
+    found = translator.engine.search(translator.tokenizer.encode(texts), search)
+    return [translator.tokenizer.decode(best.ids).strip() for best, *_ in found]
+
+
 def losses(run):
     return [row["loss"] for row in read_metrics(run)]
 
@@ -43,7 +53,7 @@ def losses(run):
 @pytest.mark.parametrize("run", ["finished", "stopped"])
 @pytest.mark.parametrize(("search", "beam"), [("greedy", 1), ("beam", 4)])
 def test_it_translates_as_it_did(run, search, beam, expected):
-    assert ft.load(run).translate(expected["texts"], beam) == expected[run][search]
+    assert searched(run, expected["texts"], beam) == expected[run][search]
 
 
 @BOTH
@@ -54,7 +64,7 @@ def test_a_stopped_run_resumes_on_its_own_split_to_the_same_losses(bf16_processo
     last = read_metrics("stopped")[-1]
     assert [sample["source"] for sample in last["samples"]] == expected["valid_samples"]
     assert last["valid_loss"] == pytest.approx(expected["valid_loss"], rel=1e-4)
-    assert ft.load("stopped").translate(expected["texts"]) == expected["finished"]["beam"]
+    assert searched("stopped", expected["texts"], 4) == expected["finished"]["beam"]
     assert len(losses(ft.train(out="stopped", resume=True, steps=250))) == 250  # in today's format
 
 
