@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PEERS ?= .venv-peers
 NEWEST := 3.15
 NEWEST_VENV ?= .venv-$(NEWEST)
 # Python compiles what it imports, and keeps it; all of JAX and PyTorch would take minutes.
@@ -13,7 +12,7 @@ GPU_COMPILER ?= $(VENV)/gpu-compiler
 CUDA = $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && NF == 2 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "[cuda]" : "[cuda12]" }')
 
-.PHONY: train test test-install test-newest test-all lint tutorial bench bench-short gpu-check gpu-compile
+.PHONY: train test test-install test-newest test-all lint tutorial bench gpu-check gpu-compile
 
 train: $(VENV)/.installed  ## options go in ARGS: make train ARGS="--data pairs.tsv --minutes 5"
 	$(BIN)/python train.py $(ARGS)
@@ -52,13 +51,8 @@ lint: $(VENV)/.installed-dev
 tutorial: $(VENV)/.installed-dev  ## runs the notebook and writes docs/tutorial.md; needs Chromium
 	$(BIN)/python docs/render_tutorial.py
 
-bench: $(VENV)/.installed-dev $(PEERS)/.installed  ## hours on two cores; see ARGS=--help
-	$(BIN)/python -m benchmarks.side_by_side --peers $(PEERS)/bin/python $(ARGS)
-
-bench-short: $(VENV)/.installed-dev $(PEERS)/.installed  ## speed alone, in under ten minutes
-	$(BIN)/python -m benchmarks.side_by_side --peers $(PEERS)/bin/python --parts training decoding \
-		--sizes 256 --against release tuned ctranslate2 int8 \
-		--seconds 2 --steps 600 --sentences 300 $(ARGS)
+bench: $(VENV)/.installed-dev  ## Flax beside PyTorch, in about three minutes; ARGS="--data pairs.tsv"
+	$(BIN)/flax-transformer compare --speed $(ARGS)
 
 gpu-check:  ## installs nothing: uses the environment if there is one, or else $(PYTHON)
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
@@ -72,11 +66,6 @@ $(GPU_COMPILER)/.installed: benchmarks/gpu_compiler.txt | $(BIN)/pip
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-
-$(PEERS)/.installed: benchmarks/peers/requirements.txt
-	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install --quiet --no-compile --requirement $<
-	@touch $@
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".$(CUDA)"

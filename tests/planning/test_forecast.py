@@ -108,8 +108,9 @@ def test_time_adds_up_each_kind_of_work(needed, work_with):
     assert steps == 1000 and seconds == pytest.approx(expected)
 
 
-def test_minutes_buy_the_steps_that_fit_and_at_least_half_of_them_train(needed, capsys):
-    assert needed(minutes=10)[0] == pytest.approx((600 - 10 - 32) / 0.5, abs=12)
+def test_minutes_buy_the_steps_that_fit_and_at_least_half_of_them_train(needed, work_with, capsys):
+    on_the_way = 4 * 2 * 0.5 * work_with(minutes=10).validation_steps  # four greedy passes
+    assert needed(minutes=10)[0] == int((600 - 10 - 32 - on_the_way) / 0.5)
     assert "overrun" not in capsys.readouterr().err
     assert needed(minutes=0.1)[0] == 6
     assert "overrun" in capsys.readouterr().err

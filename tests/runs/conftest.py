@@ -14,7 +14,7 @@ def recipe(tiny_corpus):
     """A run of 20 steps that crosses an epoch's end, with dropout, validations and checkpoints."""
     sizes = {"embed_dim": 16, "num_layers": 1, "num_heads": 2, "vocab_size": 400, "dropout": 0.1}
     rhythm = {"steps": 20, "batch_tokens": 1024, "eval_every": 10, "checkpoint_every": 4}
-    return {"data": tiny_corpus, "lr": 0.01, **sizes, **rhythm}
+    return {"data": tiny_corpus, "lr": 0.01, "keep_by": "loss", **sizes, **rhythm}
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -249,7 +250,9 @@ def test_a_folder_of_format_1_translates_and_resumes(tmp_path):
     run = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
     expected = json.loads((FORMAT_1 / "expected.json").read_text("utf-8"))
     translator = ft.load(run)
-    assert translator.translate([expected["text"]], beam=1) == [expected["translation"]]
+    greedy = replace(translator.search_config, beam=1)  # `translate` would stop its loop
+    ((best,),) = translator.engine.search(translator.tokenizer.encode([expected["text"]]), greedy)
+    assert translator.tokenizer.decode(best.ids).strip() == expected["translation"]
     weights = translator.attention_maps(expected["text"], expected["target"]).weights
     np.testing.assert_allclose(weights["cross"][0, 0], expected["cross_attention"], atol=1e-4)
 
