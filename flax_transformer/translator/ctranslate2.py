@@ -15,7 +15,7 @@ from flax_transformer.decoding.widths import next_power_of_2
 from flax_transformer.errors import InputError, require
 from flax_transformer.translator.engine import Ids
 
-BATCH_SIZE = 32
+BATCH_SIZE = 64
 SHORTEST_LIMIT = 64
 MOST_THREADS = 8
 WIDE = 512  # from this width on, one matrix product is worth sharing among threads
@@ -38,6 +38,8 @@ def load(folder: Path) -> tuple["CTranslate2Engine", Tokenizer, SavedConfig]:
 
 class CTranslate2Engine:
     """CTranslate2 takes and gives tokens by name, so this converts them from and to ids."""
+
+    runs_in_background = True  # so another thread can prepare text meanwhile
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         import ctranslate2
@@ -75,14 +77,16 @@ class CTranslate2Engine:
         # A call has one limit and one set of bans. Grouping by both keeps a translation
         # independent of the sentences beside it.
         groups = defaultdict(list)
-        for index, source in enumerate(sources):
+        for index, source in sorted(enumerate(sources), key=lambda each: -len(each[1])):
             banned = tuple(id for id, most in quotas[index].items() if not most) if quotas else ()
             groups[self._limit(len(source), search), banned].append(index)
         pending: dict[int, Any] = {}
         for (limit, banned), indices in groups.items():
             results = self._start([sources[i] for i in indices], search, limit, banned)
             pending.update(zip(indices, results, strict=True))
-        return [self._hypotheses(pending[index].result()) for index in range(len(sources))]
+        # The longest finish first, and are converted while the others are still being searched.
+        found = {index: self._hypotheses(result.result()) for index, result in pending.items()}
+        return [found[index] for index in range(len(sources))]
 
     def score(self, pairs: Sequence[tuple[Ids, Ids]], search: SearchConfig) -> list[float]:
         results = self._translator.score_batch(
