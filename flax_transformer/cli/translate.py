@@ -3,20 +3,24 @@
 import codecs
 import io
 import json
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from select import select
-from typing import Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 import typer
 
 from flax_transformer.cli.languages import From, To, load_directed
 from flax_transformer.cli.options import LengthPenalty, Precision, Run, Split
 from flax_transformer.config import BEAM
-from flax_transformer.errors import InputError
+from flax_transformer.errors import InputError, warn
+
+if TYPE_CHECKING:
+    from flax_transformer.translator.pipeline import Pipeline
 
 BLOCK = 4096  # lines that are sorted by length and translated before the next are read
 FULL_PIPE, MOST_BYTES = 2**12, 2**22
@@ -34,7 +38,14 @@ def command(
     run: Run,
     texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...")] = None,
     file: Annotated[
-        Path | None, typer.Option("--input", metavar="FILE", help="Translate this file's lines.")
+        Path | None, typer.Option("--input", metavar="FILE", help="Translate this file.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the translated file here.")
+    ] = None,
+    format: Annotated[
+        Literal["text", "md", "html", "srt", "vtt", "po"] | None,
+        typer.Option(help="The format of --input. [default: by its suffix]"),
     ] = None,
     source_language: From = None,
     target_language: To = None,
@@ -60,13 +71,22 @@ def command(
     seed: Annotated[int | None, typer.Option(help="Fixes the samples.")] = None,
     precision: Precision = "float32",
 ) -> None:
-    """Translate each TEXT, or each line of --input or of stdin, to one line."""
-    from flax_transformer.translator.pipeline import report
+    """Translate each TEXT, each line of stdin, or a file."""
+    from flax_transformer.text.documents import format_of
+    from flax_transformer.translator import files
 
     if texts and file:
         raise InputError("give either TEXT or --input, not both")
     if file and (file.is_dir() or not file.exists()):
-        raise InputError(f"there is no file {file}; give --input one with a sentence on each line")
+        raise InputError(f"there is no file {file}; give --input the one to translate")
+    is_document = (format or format_of(file or "")) != "text"
+    if (output or is_document) and not file:
+        raise InputError("--output and --format are for a file; name it with --input")
+    if (output or is_document) and n_best is not None:
+        raise InputError("--n-best prints lines; leave out --output, and give --format text")
+    for text in texts or ():
+        if "." in text and os.path.isfile(text):  # noqa: PTH113 (Path fails on a long text)
+            warn(f"{text!r} is taken as text; to translate that file, add --input")
 
     pipeline = load_directed(run, source_language, target_language).pipeline(
         n_best=1 if n_best is None else n_best,
@@ -82,14 +102,25 @@ def command(
         seed=seed,
         precision=precision,
     )
+    if file and output:
+        files.translate_file(pipeline, file, output, format)
+    elif file and is_document:
+        sys.stdout.buffer.write(files.translated(pipeline, file, format))
+    else:
+        _print_lines(pipeline, [texts] if texts else _read_blocks(file), n_best is not None)
+
+
+def _print_lines(pipeline: "Pipeline", blocks: Iterable[list[str]], as_json: bool) -> None:
+    from flax_transformer.translator.pipeline import report
+
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack the script
         sys.stdout.reconfigure(encoding="utf-8")
     number = 1
-    for block in [texts] if texts else _read_blocks(file):
+    for block in blocks:
         results = pipeline(block, number)
         report(results, number)
         for source, found in zip(block, results, strict=True):
-            print(found[0].text if n_best is None else _json_line(source, found))
+            print(_json_line(source, found) if as_json else found[0].text)
         sys.stdout.flush()
         number += len(block)
 
@@ -113,7 +144,8 @@ def _read_blocks(file: Path | None) -> Iterator[list[str]]:
         rest, done = "", 0
         while True:
             *lines, rest = (rest + decoder.decode(content, final=not content)).split("\n")
-            lines += [rest] * bool(rest and not content)
+            if rest and not content:  # the last line has no line feed
+                lines.append(rest)
             good = [line.rstrip("\r") for line in takewhile(lambda it: BAD not in it, lines)]
             yield from (good[start : start + BLOCK] for start in range(0, len(good), BLOCK))
             done += len(good)

@@ -73,7 +73,7 @@ def explain_sentence(translator: Translator, text: str, target: str | None) -> E
         # Without its end token, a sentence that was read as typed is how the text begins.
         "rewritten": followed[:-1] != (typed[: len(followed) - 1] if searched[1:] else typed[:-1]),
         "ids": {"source": source, "read": read, "written": written, "winner": winner},
-        "search": follow_search(model, params, followed, search),
+        "search": follow_search(model, params, followed, search, searched[0].quotas),
         "forced": search.forced_first_id,
         "no_repeat": search.no_repeat_ngram,
         **describe_stages(model, params, calls, written),

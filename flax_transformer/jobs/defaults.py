@@ -5,15 +5,14 @@ The machine's speed counts only under `minutes`, so any other budget gets the sa
 
 import bisect
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
-from flax_transformer.config import Choices, ModelConfig, SearchConfig, TextConfig, TrainConfig
-from flax_transformer.data.corpus import Corpus, spread
+from flax_transformer.config import Choices, ModelConfig, TrainConfig
+from flax_transformer.data.corpus import Corpus
 from flax_transformer.data.packing import Lengths
 from flax_transformer.devices.hardware import Hardware
 from flax_transformer.devices.speed import training_rate
@@ -140,44 +139,6 @@ def with_choices(
 def keep_by(scored_pairs: int, corpus_pairs: int) -> Literal["bleu", "chrf"]:
     """BLEU rests on matches of four words, which few pairs or a weak model leave to chance."""
     return "bleu" if scored_pairs >= 500 and corpus_pairs >= 20_000 else "chrf"
-
-
-def text_config(corpus: EncodedCorpus, base_translates: bool = True) -> TextConfig:
-    first, *others = directions = list(corpus.tokenizers)
-    two_languages = any(each.name and each != each.back for each in directions)
-    translates = _is_language(corpus) and (two_languages or base_translates)
-    return TextConfig(language_pair=None if others else first.name, translates=translates)
-
-
-def with_ban_on_repeats(search: SearchConfig, corpus: EncodedCorpus) -> SearchConfig:
-    """A task that is not language, such as copying digits, may rightly repeat anything."""
-    pairs = corpus.pairs
-    targets = [pairs[i][1].tolist() for i in spread(len(pairs), 5000)]
-    ngram = no_repeat_ngram(targets, len(pairs)) if _is_language(corpus) else None
-    return replace(search, no_repeat_ngram=ngram and max(ngram, search.no_repeat_ngram or 0))
-
-
-def no_repeat_ngram(targets: Sequence[Sequence[int]], corpus_pairs: int) -> int | None:
-    """The shortest run of tokens that few of a sample of targets hold twice, as any loop does.
-
-    The model of a small corpus loops more, so there the ban may rule out more true targets.
-    """
-    allowed = np.clip(250 / corpus_pairs, 0.001, 0.03) * len(targets)
-    for n in range(4, 33):
-        targets = [ids for ids in targets if _repeats(ids, n)]
-        if len(targets) <= allowed:
-            return n
-    return None
-
-
-def _repeats(ids: Sequence[int], n: int) -> bool:
-    ngrams = [tuple(ids[start : start + n]) for start in range(len(ids) - n + 1)]
-    return len(set(ngrams)) < len(ngrams)
-
-
-def _is_language(corpus: EncodedCorpus) -> bool:
-    sides = zip(*corpus.split.training.sample(100), strict=True)
-    return all(any(map(str.isalpha, "".join(side))) for side in sides)
 
 
 def _sized(form: ModelConfig, width: int, layers: int, chosen: Choices) -> ModelConfig:

@@ -25,7 +25,7 @@ from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.devices.hardware import Hardware
 from flax_transformer.errors import InputError
 from flax_transformer.interop.convert import open_pretrained
-from flax_transformer.jobs import defaults
+from flax_transformer.jobs import defaults, text_settings
 from flax_transformer.jobs.job import Job
 from flax_transformer.jobs.new import RATES
 from flax_transformer.jobs.pairs import encode_corpus
@@ -102,8 +102,8 @@ def fine_tuning_job(request: Request, base: Base, hardware: Hardware) -> Job:
     train = defaults.with_choices(train, chosen, corpus, valid_pairs)
 
     search = replace(saved.search, longest_output=None)  # the new pairs may be longer
-    search = defaults.with_ban_on_repeats(search, corpus)
-    text = defaults.text_config(corpus, saved.text.translates)
+    search = text_settings.with_ban_on_repeats(search, corpus)
+    text = text_settings.text_config(corpus, saved.text.translates)
     steered = tasks.steered(SavedConfig(model, search, text), tokenizer)
     settings = Settings(corpus.config, *steered, train)
     return Job(request, settings, corpus, partial(base.take_weights, tokenizer, model), seen)

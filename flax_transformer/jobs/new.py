@@ -21,7 +21,7 @@ from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.devices.hardware import Hardware
 from flax_transformer.errors import InputError
-from flax_transformer.jobs import defaults
+from flax_transformer.jobs import defaults, text_settings
 from flax_transformer.jobs.job import Job
 from flax_transformer.jobs.pairs import EncodedCorpus, encode_corpus
 from flax_transformer.jobs.vocabulary import learn_tokenizer
@@ -59,7 +59,7 @@ def random_weights(settings: Settings) -> Params:
 
 
 def _settings(corpus: EncodedCorpus, sizing: defaults.Sizing) -> Settings:
-    chosen, text = sizing.chosen, defaults.text_config(corpus)
+    chosen, text = sizing.chosen, text_settings.text_config(corpus)
     model = sizing.largest_model(_form(corpus.tokenizer))
     dropout = sizing.dropout(model)
     model = chosen.over(replace(model, dropout=dropout, inner_dropout=0.0))
@@ -68,7 +68,7 @@ def _settings(corpus: EncodedCorpus, sizing: defaults.Sizing) -> Settings:
         output_ratio=max(SearchConfig.output_ratio, round(1.5 * sizing.length_ratio, 1)),
         longest_output=8 * math.ceil(sizing.lengths[:, 1].max() / 8 + 1),
     )
-    search = defaults.with_ban_on_repeats(search, corpus)
+    search = text_settings.with_ban_on_repeats(search, corpus)
 
     # Two sources in a row must give their two targets in a row, unlike labels or summaries.
     is_parallel = text.translates and 0.5 < sizing.length_ratio < 2

@@ -17,6 +17,7 @@ from flax_transformer.data.tokenizing.tokenizer import (
     Tokenizer,
     build_tokenizer,
 )
+from flax_transformer.data.variation import LEAST_PAIRS, is_language
 from flax_transformer.errors import note, warn
 
 CHECKED_PAIRS = 5000  # on which a base's tokenizer is tried
@@ -28,10 +29,13 @@ def learn_tokenizer(
 ) -> tuple[Tokenizer, int]:
     """A tokenizer for a run of at most `flops`, and the size that was asked of it."""
     parts = parts_of(training)
-    texts = list(chain.from_iterable(sample_of(parts, SAMPLE_PAIRS)))
+    pairs = sample_of(parts, SAMPLE_PAIRS)
+    texts = list(chain.from_iterable(pairs))
     size = request.chosen.get("vocab_size") or vocab_size(training.text_bytes, texts, flops)
     config = replace(training.config, vocab_size=size)
-    tokenizer = build_tokenizer(texts, config, targets=texts[1::2])
+    will_vary = len(training) >= LEAST_PAIRS and is_language(pairs)
+    for_copying = will_vary and request.chosen.get("variation") != 0
+    tokenizer = build_tokenizer(texts, config, texts[1::2], for_copying)
     return _with_directions(tokenizer, parts, config.prefix), size
 
 
@@ -52,7 +56,10 @@ def adapt_tokenizer(base: Tokenizer, training: Corpus) -> Tokenizer:
     pairs = sample_of(parts, CHECKED_PAIRS)
     if isinstance(bare := tasks.bare(base), FastTokenizer):
         base = tasks.rewrapped(base, bare.suited_to([target for _, target in pairs]))
-    tokenizer = extension.extended(base, sample_of(parts, SAMPLE_PAIRS)) if extend else base
+    tokenizer = base
+    if extend:
+        needed = sample_of(parts, SAMPLE_PAIRS) + extension.covering(parts)
+        tokenizer = extension.extended(base, needed)
 
     rates = _unknown_rates(base, pairs)
     report = f"unknown tokens: {_shares(rates)}"

@@ -95,7 +95,9 @@ class Pipeline:
         tag, text = splitting.language_tag(text.lstrip())
         if text or others:
             tasks.check_told(self.task, tag + text)
-        translates = self.text.translates or tag.lower().startswith("translate")
+        # T5 has many jobs, and translates when its prefix says so.
+        is_told = (tag or self.task.prefix).lower().startswith("translate")
+        translates = self.text.translates or is_told
         marked = {piece for piece in others if isinstance(piece, Span)}
         line = Line(indent, tag, translates, self._seed_of([text, *others]), marked)
 
@@ -116,7 +118,7 @@ class Pipeline:
         ]
 
     def _find(self, text: str, translates: bool) -> list[Found]:
-        found = find_spans(text) if translates and getattr(self.text, "copies_spans", True) else []
+        found = find_spans(text) if translates and self.text.copies_spans else []
         return self.glossary.find(text, found) if self.glossary else found
 
     def _add(self, line: Line, masked: Masked) -> None:
@@ -171,7 +173,7 @@ class Pipeline:
         (ids,) = self.tokenizer.encode([line.tag + text])
         if len(ids) > self.engine.config.max_length:
             return None
-        copies_spans = line.translates and getattr(self.text, "copies_spans", True)
+        copies_spans = line.translates and self.text.copies_spans
         seed = (line.seed + len(line.parts)) % 2**32
         return Sentence(text, ids, placing, line.translates, copies_spans, seed, warnings)
 

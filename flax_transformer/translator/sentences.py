@@ -21,7 +21,7 @@ from flax_transformer.text.spans import SLOT, find_invented
 from flax_transformer.translator.engine import Engine, Ids
 
 LOOP_NGRAM = 4  # a sentence that loops is searched again, and may repeat no run of this many tokens
-LOOP_TURNS, LOOP_TOKENS = 4, 6  # a loop has at least this many of each
+LOOP_TURNS, LOOP_TOKENS = 4, 5  # a loop has at least this many of each
 SIGN = regex.compile(
     r"(?i:www)|^X(?=[0-9])|\uFE0F|[^\w\s.:#*+\-]"
 )  # a span cannot be written without these
@@ -62,7 +62,7 @@ def translate_sentences(
     reserved = {name: vocabulary[name] for name in names if name in vocabulary}
     for sentence in sentences:
         sentence.no_repeat_ngram = _sparing_numbers(search.no_repeat_ngram, sentence, tokenizer)
-        if sentence.copies_spans or sentence.placing:
+        if sentence.translates or sentence.placing:
             sentence.quotas = {id: sentence.text.count(name) for name, id in reserved.items()}
 
     waiting = list(sentences)

@@ -152,6 +152,14 @@ class Translator:
         report(results)
         return results
 
+    def translate_file(
+        self, source: str | Path, target: str | Path, format: str | None = None, **options: Any
+    ) -> Path:
+        """Translate a file into `target`. By default its suffix tells its format."""
+        from flax_transformer.translator.files import translate_file
+
+        return translate_file(self.pipeline(**options), source, target, format)
+
     def pipeline(
         self,
         *,
@@ -306,9 +314,3 @@ class Translator:
                 f"the {name} has {len(ids)} tokens but the model takes {limit}; shorten it"
             )
         return ids
-
-
-def load_checked(run: str | Path) -> runs.SavedModel:  # SHIM
-    from flax_transformer.translator import jax_engine
-
-    return jax_engine.load_checked(run)

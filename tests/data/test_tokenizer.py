@@ -111,7 +111,7 @@ def test_learning_is_deterministic_and_cached(ours, tmp_path, monkeypatch):
         assert build_tokenizer(TEXTS, DataConfig(vocab_size=800)).encode(TEXTS) == ours.encode(
             TEXTS
         )
-        monkeypatch.setattr(tokenizer_module, "_train_bpe", None)
+        monkeypatch.setattr(tokenizer_module, "train_bpe", None)
 
 
 def test_the_sample_that_is_learnt_from_is_bounded(monkeypatch):

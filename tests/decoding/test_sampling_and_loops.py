@@ -9,7 +9,7 @@ import flax_transformer as ft
 from flax_transformer.config import Sampling, SearchConfig
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.fast.search.buckets import search_all
-from flax_transformer.jobs.defaults import default_no_repeat_ngram
+from flax_transformer.jobs.text_settings import no_repeat_ngram
 
 SMALL = {"embed_dim": 12, "num_layers": 1, "num_heads": 3}
 SOURCE, WORDS, DRAWS = [3, 4, 2], range(2, 8), 4000
@@ -80,6 +80,6 @@ def test_a_model_with_no_ban_of_its_own_does_not_loop(tiny_run, beam, capsys):
 
 def test_the_ban_spares_what_the_corpus_repeats():
     plain, repeating = list(range(20)), [*range(6), 99, *range(6)]
-    assert default_no_repeat_ngram(100 * [plain], 100) == 4
-    assert default_no_repeat_ngram(50 * [plain, repeating], 100) == 7
-    assert default_no_repeat_ngram([[7] * 50], 1) is None
+    assert no_repeat_ngram(100 * [plain], 100) == 4
+    assert no_repeat_ngram(50 * [plain, repeating], 100) == 7
+    assert no_repeat_ngram([[7] * 50], 1) is None

@@ -73,3 +73,20 @@ def test_the_command_takes_a_glossary(command, tiny_run, tmp_path):
         "translate", tiny_run, "I like tea.", "--glossary", tmp_path / "terms.tsv"
     )
     assert (status, output.count("乌龙茶")) == (0, 1)
+
+
+def test_the_command_translates_a_file_in_its_format(command, tiny_run, tmp_path):
+    source, target, terms = tmp_path / "a.md", tmp_path / "b.md", tmp_path / "terms.tsv"
+    source.write_text("# tea\n\n```\ntea\n```\n", "utf-8")
+    terms.write_text("tea\t乌龙茶\n", "utf-8")
+    translate = "translate", tiny_run, "--glossary", terms
+    assert command(*translate, "--input", source, "--output", target)[:2] == (0, "")
+    expected = "# 乌龙茶\n\n```\ntea\n```\n"
+    assert target.read_text("utf-8") == command(*translate, "--input", source)[1] == expected
+    assert "--input" in command(*translate, source)[2]
+    for wrong in (
+        ["Hi.", "--output", target],
+        ["--format", "md"],
+        ["--input", source, "--n-best", 2],
+    ):
+        assert command(*translate, *wrong)[0] == 2

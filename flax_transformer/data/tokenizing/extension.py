@@ -4,6 +4,7 @@ Every new piece holds a missing character, so text that the model could read kee
 """
 
 import math
+import string
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import Any, cast
 import numpy as np
 
 from flax_transformer.config import ModelConfig
+from flax_transformer.data.mixture import Part
 from flax_transformer.data.summary import Pair
 from flax_transformer.data.tokenizing.tasks import bare, rewrapped, task_of
 from flax_transformer.data.tokenizing.tokenizer import Extensible, NewPiece, Tokenizer
@@ -37,13 +39,33 @@ def unknown_rate(tokenizer: Tokenizer, texts: Sequence[str], target: bool) -> fl
 
 
 def extended(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Tokenizer:
-    """With the characters that these pairs need, and the frequent pieces that hold them."""
-    plain = original = cast(Extensible, bare(tokenizer))
+    """With the characters that these pairs need, and the frequent pieces that hold them.
+
+    A model can only write what its targets keep, so none of their characters is normalized away.
+    """
+    original = cast(Extensible, bare(tokenizer))
+    written = {*unicodedata.normalize("NFC", "".join(target for _, target in pairs))}
+    plain = spared = original.sparing(written - {*string.whitespace})
     for target, texts in zip((False, True), zip(*pairs, strict=True), strict=True):
-        if missing := original.missing(texts, target):
+        if missing := spared.missing(texts, target):
             plain = plain.with_pieces([NewPiece((it,), RARE) for it in sorted(missing)], target)
             plain = plain.with_pieces(_merges(_words(plain, texts, target), missing), target)
     return tokenizer if plain is original else rewrapped(tokenizer, plain)
+
+
+def covering(parts: Sequence[Part]) -> list[Pair]:
+    """A few pairs that hold every character of these parts, which a sample of them may not."""
+    found = []
+    sources: set[str] = set()
+    targets: set[str] = set()
+    for part in parts:
+        for pair in part.corpus:
+            source, target = pair[::-1] if part.backwards else pair
+            if not (sources.issuperset(source) and targets.issuperset(target)):
+                sources.update(source)
+                targets.update(target)
+                found.append((source, target))
+    return found
 
 
 def resized(config: ModelConfig, old: Tokenizer, new: Tokenizer) -> tuple[ModelConfig, int]:
@@ -114,7 +136,8 @@ def _words(tokenizer: Tokenizer, texts: Sequence[str], target: bool) -> Counter[
     words: list[list[str]] = []
     for ids in tokenizer.encode(texts, target):
         for place, token in enumerate(map(tokens.__getitem__, ids[:-1])):
-            words += [[]] * (place == 0 or token.startswith("▁"))
+            if place == 0 or token.startswith("▁"):
+                words.append([])
             words[-1].append(token)
     return Counter(map(tuple, words))
 
@@ -129,7 +152,8 @@ def _merges(words: Counter[Word], missing: set[str]) -> list[NewPiece]:
         pairs: Counter[tuple[str, str]] = Counter()
         for word, count in counts.items():
             for pair in pairwise(word):
-                pairs[pair] += count * (not new.isdisjoint(pair))
+                if not new.isdisjoint(pair):
+                    pairs[pair] += count
         ranked = (it for it in pairs.most_common() if it[1] >= LEAST_COUNT and _is_letters(it[0]))
         if not (best := next(ranked, None)):
             break
@@ -146,5 +170,8 @@ def _is_letters(pair: tuple[str, str]) -> bool:
 def _merged(word: Word, pair: tuple[str, str]) -> Word:
     merged: list[str] = []
     for token in word:
-        merged += [merged.pop() + token if (*merged[-1:], token) == pair else token]
+        if merged and (merged[-1], token) == pair:
+            merged[-1] += token
+        else:
+            merged.append(token)
     return tuple(merged)

@@ -8,23 +8,47 @@ from flax_transformer.data.readers.labels import LANGUAGE_OF, label_of
 from flax_transformer.errors import InputError, require
 
 SHOWN = 8  # codes in a message
+OPUS_CODES = {"pob": "pt-BR"}  # which mean something else in ISO 639
 
 
 def find_language(name: str, codes: Iterable[str]) -> str | None:
-    """The code of that language. Of several scripts or regions, it is the one named or usual."""
+    """The code of that language. Of several scripts or regions, it is the one named or usual.
+
+    A macrolanguage, such as ar or qu, finds its usual member or its only one.
+    """
     codes = list(filter(None, codes))
     if name in codes or not codes:
         return name if codes else None
     require("langcodes", "matching a language to a model's codes")
     from langcodes import tag_distance
+    from langcodes.data_dicts import MACROLANGUAGES
 
     if not (wanted := _language(name)):
         return None
-    found = {code: _language(code) for code in codes}
-    alike = {code: it for code, it in found.items() if it and it.language == wanted.language}
+    known = {code: language for code in codes if (language := _language(code))}
     if wanted.script:
-        alike = {code: it for code, it in alike.items() if it.script in (None, wanted.script)}
-    return min(alike, key=lambda code: tag_distance(wanted, alike[code]), default=None)
+        known = {code: it for code, it in known.items() if it.script in (None, wanted.script)}
+    alike = [code for code in known if _general(known[code]).language == _general(wanted).language]
+    if not alike:
+        alike = [it for it in known if MACROLANGUAGES.get(known[it].language) == wanted.language]
+        if len({known[code].language for code in alike}) > 1:
+            raise InputError(
+                f"{name} is a group of languages, of which the model has {', '.join(alike)}; "
+                "name one of those"
+            )
+
+    def distance(code: str) -> tuple[int, ...]:
+        found = known[code]
+        return (
+            tag_distance(_general(wanted), _general(found).update_dict({"language": family})),
+            found.language != wanted.language,
+            found.territory not in (wanted.territory, None),
+            found.territory != wanted.territory,
+            not code.lower().startswith(name.lower()),
+        )
+
+    family = _general(wanted).language
+    return min(alike, key=distance, default=None)
 
 
 def known_language(name: str, codes: Iterable[str], option: str) -> str:
@@ -56,5 +80,13 @@ def tag_like(name: str, example: str) -> str:
 def _language(name: str) -> Any:
     from langcodes import Language, tag_is_valid
 
+    name = OPUS_CODES.get(name.lower(), name)
     tag = name if tag_is_valid(name) else label_of(name).language
-    return Language.get(tag).prefer_macrolanguage() if tag else None
+    return Language.get(tag) if tag else None
+
+
+def _general(language: Any) -> Any:
+    """The macrolanguage in place of its usual member. langcodes lacks Bokmål for Norwegian."""
+    if language.language == "nb":
+        return language.update_dict({"language": "no"})
+    return language.prefer_macrolanguage()

@@ -12,7 +12,8 @@ from typing import Any, Self
 
 from flax_transformer.data.json_objects import read_json, write_json
 from flax_transformer.data.tokenizing.checks import check_texts, checked_ids
-from flax_transformer.data.tokenizing.tokenizer import NewPiece
+from flax_transformer.data.tokenizing.fast import NewPiece
+from flax_transformer.data.tokenizing.normalization import without_rules_for
 from flax_transformer.errors import InputError, require
 
 UNKNOWN, END, PAD = "<unk>", "</s>", "<pad>"
@@ -73,13 +74,20 @@ class MarianTokenizer:
             missing |= {piece} if is_known else {*piece}
         return missing
 
-    def with_pieces(self, pieces: Sequence[NewPiece], target: bool) -> Self:
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+    def sparing(self, characters: set[str]) -> Self:
+        proto = self._target.proto()
+        rules = without_rules_for(characters, proto.normalizer_spec.precompiled_charsmap)
+        if rules == proto.normalizer_spec.precompiled_charsmap:
+            return self
+        proto.normalizer_spec.precompiled_charsmap = rules
+        spared = deepcopy(self)
+        spared._target.model.LoadFromSerializedProto(proto.SerializeToString())
+        return spared
 
+    def with_pieces(self, pieces: Sequence[NewPiece], target: bool) -> Self:
         scores = {"".join(piece.parts): piece.score for piece in pieces}
         larger = self._with_tokens([*scores], target)
-        model = larger._sides[target].model
-        proto = ModelProto.FromString(model.serialized_model_proto())
+        model, proto = larger._sides[target].model, larger._sides[target].proto()
         for piece, score in scores.items():
             if model.piece_to_id(piece) == model.unk_id():
                 proto.pieces.add(piece=piece, score=score)
@@ -135,6 +143,11 @@ class _Side:
         if missing := [token for token in (UNKNOWN, END, PAD) if token not in self.ids]:
             raise InputError(f"{vocab_file} lacks {', '.join(missing)}; it is not Marian's")
         self.tokens = {each: token for token, each in self.ids.items()}
+
+    def proto(self) -> Any:
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+        return ModelProto.FromString(self.model.serialized_model_proto())
 
     def encode(self, text: str) -> list[int]:
         # A model with several target languages is told which by a first token such as >>fra<<.

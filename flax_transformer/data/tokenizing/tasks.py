@@ -39,7 +39,7 @@ class Task:
     tags: Mapping[str, str] = field(default_factory=dict)  # a language → its token
     layout: Literal["typed", "first", "last"] = "typed"
     stock_class: str | None = None  # the tokenizer in transformers that writes this layout
-    tidy: bool = False  # drop spaces before punctuation, as T5's does there; training ends this
+    tidy: bool = False  # drop spaces before punctuation, as transformers does until we train it
 
 
 class TaskTokenizer:
@@ -163,10 +163,10 @@ def directed(
     if task.prefix and not (task.source or target):  # its prefix is for languages left unnamed
         return tokenizer
     directions = task.directions or ({trained: task.prefix} if trained else {})
-    known = [
-        (one or None, other or None) for one, _, other in (d.partition(":") for d in directions)
-    ]
-    sources = [*task.tags] * (task.layout != "typed") + [one for one, _ in known if one]
+    known = list(map(_direction, directions))
+    sources = [one for one, _ in known if one]
+    if task.layout != "typed":
+        sources = [*task.tags, *sources]
     targets = [*task.tags] or [other for _, other in known if other]
     if target and not targets:
         raise InputError("this model has no languages to choose from; leave out --to")
@@ -223,7 +223,7 @@ def for_directions(
         if not tagged[side]:
             return find_language(name, [key.split(":")[side] for key in task.directions]) or name
         if not (found := name if name in tags else find_language(name, task.tags)):
-            if task.tags and not CODE.fullmatch(name):  # a slip, and no new language
+            if task.tags and not CODE.fullmatch(name):  # a misspelt name, not a new language
                 known_language(name, task.tags, "--languages")
             tags[found := name] = tag_like(name, next(iter(tags.values()), ">>en<<"))
             if task.tags:
@@ -237,7 +237,7 @@ def for_directions(
         raise InputError("mBART is fine-tuned into one language at a time; mBART-50 takes several")
     if prefix and len(targets) > 1:
         warn(f"every direction gets the prefix {prefix!r}; leave it out if it names a language")
-    inherited = "" if task.target else task.prefix  # or it is another direction's
+    inherited = "" if task.target else task.prefix  # a named direction keeps its own
     for key in (_key(*direction) for direction in resolved):
         trained[key] = task.directions.get(key, inherited) if prefix is None else prefix
 
@@ -286,9 +286,14 @@ def check_told(task: Task, text: str) -> None:
 def directions_of(task: Task) -> list[Direction]:
     """Those that it has a prefix or was trained for, or else all that its tags can name."""
     if task.directions:
-        return [Direction(*(it or None for it in key.split(":"))) for key in task.directions]
+        return list(map(_direction, task.directions))
     sources = [None] if task.layout == "typed" else [*task.tags]
     return [Direction(one, other) for one in sources for other in task.tags if one != other]
+
+
+def _direction(key: str) -> Direction:
+    source, _, target = key.partition(":")
+    return Direction(source or None, target or None)
 
 
 def _key(source: str | None, target: str | None) -> str:

@@ -54,6 +54,10 @@ class TokenizedPairs:
         # A varied pair may be longer than the one that it replaces, and so reach past the end.
         return self.ids.take(slots, mode="clip").astype(np.int32)
 
+    def in_epoch(self, epoch: int) -> "TokenizedPairs":
+        """The pairs as this epoch shows them. Only varied ones change, and never in length."""
+        return self
+
 
 def ranges(starts: Int[np.ndarray, " count"], sizes: Int[np.ndarray, " count"]) -> np.ndarray:
     """`arange(start, start + size)` for each start and size, end to end."""
@@ -79,6 +83,9 @@ class JoinedPairs(TokenizedPairs):
         for number, (part, first) in enumerate(zip(self.parts, self.firsts, strict=True)):
             ids[part_of_token == number] = part.gather(indices[part_of_pair == number] - first)
         return ids
+
+    def in_epoch(self, epoch: int) -> "JoinedPairs":
+        return replace(self, parts=[part.in_epoch(epoch) for part in self.parts])
 
 
 def joined(parts: Sequence[TokenizedPairs]) -> TokenizedPairs:

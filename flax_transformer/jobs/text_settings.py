@@ -1,0 +1,83 @@
+"""What a corpus shows about the way to prepare text for its model, and to stop it looping."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean, median
+
+import numpy as np
+import regex
+
+from flax_transformer.config import SearchConfig, TextConfig
+from flax_transformer.data.corpus import spread
+from flax_transformer.data.summary import Pair
+from flax_transformer.data.variation import is_language
+from flax_transformer.jobs.pairs import EncodedCorpus
+from flax_transformer.text.spans import find_invented, find_spans
+
+SAMPLE = 300  # pairs
+
+
+def text_config(corpus: EncodedCorpus, base_translates: bool = True) -> TextConfig:
+    first, *others = directions = list(corpus.tokenizers)
+    pairs = corpus.split.training.sample(SAMPLE)
+    two_languages = any(each.name and each != each.back for each in directions)
+    return TextConfig(
+        language_pair=None if others else first.name,
+        translates=is_language(pairs)
+        and (base_translates or two_languages or is_translation(pairs)),
+        copies_spans=copies_spans(pairs),
+    )
+
+
+def is_translation(pairs: Sequence[Pair]) -> bool:
+    """Whether the targets say about as much as their sources, in other words.
+
+    A summary or a label is much shorter than its source, and a correction has the same words.
+    """
+
+    def shared(source: str, target: str) -> float:
+        given, written = (set(regex.findall(r"\p{L}+", it.lower())) for it in (source, target))
+        return len(given & written) / max(len(written), 1)
+
+    ratio = median(len(target.encode()) / max(len(source.encode()), 1) for source, target in pairs)
+    return 0.3 < ratio < 4 and median(shared(*pair) for pair in pairs) < 0.5
+
+
+def copies_spans(pairs: Sequence[Pair]) -> bool:
+    """Whether the targets hold their sources' spans, and no others.
+
+    They do not if they are code, say, or if a language writes its tones as digits, as in ni3hao3.
+    """
+
+    def differs(source: str, target: str) -> bool:
+        is_lost = any(found.span.text not in target for found in find_spans(source))
+        return is_lost or bool(find_invented(target, source))
+
+    return fmean(differs(*pair) for pair in pairs) < 0.25
+
+
+def with_ban_on_repeats(search: SearchConfig, corpus: EncodedCorpus) -> SearchConfig:
+    """A task that is not language, such as copying digits, may rightly repeat anything."""
+    pairs = corpus.pairs
+    targets = [pairs[i][1].tolist() for i in spread(len(pairs), 5000)]
+    may_repeat = not is_language(corpus.split.training.sample(SAMPLE))
+    ngram = None if may_repeat else no_repeat_ngram(targets, len(pairs))
+    return replace(search, no_repeat_ngram=ngram and max(ngram, search.no_repeat_ngram or 0))
+
+
+def no_repeat_ngram(targets: Sequence[Sequence[int]], corpus_pairs: int) -> int | None:
+    """The shortest run of tokens that few of a sample of targets hold twice, as any loop does.
+
+    The model of a small corpus loops more, so there the ban may rule out more true targets.
+    """
+    allowed = np.clip(250 / corpus_pairs, 0.001, 0.03) * len(targets)
+    for n in range(4, 33):
+        targets = [ids for ids in targets if _repeats(ids, n)]
+        if len(targets) <= allowed:
+            return n
+    return None
+
+
+def _repeats(ids: Sequence[int], n: int) -> bool:
+    ngrams = [tuple(ids[start : start + n]) for start in range(len(ids) - n + 1)]
+    return len(set(ngrams)) < len(ngrams)
