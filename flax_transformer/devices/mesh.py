@@ -23,7 +23,7 @@ class Placement:
     shard_weights: bool = False
 
     @classmethod
-    def on(cls, devices: Sequence[Any], shard_weights: bool) -> Self:
+    def on(cls, devices: Sequence[Any], shard_weights: bool = False) -> Self:
         by_process = sorted(devices, key=lambda device: device.process_index)
         return cls(Mesh(np.array(by_process), (AXIS,)), shard_weights)
 

@@ -23,10 +23,7 @@ class TrainState(NamedTuple):
 
 def init_state(params: Params, config: TrainConfig) -> TrainState:
     """The state at step 0. It is made in NumPy, since it may fit the devices only in parts."""
-    key = np.random.SeedSequence(config.seed).generate_state(2)
-    params = lora.create_updates(params, config) if config.lora else jax.tree.map(np.array, params)
-    opt_state = _zeros(jax.eval_shape(make_optimizer(0.0, config).init, params))
-    return TrainState(params, opt_state, np.zeros((), np.int32), key)
+    return _start(params if config.lora else jax.tree.map(np.array, params), config)
 
 
 def weights_of(state: TrainState, frozen: Params | None) -> Params:
@@ -36,11 +33,18 @@ def weights_of(state: TrainState, frozen: Params | None) -> Params:
 
 def blank_state(model: ModelConfig, config: TrainConfig) -> TrainState:
     """Arrays of the right shapes, for a checkpoint or another process to fill."""
-    return init_state(blank_weights(model), config)
+    return _start(blank_weights(model), config)
 
 
 def blank_weights(model: ModelConfig) -> Params:
     return _zeros(jax.eval_shape(lambda: init_params(Transformer(model))))
+
+
+def _start(params: Params, config: TrainConfig) -> TrainState:
+    trained = lora.create_updates(params, config) if config.lora else params
+    opt_state = _zeros(jax.eval_shape(make_optimizer(0.0, config).init, trained))
+    key = np.random.SeedSequence(config.seed).generate_state(2)
+    return TrainState(trained, opt_state, np.zeros((), np.int32), key)
 
 
 def _zeros(shapes: Any) -> Any:

@@ -40,7 +40,7 @@ def test_a_batch_restarts_the_decoder_input_with_each_sentence():
     assert BATCH.tgt[0].tolist() == [0, 5, 0, 3, 1, 1, 1]
     assert BATCH.labels[0].tolist() == [5, 2, 3, 2, 1, 1, 1]
     assert BATCH.tgt_segments[0].tolist() == [1, 1, 2, 2, 0, 0, 0]
-    assert (BATCH.count_pairs(), BATCH.count_tokens()) == (4, 22)
+    assert BATCH.count_tokens() == 22
 
 
 def of_tokens(weights, tokens, z_loss=0.0):

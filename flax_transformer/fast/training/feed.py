@@ -48,10 +48,11 @@ def feed(
         layout = layout._replace(shape=padded(layout.shape, placement.mesh.size, config))
         indices, rows = layout.indices(), placement.own_rows(layout.shape.rows)
         counts = len(indices), int(pairs.lengths[indices].sum())  # as epochs count them
+        shown = pairs.in_epoch(after.epoch)
         if concatenation:
-            own = concatenation(pairs, layout, [config.seed, *after], rows)
+            own = concatenation(shown, layout, [config.seed, *after], rows)
         else:
-            own = pairs, layout.only(rows)
+            own = shown, layout.only(rows)
         batch = placement.put_batch(fill_batch(*own, model), layout.shape.rows)
         return Ready(batch, layout.shape, *counts, after)
 
