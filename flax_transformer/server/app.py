@@ -54,7 +54,8 @@ class Server:
             return directed.pipeline(n_best=n_best, glossary=glossary, batch_size=batch_size)
 
         self.pipeline_for = pipeline_for
-        self.batcher = Batcher(pipeline_for)
+        # With a second thread, one batch's text is prepared while CTranslate2 searches another's.
+        self.batcher = Batcher(pipeline_for, threads=1 if self.is_run else 2)
         self.source = next(iter(languages.directions))
         self.target = next(iter(languages.directions[self.source]))
 

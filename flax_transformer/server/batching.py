@@ -1,4 +1,4 @@
-"""One thread runs the model. Whatever arrives while it is busy makes up its next batch."""
+"""Threads run the model. Whatever arrives while they are busy makes up the next batch."""
 
 import asyncio
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -21,25 +21,26 @@ class Job(NamedTuple):
 class Batcher:
     """Requests with equal options share a batch. `pipeline_for` gives those options' pipeline."""
 
-    def __init__(self, pipeline_for: Callable[[Any], Pipeline]) -> None:
+    def __init__(self, pipeline_for: Callable[[Any], Pipeline], threads: int) -> None:
         self._pipeline_for = pipeline_for
-        self._thread = ThreadPoolExecutor(1)
+        self._pool, self._threads = ThreadPoolExecutor(threads), threads
         self._waiting: list[Job] = []
-        self._worker: asyncio.Task | None = None
+        self._workers: list[asyncio.Task] = []
 
     async def translate(self, options: Hashable, segments: Sequence) -> list[list[Translation]]:
         results = []
         for turn in _turns(segments):
             job = Job(options, turn, asyncio.get_running_loop().create_future())
             self._waiting.append(job)
-            if not self._worker or self._worker.done():
-                self._worker = asyncio.create_task(self._work())
+            self._workers = [worker for worker in self._workers if not worker.done()]
+            if len(self._workers) < self._threads:
+                self._workers.append(asyncio.create_task(self._work()))
             results += await job.result
         return results
 
     async def call(self, function: Callable, *args: Any) -> Any:
         """Run anything else that uses the model, in its turn."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+        return await asyncio.get_running_loop().run_in_executor(self._pool, function, *args)
 
     async def _work(self) -> None:
         while self._waiting:

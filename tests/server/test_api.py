@@ -147,13 +147,15 @@ def test_a_key_is_demanded_wherever_the_model_is_used(serve):
 
 
 def test_waiting_requests_share_a_batch_and_more_are_refused(serve, monkeypatch, capfd):
-    monkeypatch.setattr(guard, "MOST_REQUESTS", 5)
+    monkeypatch.setattr(guard, "MOST_REQUESTS", 6)
     url, server = serve()
     engine = server.translator.engine
     engine.free.clear()
-    with ThreadPoolExecutor(5) as pool:
+    with ThreadPoolExecutor(6) as pool:
         first = pool.submit(post, url, q="first")
         until(lambda: engine.batches)
+        pool.submit(post, url, q="second")
+        until(lambda: len(engine.batches) == 2)
         others = pool.map(lambda text: post(url, q=text), ["a", "b", "crash", "c"])
         until(lambda: len(server.batcher._waiting) == 4)
         assert post(url, q="late").status_code == 429
@@ -161,7 +163,7 @@ def test_waiting_requests_share_a_batch_and_more_are_refused(serve, monkeypatch,
         engine.free.set()
     answers = [it.json().get("translatedText", it.status_code) for it in [first.result(), *others]]
     assert answers == ["FIRST", "A", "B", 500, "C"]
-    assert sorted(engine.batches[1]) == ["a", "b", "c", "crash"]
+    assert sorted(engine.batches[2]) == ["a", "b", "c", "crash"]
     logged = capfd.readouterr().err
     assert "RuntimeError" in logged and "crash" not in logged
 
