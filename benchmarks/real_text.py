@@ -4,6 +4,7 @@ python -m benchmarks.real_text RUN TEST [--parts typing spans numbers glossary g
 """
 
 import argparse
+import gc
 import re
 import subprocess
 import sys
@@ -130,6 +131,7 @@ class Trial:
     def growth(self) -> Rows:
         """Only the handling of text is timed. If it is linear, the time grows 4 times too."""
         pipeline = self.translator.pipeline()
+        gc.freeze()  # or a collection would search all of JAX's objects
         for name, line in HARD_LINES.items():
             times = []
             for size in 25_000, 100_000:

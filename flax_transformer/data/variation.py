@@ -11,8 +11,8 @@ from random import Random
 
 import numpy as np
 import regex
-from jaxtyping import Int
 
+from flax_transformer.data.corpus import Positions
 from flax_transformer.data.summary import Pair
 from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.stand_ins import StandIns, stand_ins_for
@@ -50,7 +50,7 @@ class VariedPairs(TokenizedPairs):
             return self.new_ids[source], self.new_ids[target]
         return source, target
 
-    def gather(self, indices: Int[np.ndarray, " count"]) -> Ids:
+    def gather(self, indices: Positions) -> Ids:
         ids = super().gather(indices)
         ends = np.cumsum(self.lengths[indices].sum(axis=1))
         for index, end in zip(indices.tolist(), ends.tolist(), strict=True):

@@ -73,6 +73,9 @@ INVENTED = regex.compile(
 HINT = regex.compile(
     r"[{}<>%&`/\\@$_0-9\uFE0F\p{Extended_Pictographic}\p{Regional_Indicator}]|[.:]\w|--"
 )
+DIGIT = regex.compile(r"\d")
+NUMBER = regex.compile(r"(?:(?<![\w.\-−])[\-−])?\d++(?:[.,:]\d++)*+")
+GROUPING = regex.compile(r"(?<=\d)[.,\s'’](?=\d{3}(?!\d))")  # 1,000 and 1.000 are both 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,16 +108,17 @@ class Masked(NamedTuple):
     spans: Sequence[Span] = ()
 
     @classmethod
-    def of(cls, segment: Segment, find: Callable[[str], Iterable[Found]]) -> Self:
-        """Mask the segment's own spans, and those that `find` gives, in order, for its text."""
+    def of(cls, pieces: Iterable[str | Span], find: Callable[[str], Iterable[Found]]) -> Self:
+        """Mask the spans among the pieces, and those that `find` gives, in order, for a text."""
         texts: list[str] = []
         spans: list[Span] = []
 
         def add_text(text: str) -> None:
-            spans.extend(map(Span, SLOT.findall(text)))  # a slot that was typed is a span itself
-            texts.append(SLOT.sub(WORD, text))
+            typed = SLOT.findall(text)  # a slot in the text itself is a span too
+            spans.extend(map(Span, typed))
+            texts.append(SLOT.sub(WORD, text) if typed else text)
 
-        for piece in [segment] if isinstance(segment, str) else segment:
+        for piece in pieces:
             if isinstance(piece, Span):
                 texts.append(SLOT_OF[piece.kind])
                 spans.append(piece)
@@ -129,8 +133,6 @@ class Masked(NamedTuple):
         return cls("".join(texts), spans)
 
     def pieces(self) -> list[str | Span]:
-        if not self.spans:
-            return [self.text]
         first, *others = SLOT.split(self.text)
         pieces: list[str | Span] = [first]
         for span, text in zip(self.spans, others, strict=True):
@@ -163,6 +165,21 @@ def find_invented(text: str, source: str) -> list[str]:
     if not HINT.search(text):
         return []
     return [match[0] for match in INVENTED.finditer(text) if match[0] not in source]
+
+
+def unmatched_numbers(source: str, translation: str) -> list[str]:
+    """The source's numbers that the translation lacks. One digit is as good as a word.
+
+    A number is no span, since a model may rightly convert it, so this can only warn.
+    """
+
+    def plain(number: str) -> list[int | str]:
+        return [int(it) if it.isdigit() else "-" if it in "-−" else "." for it in number]
+
+    if not DIGIT.search(source):
+        return []
+    wanted, written = (NUMBER.findall(GROUPING.sub("", text)) for text in (source, translation))
+    return [it for it in wanted if len(it) > 1 and plain(it) not in map(plain, written)]
 
 
 def nesting(spans: Iterable[Span]) -> dict[Span, Span | None]:

@@ -11,6 +11,10 @@ Ids = Sequence[int]
 
 class Engine(Protocol):
     @property
+    def runs_in_background(self) -> bool:
+        """Whether several threads gain by searching at once."""
+
+    @property
     def config(self) -> ModelConfig: ...
 
     def starting_with(self, start_id: int) -> "Engine":

@@ -29,6 +29,7 @@ class JaxEngine:
     model: Transformer
     params: Params
     width: int | None = None  # to pad every source to, so that few programs are compiled
+    runs_in_background = False
 
     @classmethod
     def of(cls, saved: runs.SavedModel, width: int | None = None) -> Self:

@@ -3,10 +3,13 @@
 segment → spans masked → sentences with stand-ins → ids → engine → text → spans put back
 """
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain
 from random import Random
 from typing import NamedTuple
 
@@ -20,14 +23,14 @@ from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.errors import InputError, warn
 from flax_transformer.text import spelling, splitting
 from flax_transformer.text.glossary import Glossary
-from flax_transformer.text.numbers import unmatched_numbers
 from flax_transformer.text.placing import Placing, count_groups
-from flax_transformer.text.spans import Found, Masked, Segment, Span, find_spans
+from flax_transformer.text.spans import Found, Masked, Segment, Span, find_spans, unmatched_numbers
 from flax_transformer.translator.engine import Engine
 from flax_transformer.translator.sentences import Sentence, translate_sentences
 
-SURROGATE = regex.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 LETTER = regex.compile(r"\p{L}")
+CHUNK = 128  # segments
 LONGEST_TOKEN = 32  # characters, on average; a text of more is cut before it is tokenized
 
 
@@ -85,8 +88,19 @@ class Pipeline:
         """Each segment's best translations, best first. An error counts from `first_line`."""
         if isinstance(segments, str):
             raise InputError("translate takes a list of texts; put a single one in brackets")
-        lines = [self.read(segment, number) for number, segment in enumerate(segments, first_line)]
-        return self.translate(lines)
+        numbered = list(enumerate(segments, first_line))
+
+        def translate(chunk: list[tuple[int, Segment]]) -> list[list[Translation]]:
+            return self.translate([self.read(segment, number) for number, segment in chunk])
+
+        if not self.engine.runs_in_background or len(numbered) <= 2 * CHUNK:
+            return translate(numbered)
+        # One chunk's text is handled while the engine searches others. Like lengths batch well.
+        numbered.sort(key=lambda each: -len(str(each[1])))
+        chunks = [numbered[start : start + CHUNK] for start in range(0, len(numbered), CHUNK)]
+        with ThreadPoolExecutor(3) as threads:
+            found = zip(numbered, chain(*threads.map(translate, chunks)), strict=True)
+        return [result for _, result in sorted(found, key=lambda each: each[0][0])]
 
     def read(self, segment: Segment, number: int = 1) -> Line:
         first, others = _checked(segment, number)
@@ -101,7 +115,11 @@ class Pipeline:
         marked = {piece for piece in others if isinstance(piece, Span)}
         line = Line(indent, tag, translates, self._seed_of([text, *others]), marked)
 
-        masked = Masked.of([text, *others], lambda text: self._find(text, translates))
+        def find(text: str) -> list[Found]:
+            found = find_spans(text) if translates and self.text.copies_spans else []
+            return self.glossary.find(text, found) if self.glossary else found
+
+        masked = Masked.of([text, *others], find)
         split = translates if self.split is None else self.split
         texts = splitting.split_sentences(masked.text, self.language) if split else [masked.text]
         for sentence in masked.divided(texts):
@@ -116,10 +134,6 @@ class Pipeline:
             [_assembled(line, rank) for rank in range(count)]
             for line, count in zip(lines, counts, strict=True)
         ]
-
-    def _find(self, text: str, translates: bool) -> list[Found]:
-        found = find_spans(text) if translates and self.text.copies_spans else []
-        return self.glossary.find(text, found) if self.glossary else found
 
     def _add(self, line: Line, masked: Masked) -> None:
         """Add this text to the line's parts: whole, or in halves if the model cannot take it."""
@@ -196,6 +210,8 @@ def report(results: Iterable[list[Translation]], first_line: int = 1) -> None:
 
 def _checked(segment: Segment, number: int) -> tuple[str, list[str | Span]]:
     """The text that the segment begins with, and its other pieces."""
+    if isinstance(segment, str) and not SURROGATE.search(segment):
+        return segment, []
     pieces = [segment] if isinstance(segment, str) else segment
     if not isinstance(pieces, list) or not all(isinstance(it, str | Span) for it in pieces):
         raise InputError(f"line {number} is {type(segment).__name__}, not text")
@@ -237,9 +253,10 @@ def _assembled(line: Line, rank: int) -> Translation:
         spans += [*before.spans, *middle.spans, *after.spans]
     text = line.indent + splitting.joined([part.source for part in line.parts], texts)
 
-    pieces = [piece for piece in _merged(Masked(text, spans).pieces(), line.marked) if piece]
+    pieces = _merged(Masked(text, spans).pieces(), line.marked) if spans else [text]
     score = sum(scores) / max(len(scores), 1)
-    return Translation("".join(map(_text_of, pieces)), score, [*dict.fromkeys(warnings)], pieces)
+    text = "".join(map(_text_of, pieces))
+    return Translation(text, score, [*dict.fromkeys(warnings)], [it for it in pieces if it])
 
 
 def _matches(pattern: regex.Pattern, text: str) -> list[Found]:

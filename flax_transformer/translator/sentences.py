@@ -17,7 +17,7 @@ from flax_transformer.data.tokenizing.stand_ins import stand_ins_for
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, written
 from flax_transformer.decoding.hypothesis import Cut, Hypothesis
 from flax_transformer.text.placing import Placing
-from flax_transformer.text.spans import SLOT, find_invented
+from flax_transformer.text.spans import DIGIT, SLOT, find_invented
 from flax_transformer.translator.engine import Engine, Ids
 
 LOOP_NGRAM = 4  # a sentence that loops is searched again, and may repeat no run of this many tokens
@@ -63,7 +63,7 @@ def translate_sentences(
     for sentence in sentences:
         sentence.no_repeat_ngram = _sparing_numbers(search.no_repeat_ngram, sentence, tokenizer)
         if sentence.translates or sentence.placing:
-            sentence.quotas = {id: sentence.text.count(name) for name, id in reserved.items()}
+            sentence.quotas = {id: int(name in sentence.text) for name, id in reserved.items()}
 
     waiting = list(sentences)
     while waiting:  # this ends, since a sentence only comes back with a ban that it did not have
@@ -196,7 +196,7 @@ def _sparing_numbers(ngram: int | None, sentence: Sentence, tokenizer: Tokenizer
     def is_number(ids: Ids) -> bool:
         return regex.fullmatch(rb"\W*\d[\W\d]*", b"".join(tokenizer.token_bytes(ids))) is not None
 
-    if ngram and regex.search(r"\d", sentence.text):
+    if ngram and DIGIT.search(sentence.text):
         while any(n > 1 and is_number(ids) for ids, n in _ngrams(sentence.ids, ngram).items()):
             ngram *= 2  # each value costs a compile
     return ngram

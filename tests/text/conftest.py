@@ -21,6 +21,7 @@ class ScriptedEngine:
     rate: object
     read: list = field(default_factory=list)
     searches: list = field(default_factory=list)
+    runs_in_background: bool = False
 
     def starting_with(self, start_id):
         return self

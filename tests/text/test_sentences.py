@@ -97,6 +97,12 @@ def test_each_sentence_gets_the_tag_of_its_language(scripted, tag):
     assert translator.engine.read == [f"{tag}It is.", f"{tag}So?"]
 
 
+def test_lines_keep_their_order_when_threads_share_them(scripted):
+    translator, lines = scripted(), [f"Line {'a' * (n % 7)} {n}" for n in range(300)]
+    translator.engine.runs_in_background = True
+    assert translator.translate(lines) == lines != translator.engine.read
+
+
 def test_only_splitting_needs_its_library(scripted, monkeypatch):
     monkeypatch.setitem(sys.modules, "sentencex", None)
     assert scripted().translate(["It is."]) == ["It is."]

@@ -1,8 +1,7 @@
 """The mistakes in calling a tokenizer that would otherwise give a plausible result."""
 
 from collections.abc import Sequence
-
-import numpy as np
+from operator import index
 
 from flax_transformer.data.summary import excerpt
 from flax_transformer.errors import InputError
@@ -14,9 +13,12 @@ def check_texts(texts: Sequence[str]) -> None:
 
 
 def checked_ids(ids: Sequence[int], vocab_size: int) -> list[int]:
-    listed = np.asarray(ids, object).tolist()
-    if not isinstance(listed, list) or not all(hasattr(id, "__index__") for id in listed):
-        raise InputError(f"decode takes the ids of one text, in one row; not {excerpt(listed)}")
+    try:
+        listed = list(map(index, ids.tolist() if hasattr(ids, "tolist") else ids))
+    except TypeError:
+        raise InputError(
+            f"decode takes the ids of one text, in one row; not {excerpt(ids)}"
+        ) from None
     if outside := [id for id in listed if not 0 <= id < vocab_size]:
         raise InputError(f"the vocabulary's ids are 0 to {vocab_size - 1}, not {outside[0]}")
-    return list(map(int, listed))
+    return listed

@@ -7,7 +7,7 @@ from itertools import accumulate, chain, compress
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Int
+from numpy.typing import NDArray
 
 from flax_transformer.data.cache import cache_key, cached, map_array
 from flax_transformer.data.corpus import Corpus, Positions
@@ -17,7 +17,7 @@ from flax_transformer.data.splitting import Split, restored
 from flax_transformer.data.summary import Drop, Pair
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, files_of
 
-Ids = Int[np.ndarray, " length"]
+Ids = NDArray[np.integer]
 
 CHUNK_CHARACTERS = 400_000  # tokenized in one call, over all cores
 
@@ -26,9 +26,9 @@ CHUNK_CHARACTERS = 400_000  # tokenized in one call, over all cores
 class TokenizedPairs:
     """Each pair's source ids and then its label ids, end to end in one flat array."""
 
-    ids: Int[np.ndarray, " tokens"]
-    starts: Int[np.ndarray, " pairs"]
-    lengths: Int[np.ndarray, "pairs 2"]
+    ids: Ids
+    starts: Positions
+    lengths: NDArray[np.integer]  # [pairs, 2]
     skipped: Positions = field(default_factory=lambda: np.zeros(0, np.int64))  # those too long
 
     @classmethod
@@ -59,7 +59,7 @@ class TokenizedPairs:
         return self
 
 
-def ranges(starts: Int[np.ndarray, " count"], sizes: Int[np.ndarray, " count"]) -> np.ndarray:
+def ranges(starts: Positions, sizes: Positions) -> np.ndarray:
     """`arange(start, start + size)` for each start and size, end to end."""
     before = np.cumsum(sizes) - sizes
     return np.repeat(starts - before, sizes) + np.arange(sizes.sum())
