@@ -17,30 +17,40 @@ from flax_transformer.config import (
 from flax_transformer.errors import InputError, note, require
 
 MODEL_SETTINGS = [name for name in settings_of(ModelConfig, SETTINGS) if name != "embed_init"]
+SPEED_SETTINGS = ["vocab_size", "batch_tokens", "optimizer", "precision"]
 
 
-@with_settings([*MODEL_SETTINGS, *READING, "seed"])
+@with_settings([*MODEL_SETTINGS, *READING, *SPEED_SETTINGS, "seed"])
 def command(
     run: Annotated[
         Path | None, typer.Argument(metavar="[RUN]", help="By default, a small random model.")
     ] = None,
+    speed: Annotated[
+        bool,
+        typer.Option("--speed", help="Time both frameworks instead, in about three minutes."),
+    ] = False,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="Also train both in lockstep for this many steps.")
+        int | None, typer.Option(min=1, help="Train both side by side for this many steps.")
     ] = None,
     data: Annotated[
-        list[str] | None, typer.Option(metavar="SRC", help="Use these pairs, not synthetic ids.")
+        list[str] | None, typer.Option(metavar="SRC", help="Use these pairs, not synthetic ones.")
     ] = None,
     as_json: AsJson = False,
     out: Annotated[
-        Path | None, typer.Option(metavar="PAGE.html", help="Also draw the errors on a page.")
+        Path | None, typer.Option(metavar="PAGE.html", help="Also draw the results on a page.")
     ] = None,
     **settings: Any,
 ) -> None:
-    """Check that the Flax model and its PyTorch twin compute the same, and name any difference."""
+    """Check that the Flax model and its PyTorch twin compute the same, or time them.
+
+    With --speed and no RUN, the model is the one that `train` would pick for --data.
+    """
     require("torch", "compare", "torch")
     chosen = gather_settings(settings)
-    if run is not None and (fixed := [flag(name) for name in MODEL_SETTINGS if name in chosen]):
-        raise InputError(f"a RUN has its own settings; leave out {', '.join(fixed)}")
+    if run and (fixed := _flags(chosen, [*MODEL_SETTINGS, "vocab_size"])):
+        raise InputError(f"a RUN has its own settings; leave out {fixed}")
+    if not speed and (unused := _flags(chosen, SPEED_SETTINGS)):
+        raise InputError(f"only --speed uses {unused}; add --speed, or leave that out")
     if out is not None:
         require("plotly", "compare --out")
         from flax_transformer.plots.page import check_destination
@@ -49,14 +59,42 @@ def command(
     # JAX would otherwise take most of a GPU's memory at once, and leave none to PyTorch.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     from flax_transformer.devices.process import tune_process
-    from flax_transformer.parity.twin.comparison import compare_twins
 
     tune_process()
-    found = compare_twins(run, data or [], steps, chosen)
+    compare = _compare_speed if speed else _compare_numbers
+    if not compare(run, data or [], steps, chosen, as_json, out):
+        raise typer.Exit(1)
+
+
+def _compare_numbers(
+    run: Path | None, data: list[str], steps: int | None, chosen: dict, as_json: bool, out: Any
+) -> bool:
+    from flax_transformer.parity.twin.comparison import compare_twins
+
+    found = compare_twins(run, data, steps, chosen)
     print(json.dumps(found.to_dict()) if as_json else found)
     if out is not None:
         from flax_transformer.plots.parity import parity_page
 
         note(f"wrote {parity_page(found.report.checks, found.lockstep, out)}")
-    if not found.report.ok:
-        raise typer.Exit(1)
+    return found.report.ok
+
+
+def _compare_speed(
+    run: Path | None, data: list[str], steps: int | None, chosen: dict, as_json: bool, out: Any
+) -> bool:
+    from flax_transformer.parity.speed.comparison import compare_speed
+
+    found = compare_speed(run, data, chosen, steps)
+    print(json.dumps(found.to_dict()) if as_json else found)
+    if as_json and found.doubt:
+        note(found.doubt)
+    if out is not None:
+        from flax_transformer.parity.speed.page import speed_page
+
+        note(f"wrote {speed_page(found, out)}")
+    return found.ok
+
+
+def _flags(chosen: dict[str, Any], names: list[str]) -> str:
+    return ", ".join(flag(name) for name in names if name in chosen)

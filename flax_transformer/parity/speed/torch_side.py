@@ -1,0 +1,169 @@
+"""PyTorch's side, and the trials that find its fastest settings on this machine."""
+
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
+from itertools import chain
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from flax_transformer.config import settings_of
+from flax_transformer.data.batches import Batch
+from flax_transformer.errors import InputError
+from flax_transformer.parity.speed.torch_model import TunedModel
+from flax_transformer.parity.speed.torch_optimizer import TunedOptimizer
+from flax_transformer.parity.speed.workload import Ids, Weights, Workload
+from torch_reference import config as twin_config
+from torch_reference.model import Transformer
+from torch_reference.training.schedule import learning_rate
+
+Tuning = dict[str, Any]
+
+TRIAL_SECONDS = 1.5
+DECODING_BATCHES = (256, 64, 1024)  # sentences
+
+
+class TorchSide:
+    def __init__(self, work: Workload, device: str, cores: int, tuning: Tuning | None) -> None:
+        if device == "cuda" and not torch.cuda.is_available():
+            raise InputError(
+                "Flax runs on a GPU that this PyTorch cannot use; install a CUDA build of torch, "
+                "or set JAX_PLATFORMS=cpu to compare on the CPU"
+            )
+        self.work, self.device = work, device
+        self.threads = sorted({max(cores // share, 1) for share in (1, 2, 4)}, reverse=True)
+        self.recipe = twin_config.TrainConfig(
+            **settings_of(twin_config.TrainConfig, asdict(work.train))
+        )
+        torch.manual_seed(work.train.seed)
+        twin = Transformer(twin_config.ModelConfig(**asdict(work.model)))
+        widths = [each.shape[1] for batch in work.batches for each in batch]
+        self.model = TunedModel(twin, max(work.model.max_length, *widths)).to(device)
+        self._load(work.weights)
+        self.optimizer = TunedOptimizer(self.model, work.train)
+        self.tuning: Tuning = {}
+        if tuning:
+            self.apply(tuning)
+
+    def tune(self) -> tuple[Tuning, float]:
+        """The fastest settings for training, and a step's seconds. The weights are spoilt."""
+        precisions = ["float32"] if self.work.train.precision == "float32" else ["float32", "bf16"]
+        # On a GPU, JAX too lets the float32 products of training round their factors, to TF32.
+        may_round = "bf16" in precisions or self.device == "cuda"
+        choices: dict[str, list[Any]] = {
+            "threads": self.threads,
+            "products": ["medium", "highest"] if may_round else self._exact_products(),
+            "precision": precisions,
+            "muon_precision": precisions if self.optimizer.stacks else ["float32"],
+            "fused_attention": [False, True],
+        }
+        return self._fastest(choices, partial(self.train, range(1), 1))
+
+    def apply(self, tuning: Tuning) -> None:
+        self.tuning |= tuning
+        torch.set_num_threads(self.tuning["threads"])
+        torch.set_float32_matmul_precision(self.tuning["products"])
+        self.model.fused_attention = self.tuning["fused_attention"]
+        narrow = self.tuning["muon_precision"] == "bf16"
+        self.optimizer.muon_dtype = torch.bfloat16 if narrow else torch.float32
+
+    def describe(self) -> str:
+        tuning = self.tuning
+        muon = [f"Muon in {tuning['muon_precision']}"] if self.optimizer.stacks else []
+        attention = "fused attention" if tuning["fused_attention"] else "plain attention"
+        parts = [f"torch {torch.__version__}", tuning["precision"], *muon, attention]
+        parts += [f"matmul precision {tuning['products']}", f"thread count {tuning['threads']}"]
+        return ", ".join(parts)
+
+    def warm_up(self) -> None:
+        """The first pass over a shape picks its kernels and claims its memory."""
+        for batch in self.work.one_of_each_shape():
+            self._gradients(batch)
+
+    def train(self, steps: range, total: int) -> list[float]:
+        self.model.train()
+        losses = []
+        for step in steps:
+            losses.append(self._gradients(self.work.batch(step)))
+            self.optimizer.step(learning_rate(step / total, self.recipe))
+        return torch.stack(losses).tolist()  # this waits for the device
+
+    def device_peak_bytes(self) -> int | None:
+        return torch.cuda.max_memory_allocated() if self.device == "cuda" else None
+
+    def prepare_decoding(self, weights: Weights, sources: list[Ids]) -> None:
+        self._load(weights)
+        self.model.eval()
+        choices: dict[str, list[Any]] = {
+            "side_by_side": [False, True] if self.device == "cpu" else [False],
+            "threads": self.threads,
+            "products": self._exact_products(),
+            "sentences": list(DECODING_BATCHES),
+            "fused_attention": [True, False],
+        }
+        self._fastest(choices, partial(self.decode, sources))
+
+    def decode(self, sources: list[Ids]) -> list[Ids]:
+        """In batches of like length, which may run side by side with a thread for each."""
+        order = sorted(range(len(sources)), key=lambda i: -len(sources[i]))
+        size, threads = self.tuning["sentences"], self.tuning["threads"]
+        batches = [[sources[i] for i in order[at : at + size]] for at in range(0, len(order), size)]
+        search = partial(self.model.greedy, search=self.work.search)
+        if self.tuning["side_by_side"]:
+            with ThreadPoolExecutor(threads, "search", torch.set_num_threads, (1,)) as pool:
+                written = list(pool.map(search, batches))
+        else:
+            written = list(map(search, batches))
+        found = dict(zip(order, chain.from_iterable(written), strict=True))
+        return [found[i] for i in range(len(sources))]
+
+    def _gradients(self, batch: Batch) -> torch.Tensor:
+        """Leave them on the weights, and return the loss."""
+        real = np.flatnonzero(batch.tgt_segments)  # found on the host, so a GPU need not be asked
+        self.model.zero_grad()
+        with torch.autocast(self.device, torch.bfloat16, self.tuning["precision"] == "bf16"):
+            smoothing = self.work.train.label_smoothing
+            loss = self.model.loss(map(self._send, batch), self._send(real), smoothing)
+        loss.backward()
+        return loss.detach()
+
+    def _send(self, array: np.ndarray) -> torch.Tensor:
+        tensor = torch.tensor(array, dtype=torch.long)
+        return tensor if self.device == "cpu" else tensor.pin_memory().cuda(non_blocking=True)
+
+    def _load(self, weights: Weights) -> None:
+        for name, parameter in self.model.twin.named_parameters():
+            parameter.data.copy_(torch.from_numpy(weights[name]))
+
+    def _exact_products(self) -> list[str]:
+        """On some CPUs, "medium" precision rounds nothing, and only picks a faster library."""
+        torch.set_float32_matmul_precision("medium")
+        matrix = torch.rand(256, 256, device=self.device)
+        is_exact = torch.equal(matrix @ torch.eye(256, device=self.device), matrix)
+        return ["medium", "highest"] if is_exact else ["highest"]
+
+    def _fastest(self, choices: dict[str, list[Any]], work: Callable) -> tuple[Tuning, float]:
+        """Change one setting at a time, and keep each change that saves time."""
+
+        def seconds_with(tuning: Tuning) -> float:
+            self.apply(tuning)
+            times: list[float] = []
+            while len(times) < 2 or sum(times) < TRIAL_SECONDS:
+                began = perf_counter()
+                work()
+                times.append(perf_counter() - began)
+            return statistics.median(times[1:])  # the first call warms up
+
+        best = {name: values[0] for name, values in choices.items()}
+        least = seconds_with(best)
+        for name, (_, *others) in choices.items():
+            for value in others:
+                if (seconds := seconds_with(best | {name: value})) < least:
+                    best, least = best | {name: value}, seconds
+        self.apply(best)
+        return best, least
