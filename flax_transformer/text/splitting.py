@@ -6,15 +6,16 @@ from itertools import pairwise
 import regex
 
 from flax_transformer.data.readers.header import script_of
+from flax_transformer.data.readers.labels import LANGUAGE_OF
 from flax_transformer.errors import require
 from flax_transformer.text.spans import CLOSE, EMOJI, MARKUP, OPEN, WORD
 
+CODE = "|".join(name for name in LANGUAGE_OF if len(name) == 2 and name.isascii())
 # >>de<<, <2de>, __de__, [de], deu_Latn, T5's `translate English to German:`, and <de> unless it
 # is HTML's.
 LANGUAGE_TAG = regex.compile(
-    r"(?:(?:>>\S+?<<|<(?:2|to_)[\w\-]+>|__[a-z]{2,3}__|\[[a-z]{2}\]|[a-z]{3}_[A-Z][a-z]{3}\b"
-    r"|[Tt]ranslate \w+ to \w+:|<(?!br|hr|li|[dou]l|[dt][dhrt])([a-z]{2})>(?!.*</\1>))\s*+){1,3}"
-    r"(?=\S)"
+    rf"(?:(?:>>\S+?<<|<(?:2|to_)[\w\-]+>|__(?:{CODE})__|\[(?:{CODE})\]|[a-z]{{3}}_[A-Z][a-z]{{3}}\b"
+    rf"|translate \w+ to \w+:|<(?!br|hr|li|ol|t[hrt])({CODE})>(?!.*</\1>))\s*+){{1,3}}(?=\S)"
 )
 STOP = r"[\p{Sentence_Terminal}…។]"
 INNER_END = regex.compile(rf"(?:{STOP}|\p{{Greek}};)[^\w{WORD}]*+(*SKIP)[\w{WORD}]")

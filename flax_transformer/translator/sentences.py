@@ -107,6 +107,10 @@ def _choose(
         draft = Draft(placing.allowed(text) if placing else text, hypothesis.score, hypothesis)
         if isinstance(hypothesis, Cut):
             draft.warnings.append("the translation was cut at the limit on its length")
+        if tokenizer.unknown_id(target=True) in hypothesis.ids:
+            draft.warnings.append("a character is missing, since the model's vocabulary lacks it")
+        if not text:
+            draft.warnings.append("the model wrote nothing")
         if invented := _invented(draft.text, sentence):
             draft.warnings.append(f"the model made up {excerpt(invented[0])}")
             signs.update(sign for span in invented for sign in SIGN.findall(span)[:1])
@@ -159,9 +163,10 @@ def _tokens_of(signs: set[str], hypotheses: list[Hypothesis], tokenizer: Tokeniz
     """The tokens that hold one of these signs, and those with which the model spelt one."""
     encoded = [sign.encode() for sign in signs]
     used = {id for hypothesis in hypotheses for id in hypothesis.ids}
-    tokens = tokenizer.token_bytes(range(tokenizer.vocab_size), target=True)
+    writable = range(tokenizer.output_vocab_size or tokenizer.vocab_size)
+    tokens = tokenizer.token_bytes(writable, target=True)
     found = {id for sign in encoded for id, token in enumerate(tokens) if sign in token}
-    for id in used.intersection(range(len(tokens))):
+    for id in used.intersection(writable):
         if (piece := tokens[id].strip(b" ")) and any(piece in sign for sign in encoded):
             found.add(id)
     # Tokens such as </s> and >>de<< hold signs, but they are not text.
@@ -169,10 +174,12 @@ def _tokens_of(signs: set[str], hypotheses: list[Hypothesis], tokenizer: Tokeniz
 
 
 def _loops(hypothesis: Hypothesis, sentence: Sentence, tokenizer: Tokenizer) -> bool:
-    """Whether it repeats itself until it is cut, or where its source does not."""
+    """Whether it repeats itself until it is cut, or far more than its source does."""
     if isinstance(hypothesis, Cut):
         return max(_ngrams(hypothesis.ids, LOOP_NGRAM).values(), default=0) > 1
-    if not sentence.translates or not _stutters(hypothesis.ids) or _stutters(sentence.ids):
+    if not sentence.translates or not _stutters(hypothesis.ids):
+        return False
+    if _stutters(sentence.ids) and len(hypothesis.ids) <= 1.5 * len(sentence.ids):
         return False
     tokens = zip(hypothesis.ids, tokenizer.token_bytes(hypothesis.ids, target=True), strict=True)
     return _stutters([id for id, token in tokens if not token.isdigit()])  # 1000000 is no loop

@@ -36,7 +36,7 @@ def test_samples_come_as_often_as_the_model_expects(random_params, sampling):
         after = {(word,): it for word, it in chances(logits[first - 2, 1]).items()}
         for rest, share in ({(): 1} if first == 2 else after).items():
             expected[first, *rest] = DRAWS * chance * share
-    search = SearchConfig(beam=1, limit=2, sampling=sampling)
+    search = SearchConfig(beam=1, longest_output=2, sampling=sampling)
     found = search_all(model, params, [SOURCE] * DRAWS, search, seeds=range(DRAWS))
     drawn = [tuple(best.ids) for (best,) in found]
     assert set(drawn) <= expected.keys() and len(expected) > 3

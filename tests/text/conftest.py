@@ -1,13 +1,20 @@
 """Translators over a scripted engine, which shows what a model is given and what it may write."""
 
+import io
+import json
 from dataclasses import dataclass, field
 
 import pytest
+import sentencepiece
+import tokenizers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import flax_transformer as ft
 from flax_transformer.config import ModelConfig, SavedConfig, SearchConfig, TextConfig
 from flax_transformer.data import train_tokenizer
 from flax_transformer.data.synthetic.corpora import builtin_pairs
+from flax_transformer.data.tokenizing.fast import ending_in_eos
+from flax_transformer.data.tokenizing.tokenizer import load_tokenizer
 from flax_transformer.decoding.hypothesis import Hypothesis
 
 
@@ -58,29 +65,39 @@ def scripted(bpe):
     return make
 
 
+def sentencepiece_model(texts):
+    file = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_writer=file,
+        vocab_size=200,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        minloglevel=2,
+        **{"bos_id": 0, "pad_id": 1, "eos_id": 2, "unk_id": 3},
+    )
+    return ModelProto.FromString(file.getvalue())
+
+
+@pytest.fixture
+def marian(tmp_path_factory):
+    def make(texts):
+        folder, proto = tmp_path_factory.mktemp("marian"), sentencepiece_model(texts)
+        for side in "source", "target":
+            (folder / f"{side}.spm").write_bytes(proto.SerializeToString())
+        ids = {each.piece: id for id, each in enumerate(proto.pieces)}
+        (folder / "vocab.json").write_text(json.dumps(ids))
+        return load_tokenizer(folder)
+
+    return make
+
+
 @pytest.fixture(scope="session")
-def unigram(tmp_path_factory):
+def unigram():
     """Makes a tokenizer as T5's is made: SentencePiece's pieces and its rules of normalization."""
-    import io
-
-    import sentencepiece
-    import tokenizers
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
-    from flax_transformer.data.tokenizing.tokenizer import ending_in_eos
 
     def make(texts):
-        file = io.BytesIO()
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(texts),
-            model_writer=file,
-            vocab_size=200,
-            hard_vocab_limit=False,
-            character_coverage=1.0,
-            minloglevel=2,
-            **{"bos_id": 0, "pad_id": 1, "eos_id": 2, "unk_id": 3},
-        )
-        proto = ModelProto.FromString(file.getvalue())
+        proto = sentencepiece_model(texts)
         pieces = [(each.piece, each.score) for each in proto.pieces]
         backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=3))
         rules = proto.normalizer_spec.precompiled_charsmap

@@ -69,6 +69,8 @@ def test_reported_lines_have_so_many_sentences(scripted, case):
         ("1. Open it. 2. Go.", "x", "1. x 2. x"),
         ("\ufeff<em>Hi.</em>", "x", "<em>x</em>"),
         ("<li>Hi.", "x", "<li>x"),
+        ("<em>Hi.", "x", "<em>x"),
+        ("__foo__ is", "x {0}", "x __foo__"),
         ("Tom &apos;s &quot; no &#34;.", "x", "x"),
     ],
 )
@@ -147,8 +149,9 @@ def test_sentencepiece_loses_no_mark_however_the_text_is_composed(scripted, unig
     assert tokenizer.decode(tokenizer.encode([typed], target=True)[0]) == text  # as in training
 
 
-def test_what_the_vocabulary_cannot_spell_is_copied(scripted, unigram):
-    translator = scripted(tokenizer=unigram([*CORPUS, "X1 X2 X3 go 102"]))
+@pytest.mark.parametrize("kind", ["unigram", "marian"])
+def test_what_the_vocabulary_cannot_spell_is_copied(scripted, request, kind):
+    translator = scripted(tokenizer=request.getfixturevalue(kind)([*CORPUS, "X1 X2 X3 go 102"]))
     ((found,),) = translator.search(["Tom’s Győr Łódź is 10² ~ “no”."])
     assert translator.engine.read == ['Tom\'s X1 is X2 "no".']
     assert found.text == 'Tom\'s Győr Łódź is 10² ~ "no".' and "Győr" in found.warnings[0]

@@ -125,6 +125,13 @@ def test_a_loop_is_searched_again_with_a_ban(scripted, written, bans):
     assert [search.no_repeat_ngram for search in translator.engine.searches] == bans
 
 
+def test_a_gap_in_what_the_model_wrote_is_warned_of(scripted, unigram):
+    tokenizer = unigram(["Open it now.", "ffne es"])
+    for written, warning in ("Öffne es", "a character is missing"), ("", "wrote nothing"):
+        ((found,),) = scripted(lambda _, it=written: it, tokenizer=tokenizer).search(["Open it."])
+        assert warning in found.warnings[0]
+
+
 def test_a_callers_spans_come_back_as_pieces_also_across_sentences(scripted):
     bold, end, code = Span("**", "open"), Span("**", "close"), Span("a. B")
     segment = ["Go ", bold, "to www.a.org", " now. Run", end, " ", code, "."]

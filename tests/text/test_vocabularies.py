@@ -54,9 +54,10 @@ def test_a_model_that_needs_a_direction_asks_for_one(scripted, bpe, task, told):
     assert translator.translate(["I see. I buy."], target_language="de") == ["x x"]
 
 
-def test_every_target_survives_an_extended_vocabulary(unigram, tmp_path):
+@pytest.mark.parametrize("kind", ["unigram", "marian"])
+def test_every_target_survives_an_extended_vocabulary(request, kind, tmp_path):
     pairs = [*read_pairs(Path(__file__).with_name("half-space.tsv")), ("I see.", "你好，2²？ ﬁ…")]
-    targets, base = [target for _, target in pairs], unigram(CORPUS)
+    targets, base = [target for _, target in pairs], request.getfixturevalue(kind)(CORPUS)
     extended(base, pairs).save(tmp_path)
     tokenizer = load_tokenizer(tmp_path)
     assert list(map(tokenizer.decode, tokenizer.encode(targets, target=True))) == targets

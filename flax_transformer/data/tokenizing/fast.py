@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from operator import index
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors
 
 from flax_transformer.data.json_objects import write_json
-from flax_transformer.data.tokenizing.checks import check_texts, checked_ids
+from flax_transformer.data.summary import excerpt
 from flax_transformer.data.tokenizing.normalization import without_rules_for
 from flax_transformer.data.tokenizing.output_vocabulary import respelt, targets_first
 from flax_transformer.data.tokenizing.stand_ins import BRACES
@@ -34,7 +35,7 @@ REMEMBERED_WORDS = 300_000
 # Byte-level BPE writes a visible byte as itself, and the others as the characters from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
 
 
@@ -260,3 +261,20 @@ def ending_in_eos(backend: tokenizers.Tokenizer, specials: Mapping[str, str]) ->
         special_tokens=[(eos, backend.token_to_id(eos))],
     )
     return FastTokenizer(backend, specials)
+
+
+def check_texts(texts: Sequence[str]) -> None:
+    if isinstance(texts, str):
+        raise InputError(f"encode takes a list of texts, such as [{excerpt(texts)}]")
+
+
+def checked_ids(ids: Sequence[int], vocab_size: int) -> list[int]:
+    try:
+        listed = list(map(index, ids.tolist() if hasattr(ids, "tolist") else ids))
+    except TypeError:
+        raise InputError(
+            f"decode takes the ids of one text, in one row; not {excerpt(ids)}"
+        ) from None
+    if outside := [id for id in listed if not 0 <= id < vocab_size]:
+        raise InputError(f"the vocabulary's ids are 0 to {vocab_size - 1}, not {outside[0]}")
+    return listed

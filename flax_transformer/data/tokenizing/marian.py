@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from flax_transformer.data.json_objects import read_json, write_json
-from flax_transformer.data.tokenizing.checks import check_texts, checked_ids
-from flax_transformer.data.tokenizing.fast import NewPiece
+from flax_transformer.data.tokenizing.fast import NewPiece, check_texts, checked_ids
 from flax_transformer.data.tokenizing.normalization import without_rules_for
 from flax_transformer.errors import InputError, require
 

@@ -55,7 +55,7 @@ class TokenizedPairs:
         return self.ids.take(slots, mode="clip").astype(np.int32)
 
     def in_epoch(self, epoch: int) -> "TokenizedPairs":
-        """The pairs as this epoch shows them. Only varied ones change, and never in length."""
+        """The pairs as this epoch shows them. Only varied ones change, never in length."""
         return self
 
 
