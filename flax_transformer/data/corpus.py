@@ -1,6 +1,7 @@
 """A corpus: the pairs of one or more sources, less those that the filters drop."""
 
 import hashlib
+import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -39,6 +40,18 @@ class Corpus:
     def __iter__(self) -> Iterator[Pair]:
         for store, records in self._blocks():
             yield from store.pairs(records)
+
+    def entries(self) -> Iterator[tuple[int, Drop | None, Pair]]:
+        """All that was read from one source, in order: its line, why it was dropped, and itself."""
+        (store,), reasons = self.stores, {status: reason for reason, status in STATUS.items()}
+
+        def stored() -> Iterator[tuple[int, Drop | None, Pair]]:
+            for start in range(0, len(store), BLOCK):
+                records = store.records(start, BLOCK)
+                why = map(reasons.get, self.status[start : start + BLOCK].tolist())
+                yield from zip(records["number"].tolist(), why, store.pairs(records), strict=True)
+
+        return heapq.merge(stored(), store.dropped(), key=lambda entry: entry[0])
 
     def sample(self, count: int) -> list[Pair]:
         """At most `count` pairs, in order and spread over the corpus; always the same ones."""
@@ -194,7 +207,7 @@ def spread(total: int, count: int) -> Positions:
     return np.random.RandomState(0).randint(edges[:-1], edges[1:])
 
 
-def is_monolingual(corpus: Corpus, index: int) -> bool:
+def _is_monolingual(corpus: Corpus, index: int) -> bool:
     """Whether both sides of a source are said to be in one language, as in grammar correction."""
     layout, given = corpus.stores[index].layout, corpus.config.languages or []
     stated = Direction(*given[index].split(":")) if index < len(given) else layout.direction
@@ -204,7 +217,7 @@ def is_monolingual(corpus: Corpus, index: int) -> bool:
 
 def _copies(corpus: Corpus) -> Positions:
     is_copy = [
-        corpus.only(index).whole_column("is_copy") & (not is_monolingual(corpus, index))
+        corpus.only(index).whole_column("is_copy") & (not _is_monolingual(corpus, index))
         for index in range(len(corpus.stores))
     ]
     return np.flatnonzero(np.concatenate(is_copy))

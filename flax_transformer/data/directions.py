@@ -65,10 +65,6 @@ def directions_of(corpus: Corpus) -> list[Direction]:
     return [each if each.name else common for each in directions]
 
 
-def warn_of_joined_targets(corpus: Corpus) -> None:  # SHIM
-    """`split_validation` refuses these."""
-
-
 def validation_sets(split: Split) -> list[ValidationSet]:
     """One for each --valid, or else for each corpus; with --both-ways, two."""
     whole = split.whole.validated

@@ -22,12 +22,16 @@ def read_pairs(source: str | Path, *, held_out: bool = False, **settings: Any) -
     `settings` are those of `train` for reading, such as `columns="en,de"`. With `held_out`, a
     built-in corpus gives the pairs that training never sees.
     """
-    if unused := sorted(settings.keys() - SETTINGS):
-        raise InputError(f"reading takes {', '.join(SETTINGS)}, not {unused[0]}")
-    corpus = open_corpus([source], DataConfig(**settings), held_out)
+    corpus = open_corpus([source], reading_config(settings), held_out)
     if corpus.summary.dropped:
         note("\n".join(corpus.summary.lines()))
     return list(corpus)
+
+
+def reading_config(settings: dict[str, Any]) -> DataConfig:
+    if unused := sorted(settings.keys() - SETTINGS):
+        raise InputError(f"reading takes {', '.join(SETTINGS)}, not {unused[0]}")
+    return DataConfig(**settings)
 
 
 def train_tokenizer(pairs: Iterable[Pair], vocab_size: int = DataConfig.vocab_size) -> Tokenizer:

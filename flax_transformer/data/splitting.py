@@ -58,13 +58,9 @@ def split_validation(corpus: Corpus, valid: Corpus | None, seen: Sentences | Non
     return split
 
 
-def restore_split(corpus: Corpus, valid: Corpus | None, held: Positions | None) -> Split:
+def restore_split(corpus: Corpus, valid: Corpus | None, held: Positions) -> Split:
     """The split that leaves the pairs at `held` out of training."""
     valid = valid or _builtin_valid(corpus)
-    if held is None:  # SHIM
-        held = np.zeros(0, int) if valid else separable(corpus, "hashes", count_repeats=True)
-        split = restore_split(corpus, valid, held)
-        return split if valid else split._replace(valid=corpus.take(held))
     held = held[held < len(corpus)]
     own_pairs = corpus.take(held[held < len(corpus.validated)])
     pairs = list(valid or dict.fromkeys(own_pairs))

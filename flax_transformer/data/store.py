@@ -90,6 +90,12 @@ class Store:
         """Where each pair stands in the source, also one that was dropped."""
         return np.fromfile(self._folder / "numbers.bin", np.int64)
 
+    def dropped(self) -> Iterator[tuple[int, Drop, Pair]]:
+        """What the readers dropped. The texts are empty where a row has no two sides."""
+        with (self._folder / "dropped.jsonl").open() as file:
+            for number, reason, (source, target) in map(json.loads, file):
+                yield number, Drop(reason), (source, target)
+
     def pairs(self, records: np.ndarray) -> list[Pair]:
         pairs = []
         with (self._folder / "text.bin").open("rb") as text:
@@ -181,6 +187,7 @@ def _write(folder: Path, entries: Iterator[Entry], reading: Reading) -> None:
         (folder / "text.bin").open("wb") as text,
         (folder / "records.bin").open("wb") as records,
         (folder / "numbers.bin").open("wb") as places,
+        (folder / "dropped.jsonl").open("w") as dropped,
         progress("reading", None, "pairs") as advance,
     ):
         while block := list(islice(entries, BLOCK)):
@@ -188,6 +195,8 @@ def _write(folder: Path, entries: Iterator[Entry], reading: Reading) -> None:
             for number, pair in block:
                 outcome = pair if isinstance(pair, Drop) else _encoded(pair)
                 if isinstance(outcome, Drop):
+                    texts = ("", "") if isinstance(pair, Drop) else pair
+                    print(json.dumps([number, outcome, texts]), file=dropped)
                     counts[outcome] += 1
                     if counts[outcome] <= FIRST_PLACES:
                         first[outcome].append(number)

@@ -26,6 +26,11 @@ class Drop(StrEnum):
     DUPLICATE = "duplicate"
     LOPSIDED = "lopsided"
     TOO_LONG = "too long"
+    SWAPPED = "swapped sides"
+    WRONG_LANGUAGE = "wrong language"
+    REPEATED_TARGET = "repeated target"
+    MISALIGNED = "misaligned"
+    CUT_SHORT = "cut short"
 
 
 REMEDIES = {

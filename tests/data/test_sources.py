@@ -20,7 +20,7 @@ from requests.adapters import Retry
 
 from flax_transformer.data import cache
 from flax_transformer.data.readers import formats
-from flax_transformer.data.readers.sources import absolute_source, local_paths, recorded_source
+from flax_transformer.data.readers.sources import local_paths, recorded_source
 from flax_transformer.data.readers.urls import lacks_secrets
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.errors import InputError
@@ -190,11 +190,11 @@ def test_a_missing_file_is_named_with_its_likely_spelling(read):
 def test_a_source_made_absolute_works_from_anywhere(read, tmp_path, monkeypatch):
     Path("a.de").write_text("Ja.\n")
     Path("a.fr").write_text("Oui.\n")
-    source = absolute_source("a.de,a.fr")
+    source = recorded_source("a.de,a.fr")
     monkeypatch.chdir(tmp_path.parent)
     assert list(read(source)) == [("Ja.", "Oui.")]
     for unchanged in ("builtin:copy", "hf:owner/name:de-fr", "https://example.org/a,b.zip#c"):
-        assert absolute_source(unchanged) == unchanged
+        assert recorded_source(unchanged) == unchanged
 
 
 @pytest.mark.parametrize(
@@ -284,7 +284,7 @@ def test_an_hf_name_takes_a_configuration_and_a_split(read, monkeypatch, tmp_pat
     Path("set/de-fr/test.parquet").write_text("only the split that is asked for is read")
     assert list(read("hf:set:fr-de")) == REVERSED
     Path("test.parquet").replace("set/de-fr/test.parquet")
-    assert list(read(absolute_source("hf:set:de-fr:test"))) == PAIRS[:2]
+    assert list(read(recorded_source("hf:set:de-fr:test"))) == PAIRS[:2]
     for source, cause in {
         "hf:set:test": "'test' not found.*de-fr.*hf:NAME::SPLIT",
         "hf:set/README.md": "give set/README.md without it",

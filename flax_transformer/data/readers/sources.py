@@ -73,17 +73,13 @@ def has_scheme(source: object, scheme: str) -> bool:
 
 def recorded_source(source: str) -> str:
     """SRC as a run may record it: valid from any folder, and with no URL's password or token."""
-    return without_secrets(absolute_source(source))
-
-
-def absolute_source(source: str) -> str:
-    """The same SRC, valid from any working directory."""
     if has_scheme(source, "builtin"):
         return source
     if has_scheme(source, "hf"):
         name = huggingface.split_name(source)[0]
         return f"hf:{_absolute(name)}{source[3 + len(name) :]}" if _exists(name) else source
-    return ",".join(_absolute(at) + (f"#{part}" if part else "") for at, part in _locate(source))
+    places = (_absolute(at) + (f"#{part}" if part else "") for at, part in _locate(source))
+    return without_secrets(",".join(places))
 
 
 def local_paths(source: str) -> list[Path]:

@@ -1,0 +1,95 @@
+"""`clean`: a corpus in; its good pairs, and if wanted the others, out."""
+
+import csv
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flax_transformer.data.cleaning.filters import without_noise
+from flax_transformer.data.corpus import Source, open_corpus
+from flax_transformer.data.pairs import reading_config
+from flax_transformer.data.readers.sources import local_paths
+from flax_transformer.errors import InputError, note
+
+EXAMPLES = 3  # for each reason
+_BREAKS = re.compile("[\t\r\n]")
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    """What `clean` did. An example has the `line`, `source` and `target` of a dropped pair."""
+
+    read: int
+    kept: int
+    dropped: dict[str, int]
+    examples: dict[str, list[dict[str, Any]]]
+
+
+def clean(
+    source: Source, out: str | Path, *, rejected: str | Path | None = None, **settings: Any
+) -> Cleaning:
+    """Write the good pairs of a corpus to `out`, in their order, and the others to `rejected`.
+
+    `source` is what `train` takes as a corpus, and `settings` are those for reading it, such as
+    `columns="en,de"`. A file is TSV, unless its name ends in `.csv` or `.jsonl`.
+    """
+    config = reading_config(settings)
+    _check_destinations(
+        source, [Path(path).expanduser() for path in (out, rejected) if path is not None]
+    )
+    with _rows_to(out) as keep, _rows_to(rejected or os.devnull) as reject:
+        corpus = open_corpus([source], config)
+        note("\n".join(corpus.stores[0].layout.lines()))
+        corpus = without_noise(corpus)
+        examples: dict[str, list[dict[str, Any]]] = {}
+        for line, reason, pair in corpus.entries():
+            if reason is None:
+                keep(pair)
+                continue
+            reject([line, reason.value, *pair])
+            if len(shown := examples.setdefault(reason.value, [])) < EXAMPLES:
+                shown.append({"line": line, "source": pair[0], "target": pair[1]})
+    summary = corpus.summary
+    dropped = {reason.value: count for reason, count in summary.dropped.items()}
+    return Cleaning(summary.read, summary.kept, dropped, examples)
+
+
+def _check_destinations(source: Source, paths: Sequence[Path]) -> None:
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InputError(f"--out and --rejected are both {paths[0]}; give two different files")
+    inputs = local_paths(str(source)) if isinstance(source, str | Path) else []
+    for path in filter(Path.exists, paths):
+        # `samefile` sees through links, and through a disk that ignores case.
+        holders = [path.resolve(), *path.resolve().parents]
+        if any(holder.samefile(each) for holder in holders for each in inputs):
+            raise InputError(f"{path} is part of the corpus itself; write to another file")
+
+
+@contextmanager
+def _rows_to(name: str | Path) -> Iterator[Callable[[Sequence[Any]], object]]:
+    """Gives a function that writes a row. A file is replaced only once all its rows are written."""
+    path = Path(name).expanduser()
+    is_file = path.is_file() or not path.exists()  # and no pipe or device
+    partial = path.resolve().with_name(f".{path.name}.{os.getpid()}") if is_file else path
+    try:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            if path.suffix.lower() == ".csv":
+                yield csv.writer(file).writerow
+            elif path.suffix.lower() == ".jsonl":
+                yield lambda row: print(json.dumps(row, ensure_ascii=False), file=file)
+            else:
+                yield lambda row: print(
+                    *(_BREAKS.sub(" ", str(it)) for it in row), sep="\t", file=file
+                )
+        if is_file:
+            partial.replace(path.resolve())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; give another file") from error
+    finally:
+        if is_file:
+            partial.unlink(missing_ok=True)
