@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flax_transformer.api import explain, export, load, train
     from flax_transformer.devices.process import tune_process
+    from flax_transformer.data.cleaning.files import clean
     from flax_transformer.errors import InputError
     from flax_transformer.model import create_model
     from flax_transformer.translator import Translator
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "InputError",
     "Translator",
+    "clean",
     "create_model",
     "explain",
     "export",
@@ -25,6 +27,7 @@ __all__ = [
 _HOMES = {
     "InputError": "errors",
     "Translator": "translator",
+    "clean": "data.cleaning.files",
     "create_model": "model",
     "tune_process": "devices.process",
 }

@@ -23,6 +23,7 @@ COMMANDS = (
     "score",
     "serve",
     "data",
+    "clean",
     "trace",
     "compare",
     "explain",
