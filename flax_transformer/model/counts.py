@@ -41,22 +41,6 @@ def training_flops(config: ModelConfig, lengths: Int[np.ndarray, "pairs 2"]) -> 
     return float(6 * (multiply_adds + 2 * config.num_heads * config.head_width * attended))
 
 
-def activation_bytes(config: ModelConfig, shape: tuple[int, int, int], value_bytes: int) -> int:
-    """Roughly what the backward pass keeps for a batch of (rows, source slots, target slots)."""
-    rows, source, target = shape
-    width, heads = config.embed_dim, config.num_heads
-    feed_forward = 3 * width + (4 if config.gated else 2) * config.hidden_dim
-
-    def attention(queries: int, keys: int) -> int:
-        return (5 * queries + 2 * keys) * width + 3 * heads * queries * keys
-
-    encoder = attention(source, source) + source * feed_forward
-    decoder = attention(target, target) + attention(target, source) + target * feed_forward
-    layers = config.num_layers * encoder + config.decoder_layers * decoder
-    logits = target * config.num_outputs // 4  # two arrays, for an eighth of the tokens
-    return rows * (layers + logits) * value_bytes
-
-
 def _tensor_sizes(config: ModelConfig) -> Counter[str]:
     depths = {"encoder": config.num_layers, "decoder": config.decoder_layers}
     encoder, decoder = (min(depth, MOST_TRACED) for depth in depths.values())

@@ -183,8 +183,8 @@ def pack_arrivals(
             src.flat[start:end], segments.flat[start:end] = ids, index + 1
             starts[index], lengths[index] = start, len(ids)
             request.limit[index], request.seed[index] = limit, seed
-            request.limited_ids[index, : len(quotas)] = list(quotas)
-            request.quotas[index, : len(quotas)] = list(quotas.values())
+            for column, (token, quota) in enumerate(quotas.items()):
+                request.limited_ids[index, column], request.quotas[index, column] = token, quota
             start = end
         arrivals = Arrivals(src, segments, starts, lengths, request)
         taken += arrivals.size

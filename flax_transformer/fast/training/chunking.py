@@ -18,6 +18,10 @@ SMALLEST_CHUNK = 256  # tokens; fewer would slow the matrix products
 MOST_CHUNKS = 8
 
 
+def count_chunks(tokens: int) -> int:
+    return min(max(tokens // SMALLEST_CHUNK, 1), MOST_CHUNKS)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def sum_in_chunks(loss: Loss, weights: Any, rows: tuple) -> Float[Array, ""]:
     """`loss(weights, rows)`, for a loss that is a sum over tokens, to which zeros add nothing.
@@ -30,7 +34,7 @@ def sum_in_chunks(loss: Loss, weights: Any, rows: tuple) -> Float[Array, ""]:
 def _forward(loss: Loss, weights: Any, rows: tuple) -> tuple[Array, tuple]:
     x = rows[0]
     count = x.shape[0] * x.shape[1]
-    chunks = min(max(count // SMALLEST_CHUNK, 1), MOST_CHUNKS)
+    chunks = count_chunks(count)
 
     def cut(array: Array) -> Array:
         flat = array.reshape(count, *array.shape[2:])

@@ -22,10 +22,9 @@ from flax_transformer.fast.training.step import StepPlan, train_step
 from flax_transformer.model.weights import Params
 from flax_transformer.training.state import TrainState
 
-# This leaves a CPU's products to Eigen, which shares small ones among the cores better.
+# This leaves a CPU's products to Eigen, which is faster at small ones in float32.
 EIGEN_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 EIGEN_UP_TO = 128  # the model's width
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # for the casts between bf16 products
 BF16_TOLERANCE = 0.1
 
 
@@ -41,9 +40,8 @@ def training_model(hardware: Hardware, model: ModelConfig, config: TrainConfig) 
 
 
 def compiler_options(hardware: Hardware, model: FastTransformer) -> dict[str, Any]:
-    if model.fast.bf16_products:  # Eigen would widen the factors to float32
-        return WIDE_VECTORS
-    return EIGEN_PRODUCTS if hardware.on_cpu and model.config.embed_dim <= EIGEN_UP_TO else {}
+    is_small = hardware.on_cpu and model.config.embed_dim <= EIGEN_UP_TO
+    return EIGEN_PRODUCTS if is_small and not model.fast.bf16_products else {}
 
 
 def compile_step(
