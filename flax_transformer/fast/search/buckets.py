@@ -25,7 +25,7 @@ USUAL_ROOM = 0.75  # of `output_ratio` × the width
 MOST_THREADS = 4
 CPU_SLOTS, GPU_SLOTS = 4096, 32_768  # for the sources of a greedy batch
 MEMORY_SHARE = 0.25  # of the device's, for all searches at once
-MOST_COPIED = 2e9  # bytes of weights; a copy of NLLB's would not leave it within 8 GB
+MOST_COPIED = 2e9  # bytes of weights; a larger model is not copied, to spare the memory
 LESS_MEMORY = "lower --beam or --batch-size"
 CPU_ROWS = 64  # of a greedy batch; more multiply no faster
 
@@ -57,9 +57,6 @@ def search_all(
         fixed = search.beam == 1 and not search.cut_short
         return search.greedy_limit(config) if fixed else search.output_limit(config, source_length)
 
-    def room_for(columns: int) -> int:
-        return max(limit(columns), search.limit or 0)
-
     def run(shape: SearchShape, part: list[int]) -> list[list[Hypothesis] | None]:
         ids, most = [sources[i] for i in part], [limits[i] for i in part]
         own_seeds = [seeds[i] for i in part] if seeds else []
@@ -82,24 +79,25 @@ def search_all(
     for i, ids in enumerate(sources):
         by_width[width or bucket_width(len(ids), config)].append(i)
 
-    limits = [search.limit or limit(len(ids)) for ids in sources]
+    limits = [limit(len(ids)) for ids in sources]
     penalty = float(search.length_penalty)
     results: dict[int, list[Hypothesis]] = {}
     waiting: list[int] = []
     widest = max(by_width)
-    check_fits(row_bytes(config, widest, room_for(widest), search.beam), "lower --beam")
-    # Attention pays for all of the room, so most sentences get less. The rest start again.
+    check_fits(row_bytes(config, widest, limit(widest), search.beam), "lower --beam")
+    # Attention's cost grows with the room for a translation, so most sentences get less than
+    # their limit. The few that run out of room start again in the next bucket.
     for columns in sorted(by_width):
         waiting += by_width[columns]
         rows = batch_rows(hardware, len(waiting), columns, search)
         if columns < widest and len(waiting) > max(rows / 2, FEW):
             usual = math.ceil(USUAL_ROOM * search.output_ratio * columns)
-            waiting = attempt(waiting, columns, min(room_for(columns), usual))
+            waiting = attempt(waiting, columns, min(limit(columns), usual))
     ample = search.output_limit(config, widest)
-    if len(waiting) > FEW and room_for(widest) > 2 * ample and not search.limit:
+    if len(waiting) > FEW and limit(widest) > 2 * ample:
         waiting = attempt(waiting, widest, ample)
     if waiting:
-        attempt(waiting, widest, room_for(widest))
+        attempt(waiting, widest, limit(widest))
     return [results[i] for i in range(len(sources))]
 
 
