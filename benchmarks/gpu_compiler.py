@@ -88,7 +88,7 @@ def transfers(program: str) -> Iterator[Transfer]:
         in_loop = computation.strip().partition(" ")[0] in loops
         for results, kind, is_async in COLLECTIVE.findall(computation):
             arrays = re.findall(r"(\w+)\[([\d,]*)\]", results)
-            if is_async and kind == "all-gather":  # it lists its operands before its results
+            if is_async and kind != "all-reduce":  # the others list their operands first
                 arrays = arrays[len(arrays) // 2 :]
             for dtype, shape in arrays:
                 count = math.prod(int(side) for side in shape.split(",") if side)
