@@ -9,7 +9,6 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,8 +18,6 @@ import numpy as np
 import optax
 
 import flax_transformer as ft
-from benchmarks import decoding, training
-from benchmarks.harness import SIZES, uncached
 from flax_transformer import tune_process
 from flax_transformer.config import T5_FORM, ModelConfig
 from flax_transformer.data.batches import Batch, Layout, fill_batch
@@ -36,8 +33,11 @@ from flax_transformer.fast.training.loss import batch_loss
 from flax_transformer.model import init_params
 from flax_transformer.runs import read_metrics
 
-PYTORCH = ("tutorial", "tuned", "compiled")
-CHECKS = ("learning", "attention", "parity", "training", "decoding")
+CHECKS = ("learning", "attention", "parity", "speed")
+SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {"embed_dim": 32, "num_layers": 1, "num_heads": 2, "vocab_size": 500},
+    "base": {"embed_dim": 512, "num_layers": 6, "num_heads": 8, "vocab_size": 10_000},
+}
 KERNEL_TOLERANCE = 5e-2  # of the gradient's norm; bf16 keeps 8 bits
 
 
@@ -51,18 +51,14 @@ def synthetic_pairs(count: int) -> list[tuple[str, str]]:
     return list(zip(sides, sides, strict=True))
 
 
-def learn(run: Path, size: str) -> Path:
+def check_learning(run: Path, size: str) -> dict[str, Any]:
     """The whole of `train`, on the synthetic English-Chinese corpus."""
     pairs = builtin_pairs("en-zh")
     settings: dict[str, Any] = {"steps": 2000, "batch_tokens": 4096}
     if size == "tiny":
         pairs, settings = pairs[:900], {"steps": 500, "batch_tokens": 256, "lr": 0.01}
     settings |= SIZES[size]
-    return ft.train(pairs, run, eval_every=settings["steps"], **settings)
-
-
-def check_learning(run: Path, size: str) -> dict[str, Any]:
-    rows = read_metrics(run)
+    rows = read_metrics(ft.train(pairs, run, eval_every=settings["steps"], **settings))
     first, last, bleu = rows[0]["loss"], rows[-1]["loss"], rows[-1]["bleu"]
     learnt = last < 0.6 * first and (size == "tiny" or bleu > 80)
     return {"ok": learnt, "first_loss": first, "last_loss": last, "bleu": bleu}
@@ -104,20 +100,18 @@ def check_parity() -> dict[str, Any]:
     return report | {"checks": len(report["checks"])}
 
 
-def measure_training(size: str) -> dict[str, Any]:
-    pairs, seconds = (500, 0.2) if size == "tiny" else (60_000, 5)
-    result = training.compare(synthetic_pairs(pairs), size, sys.executable, 3, seconds, PYTORCH)
+def measure_speed(size: str) -> dict[str, Any]:
+    """Training and decoding beside PyTorch, as `compare --speed` measures them."""
+    from flax_transformer.parity.speed.comparison import compare_speed
+
+    pairs, tokens, steps = (500, 512, 10) if size == "tiny" else (60_000, 32_768, None)
+    settings = SIZES[size] | {"batch_tokens": tokens}
+    result = compare_speed(None, [synthetic_pairs(pairs)], settings, steps).to_dict()
     kind = jax.local_devices()[0].device_kind.lower()
     if names := [name for name in CARDS if all(part in kind for part in name.split("-"))]:
-        rate = result["model_flops_per_token"] * np.median(result["tokens_per_second"]["ours"])
+        rate = result["flops_per_token"] * result["flax"]["tokens_per_second"]
         result["share_of_peak"] = rate / (CARDS[max(names, key=len)].peak_tflops * 1e12)
     return result
-
-
-def measure_decoding(run: Path) -> dict[str, Any]:
-    pairs = builtin_pairs("en-zh", held_out=True)[:1000]
-    beams = decoding.compare(run, pairs, sys.executable, 3, ["generate"])
-    return {"ok": all(each["ok"] for each in beams.values()), **beams}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -129,7 +123,7 @@ def main(arguments: list[str] | None = None) -> int:
     tune_process()
     if problem := unused_gpu():
         parser.error(f"{problem}. To check the CPU, set JAX_PLATFORMS=cpu")
-    size = "tiny" if jax.default_backend() == "cpu" else "tutorial"
+    size = "tiny" if jax.default_backend() == "cpu" else "base"
     result: dict[str, Any] = {
         "ok": True,
         "device": detect().name,
@@ -139,18 +133,15 @@ def main(arguments: list[str] | None = None) -> int:
     }
     options.out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory() as folder:
-        run = cache(lambda: learn(Path(folder) / "run", size))
         checks: dict[str, Callable[[], dict[str, Any]]] = {
-            "learning": lambda: check_learning(run(), size),
+            "learning": lambda: check_learning(Path(folder, "run"), size),
             "attention": check_attention,
             "parity": check_parity,
-            "training": lambda: measure_training(size),
-            "decoding": lambda: measure_decoding(run()),
+            "speed": lambda: measure_speed(size),
         }
         for name in options.only:
             try:
-                with uncached():
-                    result[name] = checks[name]()
+                result[name] = checks[name]()
             except Exception as error:  # time on a GPU is dear, so the other checks still run
                 traceback.print_exc()
                 result[name] = {"ok": False, "error": repr(error)}

@@ -33,11 +33,10 @@ def test_the_gpu_check_passes_without_the_optional_packages(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_gpu_check_compares_the_twins_and_runs_the_peers(tmp_path):
-    result, _ = gpu_check(tmp_path / "check.json", "parity", "training", "decoding")
+def test_the_gpu_check_compares_the_twins_and_their_speeds(tmp_path):
+    result, _ = gpu_check(tmp_path / "check.json", "parity", "speed")
     assert result["parity"]["checks"] > 1000
-    assert set(result["training"]["against"]) == {"tutorial", "tuned", "compiled"}
-    assert result["decoding"]["beam 1"]["agreement"]["generate"] > 0.99
+    assert result["speed"]["ok"] and result["speed"]["flax"]["tokens_per_second"] > 0
 
 
 def test_the_gpu_check_refuses_to_pass_on_the_cpu_of_a_gpu_machine(monkeypatch, tmp_path, capsys):
