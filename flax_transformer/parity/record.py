@@ -12,7 +12,14 @@ import jax
 import numpy as np
 import torch
 
-from flax_transformer.parity.difference import to_numpy
+
+def to_numpy(array: Any) -> np.ndarray:
+    """An array of either framework in NumPy, with half precision widened to float32."""
+    if isinstance(array, torch.Tensor):
+        array = array.float() if array.dtype in (torch.bfloat16, torch.float16) else array
+        return array.numpy(force=True)
+    array = np.asarray(array)
+    return array.astype(np.float32) if array.dtype.name in ("bfloat16", "float16") else array
 
 
 @partial(
@@ -40,9 +47,13 @@ class Call:
 Replace = Callable[[Call, Any], Any]
 
 
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | jax.Array | np.ndarray)
+
+
 def named_arrays(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The arrays in nested tuples, lists, mappings and dataclasses, each with its path."""
-    if isinstance(value, torch.Tensor | jax.Array | np.ndarray):
+    if is_array(value):
         yield prefix, value
     elif isinstance(value, Mapping):
         for key, item in value.items():

@@ -41,7 +41,7 @@ class Check:
 class Report:
     checks: Sequence[Check]
     notes: Sequence[str] = ()
-    warnings: Sequence[str] = ()  # the notes that `assert_ok` must not pass over in silence
+    warnings: Sequence[str] = ()  # the notes that the summary and `assert_ok` repeat
 
     @property
     def first_difference(self) -> Check | None:
@@ -63,12 +63,14 @@ class Report:
     def summary(self) -> str:
         first = self.first_difference
         if first is None:
-            return f"All {len(self.checks)} checks agree." if self.ok else "Nothing was compared."
+            result = f"All {len(self.checks)} checks agree." if self.ok else "Nothing was compared."
+            return "\n".join([result, *self.warnings])
         place = f"{first.name} ({first.what})" if first.what else first.name
         lines = [
             f"First difference: {place}, error {first.error:.1e}, tolerance {first.tolerance:.0e}.",
             first.detail,
             f"Cause: {first.cause}" if first.cause else "",
+            *self.warnings,
         ]
         return "\n".join(filter(None, lines))
 
@@ -87,6 +89,9 @@ class Report:
             "ok": self.ok,
             "first_difference": first.to_dict() if first else None,
             "checks": [check.to_dict() for check in self.checks],
+            "notes": list(self.notes),
+            "warnings": list(self.warnings),
+            "summary": self.summary(),
         }
 
     def __bool__(self) -> bool:
@@ -94,4 +99,5 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
-        return "\n".join([self.table(), "", *self.notes, self.summary()])
+        notes = [note for note in self.notes if note not in self.warnings]
+        return "\n".join([self.table(), "", *notes, self.summary()])

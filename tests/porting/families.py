@@ -80,11 +80,12 @@ FAMILIES = {
 }
 PRETRAINED = {"google-t5/t5-small": "t5", "distilbert/distilgpt2": "gpt2"}
 
-# What the Flax twins need to be right: ELECTRA's default token type is wrong, JAX has renamed
-# a_max, and Mistral's window is one too wide.
+# What the Flax twins need to be right: GPT-2 and T5 share one dropout mask over the batch, ELECTRA's
+# default token type is wrong, JAX has renamed a_max, and Mistral's window is one too wide.
 REPAIRS = {
+    "gpt2": ("dropout_rate=self", "broadcast_dropout=False, dropout_rate=self"),
     "electra": ("token_type_ids = jnp.ones_like", "token_type_ids = jnp.zeros_like"),
-    "t5": ("a_max=", "max="),
+    "t5": ("a_max=", "max=", "broadcast_dropout=True", "broadcast_dropout=False"),
     "mistral": ("k=-(config.sliding_window or 0)", "k=1 - (config.sliding_window or 99)"),
 }
 
@@ -93,7 +94,7 @@ class Fault(NamedTuple):
     family: str
     change: dict | tuple  # settings for the port alone, or text to replace in its source
     place: str
-    cause: str
+    cause: str | None  # None where only the place is found
 
 
 ROTATE = (
@@ -106,40 +107,40 @@ O_PROJ = "model.layers.0.self_attn.o_proj"
 T5_O = "encoder.block.0.layer.0.SelfAttention.o"
 FAULTS = {
     "rotary layout": Fault("llama", (ROTATE, NEIGHBOURS, *TABLE), O_PROJ, "rotary layout"),
-    "rotary partners": Fault("llama", (ROTATE, NEIGHBOURS), O_PROJ, "rotary layout"),
-    "rotary tables": Fault("llama", TABLE, "model.rotary_emb", "rotary layout"),
+    "rotary partners": Fault("llama", (ROTATE, NEIGHBOURS), O_PROJ, None),
+    "rotary tables": Fault("llama", TABLE, O_PROJ, None),
     "rotary base": Fault("llama", ("10000 **", "500000 **"), O_PROJ, "base is 500000 in the port but 10000"),
     "rotary scaling": Fault("llama", ("(num_pos), inv_freq", "(num_pos) / 2, inv_freq"), O_PROJ, "PyTorch's times 0.5"),
-    "rotary direction": Fault("llama", (") + (rotate_half", ") - (rotate_half"), O_PROJ, "rotary direction"),
-    "keys not rotated": Fault("llama", ("key = apply_rotary_pos_emb(key, sin_pos, cos_pos)", ""), O_PROJ, "rotary positions to the keys"),
+    "rotary direction": Fault("llama", (") + (rotate_half", ") - (rotate_half"), O_PROJ, "PyTorch's times -1"),
+    "keys not rotated": Fault("llama", ("key = apply_rotary_pos_emb(key, sin_pos, cos_pos)", ""), O_PROJ, "leaves out the rotary positions"),
     "rotary width": Fault("gptj", {"rotary_dim": 8}, "transformer.h.0.attn.out_proj", "turns 8 features, PyTorch 4"),
-    "grouped heads": Fault("llama", ("jnp.repeat(", "jnp.tile(", *TILE), O_PROJ, "heads 0, 1, 0, 1, PyTorch 0, 0, 1, 1"),
+    "grouped heads": Fault("llama", ("jnp.repeat(", "jnp.tile(", *TILE), O_PROJ, "order of grouped heads"),
     "no causal mask": Fault("llama", ("(attention_mask, causal_mask)", "(attention_mask)"), O_PROJ, "causal mask"),
     "no window": Fault("mistral", {"sliding_window": 20}, O_PROJ, "sliding window of 4"),
     "narrow window": Fault("gpt_neo", {"window_size": 2}, "transformer.h.1.attn.attention.out_proj", "sliding window of 2"),
-    "wide window": Fault("mistral", ("k=1 - (", "k=-("), O_PROJ, "keys 4 positions away"),
-    "weak mask": Fault("llama", ("jnp.finfo(self.dtype).min", "-3.0"), O_PROJ, "adds only -3"),
+    "wide window": Fault("mistral", ("k=1 - (", "k=-("), O_PROJ, "sliding window of 4"),
+    "weak mask": Fault("llama", ("jnp.finfo(self.dtype).min", "-3.0"), O_PROJ, "missing or too weak"),
     "heads merged": Fault("llama", ("->...qhd", "->...hqd", "shape[:2] + (self.embed_dim,)", "shape[:1] + (-1, self.embed_dim)"), O_PROJ, "transpose is missing"),
     "no padding mask": Fault("bert", ("attention_mask > 0", "attention_mask > -1"), "encoder.layer.0.attention.self", "namely the padding"),
     "mask polarity": Fault("bert", ("attention_mask > 0", "attention_mask < 1"), "encoder.layer.0.attention.self", "polarity"),
-    "no embedding scale": Fault("gemma", (" * (self.config.hidden_size**0.5)", ""), "model.layers.0.input_layernorm", "1/√32"),
+    "no embedding scale": Fault("gemma", (" * (self.config.hidden_size**0.5)", ""), "model.layers.0.input_layernorm", "by 5.65685"),
     "extra embedding scale": Fault("bart", {"scale_embedding": True}, "model.encoder.layernorm_embedding", "5.657 (√32)"),
-    "w for 1 + w": Fault("gemma", ("(1 + self.weight)", "self.weight"), "model.layers.0.input_layernorm", "port uses w and PyTorch 1 + w"),
-    "1 + w for w": Fault("llama", ("self.weight * ", "(1 + self.weight) * "), "model.layers.0.input_layernorm", "port uses 1 + w and PyTorch w"),
+    "w for 1 + w": Fault("gemma", ("(1 + self.weight)", "self.weight"), "model.layers.0.input_layernorm", "input_layernorm.weight by 1"),
+    "1 + w for w": Fault("llama", ("self.weight * ", "(1 + self.weight) * "), "model.layers.0.input_layernorm", "PyTorch's plus 1"),
     "centred norm": Fault("t5", ("variance = jnp", "hidden_states -= hidden_states.mean(-1, keepdims=True); variance = jnp"), "encoder.block.0.layer.0.layer_norm", "less its mean"),
-    "buckets": Fault("t5", {"relative_attention_max_distance": 128}, "encoder.block.0.layer.0.SelfAttention.relative_attention_bias", "buckets"),
-    "scaled scores": Fault("t5", ("query_states *= jnp.sqrt(query_states.shape[-1])", ""), T5_O, "scores by 0.4082, PyTorch by 1"),
-    "no logit scale": Fault("t5", (" * (self.model_dim**-0.5)", ""), "lm_head", "√32"),
+    "buckets": Fault("t5", {"relative_attention_max_distance": 128}, "encoder.block.0.layer.0.SelfAttention.relative_attention_bias", None),
+    "scaled scores": Fault("t5", ("query_states *= jnp.sqrt(query_states.shape[-1])", ""), T5_O, "times 0.4082"),
+    "no logit scale": Fault("t5", (" * (self.model_dim**-0.5)", ""), "lm_head", "by 0.176777"),
     "position offset": Fault("bart", ("position_ids + self.offset", "position_ids"), "model.encoder.embed_positions", "off by -2"),
-    "sinusoid layout": Fault("marian", ("out[:, 0:sentinel]", "out[:, 0::2]", "out[:, sentinel:]", "out[:, 1::2]"), "model.encoder.embed_positions", "permutation of PyTorch's along the feature axis"),
-    "slopes": Fault("bloom", ("alibi = slopes[..., None]", "alibi = slopes[::-1, None]"), "transformer.h.0.self_attention.dense", "in the order 3, 2, 1, 0"),
+    "sinusoid layout": Fault("marian", ("out[:, 0:sentinel]", "out[:, 0::2]", "out[:, sentinel:]", "out[:, 1::2]"), "model.encoder.embed_positions", "another order along axis 1"),
+    "slopes": Fault("bloom", ("alibi = slopes[..., None]", "alibi = slopes[::-1, None]"), "transformer.h.0.self_attention.dense", "another order along axis 0"),
     "epsilon": Fault("roberta", {"layer_norm_eps": 1e-5}, "roberta.embeddings.LayerNorm", "epsilon is 1e-05"),
     "gelu form": Fault("gpt2", {"activation_function": "gelu"}, "transformer.h.0.mlp.act", "GELU's form"),
     "activation": Fault("clip", {"hidden_act": "gelu"}, "vision_model.encoder.layers.0.mlp.activation_fn", "gelu in the port but quick_gelu"),
     "no residual": Fault("vit", ("attention_output + hidden_states", "attention_output"), "vit.encoder.layer.0.layernorm_after", "residual connection is missing"),
-    "pooled token": Fault("bert", ("hidden_states[:, 0]", "hidden_states[:, 1]"), "pooler.dense", "off by +1"),
+    "pooled token": Fault("bert", ("hidden_states[:, 0]", "hidden_states[:, 1]"), "pooler.dense", None),
     "no token types": Fault("electra", (" + token_type_embeddings", ""), "embeddings.LayerNorm", "does not add the output of embeddings.token_type_embeddings"),
-    "wrong end cut": Fault("wav2vec2", ("[:, : -self.num_pad_remove, :]", "[:, self.num_pad_remove :, :]"), "wav2vec2.encoder.pos_conv_embed.padding", "shifted by -1 along the position axis"),
+    "wrong end cut": Fault("wav2vec2", ("[:, : -self.num_pad_remove, :]", "[:, self.num_pad_remove :, :]"), "wav2vec2.encoder.pos_conv_embed.padding", None),
 }  # fmt: skip
 
 

@@ -40,3 +40,12 @@ class Recurrent(nnx.Module):
 
     def __call__(self, x):
         return self.last(self.steps(x))
+
+
+class KeyedDropout(nnx.Module):
+    def __init__(self):
+        self.dense = nnx.Linear(WIDTH, 3, rngs=nnx.Rngs(0))
+        self.drop = nnx.Dropout(0.3, deterministic=True)
+
+    def __call__(self, x, rngs):
+        return self.drop(self.dense(x), rngs=rngs)

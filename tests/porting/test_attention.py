@@ -64,8 +64,8 @@ class Port(nn.Module):
     [
         ("", None),
         ("base", "rotary base is 1000000 in the port but 10000"),
-        ("layout", "as halves, PyTorch as interleaved neighbours"),
-        ("groups", "heads 0, 1, 0, 1, PyTorch 0, 0, 1, 1"),
+        ("layout", "pairs halves, and PyTorch interleaved neighbours"),
+        ("groups", "order of grouped heads"),
         ("causal", "which a causal mask hides"),
         ("window", "outside a sliding window of 3"),
     ],

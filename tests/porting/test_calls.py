@@ -88,7 +88,9 @@ def test_a_mapping_converts_pins_and_leaves_out():
     np.testing.assert_array_equal(kernel, original.second.weight.detach().T)
     report = compare_modules(original, DecayPort(), variables, X)
     report.assert_ok()
-    assert "no gradient: log_rate" in str(report)
+    assert "gradient" in [
+        check.what for check in report.checks if check.name == "log_rate after exp"
+    ]
 
 
 @pytest.mark.parametrize(

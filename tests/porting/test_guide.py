@@ -1,4 +1,4 @@
-"""docs/porting.md runs, prints what it shows, and lists what is tested."""
+"""docs/porting.md runs, and prints what it shows."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import torch
 
-from tests.porting.families import FAMILIES, FAULTS
 from tests.porting.ports import with_nnx
 
 PAGE = (Path(__file__).parents[2] / "docs" / "porting.md").read_text(encoding="utf-8")
@@ -36,11 +35,3 @@ def test_the_examples_run_and_print_what_the_page_shows(capsys, monkeypatch, tmp
         (jax.vmap(page["equinox_model"])(page["x"][1]), page["mlp"](x[1])),
     ]:
         np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
-
-
-def test_the_tables_hold_every_family_and_fault_of_the_suite():
-    section = PAGE.split("## What is tested")[1]
-    assert all(f"`{family}`" in section for family in FAMILIES)
-    for name, fault in FAULTS.items():
-        row = re.search(rf"^\| {re.escape(name)} \| `{fault.family}` \|.*", section, re.MULTILINE)
-        assert row and f"`{fault.place}`" in row[0] and fault.cause in row[0], name

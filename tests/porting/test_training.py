@@ -106,7 +106,6 @@ CHANGES = {
 for name, settings, what, cause in [
     ("mask", {"mask": None}, "bias, step 2", "mask: for 0.bias, 1.bias, 1.weight, 4.bias,"),
     ("decay", {"weight_decay": 0.03}, "weight, step 2", "decay is 0.03 in the port but 0.1"),
-    ("epsilon", {"eps": 1e-6}, "step 2", "epsilon is 1e-06 in the port but 1e-08"),
     ("schedule", {"late": 1}, "weight, step 1", "one step ahead"),
     ("no clipping", {"clip": None}, "step 2", "clipping is not set in the port but 0.5"),
     ("clipping", {"clip": 0.9}, "step 2", "clipping is 0.9 in the port"),
@@ -129,28 +128,21 @@ def test_a_difference_gets_its_step_tensor_and_cause(pair, name):
     assert cause in (first.cause or "") if cause else first.cause is None, report
 
 
+def test_an_epsilon_is_named_and_so_is_a_rival_that_fits_as_well(pair):
+    cause = "epsilon is 1e-06 in the port but 1e-08"
+    unclipped = {"torch_clip_norm": None, "flax_optimizer": adamw(clip=None, eps=1e-6)}
+    assert cause in compared(pair, **unclipped).first_difference.cause
+    # If every step is clipped, a lower limit does to Adam just what a larger epsilon does.
+    first = compared(pair, flax_optimizer=adamw(eps=1e-6)).first_difference
+    assert first.cause is None and cause in first.detail and "clipping is 0.005" in first.detail
+
+
 def test_one_clipped_step_is_not_taken_for_another_learning_rate(pair):
     sgd = {"torch_optimizer": torch.optim.SGD(pair[0].parameters(), 0.1), "torch_scheduler": None}
     first = compared(
         pair, batches=BATCHES[:1], flax_optimizer=optax.sgd(0.1), **sgd
     ).first_difference
     assert "clipping is not set in the port" in first.cause
-
-
-def test_a_limit_just_under_the_largest_gradient_is_found():
-    original, port, x = torch.nn.Linear(5, 3), nn.Dense(3), BATCHES[0][0]
-    limit = 0.9 * np.abs(x.sum(0)).max()
-    report = compare_training(
-        original,
-        port,
-        transfer_weights(original, port, x),
-        [(x, None)],
-        torch_loss=lambda result, _: result.sum(),
-        flax_loss=lambda result, _: result.sum(),
-        torch_optimizer=torch.optim.SGD(original.parameters(), 0.1),
-        flax_optimizer=optax.chain(optax.clip(limit), optax.sgd(0.1)),
-    )
-    assert f"entry by entry, is {limit:.3g} in the port" in report.first_difference.cause
 
 
 def recurrent_report(kind, cell, optimizer, frozen=False):

@@ -74,4 +74,5 @@ def test_a_fault_gets_its_place_and_cause(run, case):
     assert result["gap"] > 1e-5
     assert result["same_weights"]
     assert result["first"]["name"] == fault.place, result["first"]
-    assert fault.cause in (result["first"]["cause"] or ""), result["first"]
+    cause = result["first"]["cause"]
+    assert fault.cause in (cause or "") if fault.cause else cause is None, result["first"]

@@ -1,6 +1,6 @@
-"""Compare a Flax port with its PyTorch original, and find the first place where they differ."""
+"""Compare a Flax port with its PyTorch original: first the verdict, then a failure's diagnosis."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,11 +8,11 @@ import flax.linen as nn
 import torch
 
 from flax_transformer.errors import InputError
-from flax_transformer.parity.difference import highest_precision
-from flax_transformer.parity.porting.diagnosis.gradients import Gradients
-from flax_transformer.parity.porting.diagnosis.locating import Locator
-from flax_transformer.parity.porting.tracing.original import Original, is_array, is_batch_norm
+from flax_transformer.parity.porting.diagnosis.explain import explain
+from flax_transformer.parity.porting.tracing.original import Original, is_batch_norm
 from flax_transformer.parity.porting.tracing.port import Port, is_function, open_ports
+from flax_transformer.parity.porting.verdict.judge import GIVEN, Settings, Verdict
+from flax_transformer.parity.record import is_array
 from flax_transformer.parity.report import Report
 
 
@@ -24,21 +24,25 @@ def compare_modules(
     *inputs: Any,
     tolerance: float | None = None,
     gradients: bool = True,
+    excuse: Collection[str] = (),
+    diagnose: bool = True,
     flax_inputs: tuple | None = None,
     torch_kwargs: Mapping[str, Any] | None = None,
     flax_kwargs: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Report:
-    """Check every submodule's output, then the gradients. Neither module is changed.
+    """Check the outputs and the gradients, on the given weights and others. Nothing is changed.
 
     Args:
         flax_module: a Linen or NNX module, or a function `apply(params, *inputs)`.
         variables: Linen's variables, an NNX state or a function's `params`;
             None for an NNX module's own.
         inputs, kwargs: example inputs for both modules, as NumPy arrays.
-        tolerance: the error allowed in a value, as a share of its tensor's largest magnitude:
-            1e-4, or 5e-2 for weights in half precision. Gradients get ten times as much.
-        gradients: whether to compare gradients once the values agree.
+        tolerance: the error allowed in an output, as a share of its largest magnitude. It is 1e-5
+            by default, and gradients get ten times as much.
+        gradients: whether to compare the gradients.
+        excuse: the names of outputs, weights or layers that cannot be compared.
+        diagnose: whether to look for the place and the cause of a failure.
         flax_inputs: the port's positional inputs, where they are not `inputs`.
         torch_kwargs, flax_kwargs: keyword arguments for one side only.
 
@@ -46,21 +50,11 @@ def compare_modules(
         A report with `ok`, `first_difference` (its `name`, `error` and `cause`) and `assert_ok()`.
     """
     check_variables(flax_module, variables)
-    with highest_precision():
-        original = Original(torch_module, inputs, {**kwargs, **(torch_kwargs or {})})
-        args = inputs if flax_inputs is None else flax_inputs
-        ports = open_ports(
-            original, flax_module, variables, args, {**kwargs, **(flax_kwargs or {})}
-        )
-        locator = best_locator(original, ports, tolerance, flax_inputs is not None)
-        checks, unpaired = locator.checks()
-        notes = list(_notes(locator, unpaired))
-        if gradients and all(check.ok for check in checks):
-            backward = Gradients(locator)
-            checks += backward.checks()
-            notes += backward.notes
-    one_sided = list(_one_sided(locator))
-    return Report(checks, notes + one_sided, warnings=one_sided)
+    settings = Settings(tolerance, gradients, excuse, own_inputs=flax_inputs is not None)
+    original = Original(torch_module, inputs, {**kwargs, **(torch_kwargs or {})})
+    args = inputs if flax_inputs is None else flax_inputs
+    ports = open_ports(original, flax_module, variables, args, {**kwargs, **(flax_kwargs or {})})
+    return report_on(judge_layouts(original, ports, settings), diagnose)
 
 
 def check_variables(flax_module: Any, variables: Any) -> None:
@@ -72,46 +66,41 @@ def check_variables(flax_module: Any, variables: Any) -> None:
         )
 
 
-def best_locator(
-    original: Original, ports: Iterator[Port], tolerance: float | None, own_inputs: bool
-) -> Locator:
-    """The best comparison over the layouts of the inputs and the modes of batch norm."""
+def judge_layouts(original: Original, ports: Iterator[Port], settings: Settings) -> list[Verdict]:
+    """The verdict for the layout of images and the mode of batch norm that fit; or else for all."""
     modes = [original]
     norms = filter(is_batch_norm, original.module.modules())
     if not original.training and any(norm.training for norm in norms):
         with suppress(ValueError):  # one example has no batch statistics
-            modes.append(original.with_batch_statistics())
-    attempts = []
+            with_statistics = original.but(batch_statistics=True)
+            modes += [with_statistics] if with_statistics.trace else []
+    verdicts = []
     for port in ports:
         for mode in modes:
-            attempts.append(Locator(mode, port, tolerance, own_inputs))
-            if attempts[-1].agrees:
-                return attempts[-1]
-    return max(attempts, key=lambda locator: len(locator.matched))
+            verdicts.append(Verdict(mode, port, settings))
+            if verdicts[-1].ok or verdicts[-1].trial.name != GIVEN:
+                return verdicts[-1:]
+    return verdicts
 
 
-def _notes(locator: Locator, unpaired: list[str]) -> Iterator[str]:
-    original = locator.original
+def report_on(verdicts: list[Verdict], diagnose: bool) -> Report:
+    """The diagnosis adds rows and words to a verdict that failed, and takes no failure away."""
+    verdict, checks = verdicts[0], verdicts[0].checks
+    if diagnose and not verdict.ok:
+        verdict, checks = explain(verdicts)
+        assert not all(check.ok for check in checks)
+    warnings = list(verdict.warnings)
+    return Report(checks, [*_notes(verdict), *verdict.notes, *warnings], warnings)
+
+
+def _notes(verdict: Verdict) -> Iterator[str]:
+    original = verdict.trial.original
     if original.batch_statistics:
         yield "Batch norm ran on the batch's statistics on both sides, and PyTorch without dropout."
-    elif any(_depends_on_mode(module) for module in original.module.modules()):
+    elif not original.training and any(map(_depends_on_mode, original.module.modules())):
         yield "PyTorch's dropout or batch norm was left on, so it was compared as after .eval()."
-    if locator.port.moved:
+    if verdict.port.moved:
         yield "The port was given its inputs with the channels last."
-    if unpaired:
-        names = ", ".join(dict.fromkeys(unpaired))
-        yield f"These have no equal in the port, which does the outputs no harm: {names}."
-    if locator.padded:
-        yield f"From {locator.padded} on, values differ at padded positions, which were left out."
-
-
-def _one_sided(locator: Locator) -> Iterator[str]:
-    original, port, paired = locator.original, locator.port, locator.outputs
-    if extra := [n for n in original.plain.outputs if all(n != pair.name for pair in paired)]:
-        yield f"Only PyTorch returns: {', '.join('output' + name for name in extra)}."
-    positions = {pair.position for pair in paired}
-    if extra := [name for n, name in enumerate(port.output_names) if n not in positions]:
-        yield f"Only the port returns: {', '.join('output' + name for name in extra)}."
 
 
 def _depends_on_mode(module: torch.nn.Module) -> bool:

@@ -1,1 +1,1 @@
-"""Find the first difference between the two models, and its cause."""
+"""Explain a failed verdict: find the first layer that differs, and the cause."""

@@ -23,8 +23,7 @@ def _attention(
 ) -> Tensor:
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
-    wide = torch.promote_types(query.dtype, torch.float32)
-    scores = query.to(wide) @ key.to(wide).transpose(-2, -1)
+    scores = query @ key.transpose(-2, -1)
     scores = scores * (query.size(-1) ** -0.5 if scale is None else scale)
     if is_causal:
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:]).tril() == 0, -math.inf)
@@ -33,8 +32,8 @@ def _attention(
     elif attn_mask is not None:
         scores = scores + attn_mask
     blind = scores.isneginf().all(-1, keepdim=True)  # a query that sees no key gives zeros
-    weights = scores.clamp(min=torch.finfo(wide).min).softmax(-1).masked_fill(blind, 0)
-    return functional.dropout(weights, dropout_p).to(value.dtype) @ value
+    weights = scores.clamp(min=torch.finfo(scores.dtype).min).softmax(-1).masked_fill(blind, 0)
+    return functional.dropout(weights, dropout_p) @ value
 
 
 def _lstm_cell(
@@ -90,18 +89,18 @@ def _recurrent(is_lstm: bool, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return joined, *(torch.stack(parts) for parts in zip(*last, strict=True))
 
 
-# This one is Python already, but hands itself over as one call. The copy skips the hand-over.
+# This function is written in Python, but reports itself to a trace as one call. The copy does not.
 _MULTI_HEAD = functional.multi_head_attention_forward
 
-COMPOSITES: dict[Callable, Callable] = {
-    _MULTI_HEAD: FunctionType(
+COMPOSITES: dict[str, Callable] = {
+    "multi_head_attention_forward": FunctionType(
         _MULTI_HEAD.__code__,
         {**_MULTI_HEAD.__globals__, "has_torch_function": lambda _: False},
         argdefs=_MULTI_HEAD.__defaults__,
     ),
-    functional.scaled_dot_product_attention: _attention,
-    torch.lstm: partial(_recurrent, True),
-    torch.gru: partial(_recurrent, False),
-    torch.lstm_cell: _lstm_cell,
-    torch.gru_cell: _gru_cell,
+    "scaled_dot_product_attention": _attention,
+    "lstm": partial(_recurrent, True),
+    "gru": partial(_recurrent, False),
+    "lstm_cell": _lstm_cell,
+    "gru_cell": _gru_cell,
 }

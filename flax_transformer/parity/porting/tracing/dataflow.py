@@ -1,11 +1,10 @@
 """A computation as a list of operations on numbered values, whichever framework ran it."""
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Set
+from collections.abc import Container, Iterable, Set
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
-
-import numpy as np
+from functools import cached_property
+from typing import ClassVar, Generic, TypeVar
 
 
 @dataclass(eq=False)
@@ -58,6 +57,7 @@ class Dataflow(Generic[Op]):
                 found.update(op.outputs)
         return found
 
+    @cached_property
     def depths(self) -> list[int]:
         """For each value, the most matrix products on any path to it."""
         depths = [0] * len(self.shapes)
@@ -66,42 +66,3 @@ class Dataflow(Generic[Op]):
             for value in op.outputs:
                 depths[value] = depth + (op.name in self.products)
         return depths
-
-
-class Meeting(NamedTuple):
-    """The point at which a weight, perhaps reshaped or rescaled, is applied to data."""
-
-    op: Any
-    weight: Hashable
-    operand: int  # the input of `op` that carries the weight
-    parents: frozenset[Hashable]  # the matrices and inputs that the data comes from directly
-    rooted: bool  # whether a square root was taken on the way, as of a variance
-
-
-def find_meetings(
-    flow: Dataflow, inputs: Mapping[int, np.ndarray], weights: Mapping[int, Hashable]
-) -> Iterator[Meeting]:
-    """Every use of a weight, in order."""
-    data: dict[int, frozenset[Hashable]] = {
-        # An input is known by its contents, since the two sides may order or name it differently.
-        value: frozenset([hash(np.sort(array.astype(np.float32), axis=None).tobytes())])
-        for value, array in inputs.items()
-    }
-    carried = {value: {weight: False} for value, weight in weights.items()}
-    for op in flow.ops:
-        arriving = [(v, *item) for v in op.inputs for item in carried.get(v, {}).items()]
-        sources = [data[value] for value in op.inputs if value in data]
-        matrices = frozenset(
-            weight
-            for value, weight, _ in arriving
-            if op.name in flow.products and len(flow.shapes[value]) > 1
-        )
-        if sources or matrices:
-            parents = frozenset().union(*sources)
-            for value, weight, rooted in arriving:
-                yield Meeting(op, weight, value, parents, rooted)
-            data.update(dict.fromkeys(op.outputs, matrices or parents))
-        elif arriving:
-            root = op.name in ("sqrt", "rsqrt")
-            onward = {weight: rooted or root for _, weight, rooted in arriving}
-            carried.update({value: onward for value in op.outputs if value not in weights})

@@ -1,7 +1,7 @@
 """The port as a flat list of JAX primitives, which can be run a piece at a time.
 
-Module hooks would miss `nn.relu(x)` and all else that is a plain function, and NNX has none. The
-jaxpr holds every value, whichever library built it.
+Module hooks would miss plain functions such as `nn.relu(x)`, and NNX has no hooks. The jaxpr holds
+every value, whichever library built it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import flax
 import jax
@@ -19,81 +20,94 @@ from jax.extend.core import Literal
 
 from flax_transformer.errors import InputError
 from flax_transformer.parity.porting.tracing.dataflow import Dataflow, Operation
-from flax_transformer.parity.porting.tracing.primitives import run_primitive
+from flax_transformer.parity.porting.tracing.primitives import run_wide, widen
 
-_CALLS = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "remat2",
-    "checkpoint",
-}
-_CLOSED = {"scan", "shard_map", "pallas_call", "reduce", "reduce_window"}  # run as one operation
-_LONGEST_UNROLLED_SCAN = 128
-_LIBRARIES = (Path(jax.__file__).parent, Path(flax.__file__).parent)
-
+HALF_TYPES = (np.dtype("float16"), np.dtype(jnp.bfloat16))
 # Primitives that rearrange a tensor and leave its values alone.
 MOVES = {"reshape", "transpose", "rev", "squeeze", "broadcast_in_dim", "convert_element_type"}
 MOVES |= {"copy", "sharding_constraint", "stop_gradient"}
+
+_CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
+_CHECKPOINTS = {"remat2", "checkpoint"}
+_OPAQUE = {"scan", "shard_map", "pallas_call", "reduce", "reduce_window"}  # run as one operation
+_LONGEST_UNROLLED_SCAN = 128
+_LIBRARIES = (Path(jax.__file__).parent, Path(flax.__file__).parent)
+# JAX keeps the traces made under this switch apart from those of the user's own calls.
+_WIDENING = jax.make_user_context(False)
 
 
 @dataclass(eq=False)
 class Primitive(Operation):
     apply: Callable[..., Sequence[Any]]
     params: Mapping[str, Any]
-    traceback: Any
+    traceback: Any = None
 
     @property
     def line(self) -> str | None:
         """Where the port's own code asks for this operation."""
         for frame in self.traceback.frames if self.traceback else ():
             path = Path(frame.file_name)
-            if path.is_relative_to(Path(__file__).parents[1]):
+            if path.is_relative_to(Path(__file__).parents[1]) and path != Path(__file__):
                 break
-            if not any(map(path.is_relative_to, _LIBRARIES)) and path.name != "contextlib.py":
+            is_library = any(map(path.is_relative_to, _LIBRARIES))
+            if not is_library and path != Path(__file__) and path.name != "contextlib.py":
                 return f"{path.name}:{frame.line_num}"
         return None
 
 
-# Operations to run in place of the port's own.
+# Functions to run in place of some of the port's operations.
 Patch = Mapping[Primitive, Callable[..., Sequence[Any]]]
 
 
+def at_least_float32(dtype: Any) -> Any:
+    return np.dtype("float32") if dtype in HALF_TYPES else dtype
+
+
+@contextmanager
+def _without_half_precision() -> Iterator[None]:
+    """Trace each cast to 16 bits as one to float32, so that JAX rounds no constant to 16 bits."""
+    cast, eval_shape = jax.lax.convert_element_type_p, jax.eval_shape
+    bind = cast.bind
+
+    def wider(operand: Any, *, new_dtype: Any, **params: Any) -> Any:
+        new_dtype = at_least_float32(new_dtype) if _WIDENING.value else new_dtype
+        return bind(operand, new_dtype=new_dtype, **params)
+
+    def plain_shapes(*args: Any, **kwargs: Any) -> Any:
+        with _WIDENING(False):  # Linen runs its initializers here, and they need their own types
+            return eval_shape(*args, **kwargs)
+
+    patches = mock.patch.object(cast, "bind", wider), mock.patch("jax.eval_shape", plain_shapes)
+    with patches[0], patches[1], _WIDENING(True):
+        yield
+
+
 class Graph(Dataflow[Primitive]):
+    """A function of two lists of arrays, which returns a list of arrays."""
+
     products = frozenset(["dot_general", "conv_general_dilated"])
 
     def __init__(self, function: Callable, variables: list[Any], inputs: list[Any]) -> None:
         super().__init__()
         self.constants: dict[int, Any] = {}
-        self.variables = [self.new_value(np.shape(leaf)) for leaf in variables]
+        self.variables = [self.new_value(leaf.shape) for leaf in variables]
         self.inputs = [self.new_value(array.shape) for array in inputs]
-        jaxpr = jax.make_jaxpr(function)(variables, inputs)
+        shapes = jax.tree.map(
+            lambda array: jax.ShapeDtypeStruct(array.shape, at_least_float32(array.dtype)),
+            (variables, inputs),
+        )
+        with _without_half_precision(), jax.default_matmul_precision("highest"):
+            jaxpr = jax.make_jaxpr(function)(*shapes)
         self.outputs = self._inline(jaxpr, self.variables + self.inputs)
 
-    def evaluate(self, patch: Patch, variables: list[Any], inputs: list[Any]) -> list[Any]:
-        """The outputs with a patch applied. JAX can transform this like any function."""
-        run = Run(self, variables, inputs, patch)
-        return [run[output] for output in self.outputs]
-
     def _constant(self, array: Any) -> int:
-        value = self.new_value(np.shape(array))
-        self.constants[value] = array
+        value = self.new_value(array.shape)
+        self.constants[value] = widen(array)
         return value
 
-    def _emit(
-        self,
-        name: str,
-        apply: Callable,
-        inputs: Iterable[int],
-        shapes: Iterable[tuple[int, ...]],
-        params: Mapping[str, Any],
-        traceback: Any = None,
-    ) -> list[int]:
+    def _emit(self, name: str, inputs: Iterable[int], shapes: list, *details: Any) -> list[int]:
         outputs = [self.new_value(shape) for shape in shapes]
-        index = len(self.ops)
-        self.add(Primitive(index, name, tuple(inputs), tuple(outputs), apply, params, traceback))
+        self.add(Primitive(len(self.ops), name, tuple(inputs), tuple(outputs), *details))
         return outputs
 
     def _inline(self, closed: Any, arguments: list[int], caller: Any = None) -> list[int]:
@@ -111,18 +125,18 @@ class Graph(Dataflow[Primitive]):
             name, params = equation.primitive.name, equation.params
             inputs = [read(atom) for atom in equation.invars]
             traceback = caller or equation.source_info.traceback
-            if name in _CALLS:
+            if name in _CALLS | _CHECKPOINTS:
                 # JAX caches a jitted function's body along with the lines of its first caller.
-                outer = caller if name in ("remat2", "checkpoint") else traceback
+                outer = caller if name in _CHECKPOINTS else traceback
                 outputs = self._inline(params.get("jaxpr") or params["call_jaxpr"], inputs, outer)
             elif name == "scan" and 0 < params["length"] <= _LONGEST_UNROLLED_SCAN:
                 outputs = self._unroll(params, inputs)
-            elif name not in _CLOSED and params.keys() & {"jaxpr", "call_jaxpr"}:
+            elif name not in _OPAQUE and params.keys() & {"jaxpr", "call_jaxpr"}:
                 raise _unknown(name, params)
             else:
                 shapes = [getattr(var.aval, "shape", ()) for var in equation.outvars]
-                apply = partial(run_primitive, equation.primitive, params)
-                outputs = self._emit(name, apply, inputs, shapes, params, traceback)
+                apply = partial(run_wide, equation)
+                outputs = self._emit(name, inputs, shapes, apply, params, traceback)
             values.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -136,17 +150,21 @@ class Graph(Dataflow[Primitive]):
         shared, carry = inputs[:first], inputs[first : first + count]
         results = {}
         for step in range(scan["length"])[:: -1 if scan["reverse"] else 1]:
-            take = partial(lambda step, stack: [stack[step]], step)
-            slices = [
-                self._emit("step", take, [stack], [self.shapes[stack][1:]], {"step": step})[0]
-                for stack in inputs[first + count :]
-            ]
+            take, slices = partial(lambda step, stack: [stack[step, ...]], step), []
+            for stack in inputs[first + count :]:
+                shape = self.shapes[stack][1:]
+                slices += self._emit("step", [stack], [shape], take, {"step": step})
             outputs = self._inline(scan["jaxpr"], shared + carry + slices)
             carry, results[step] = outputs[:count], outputs[count:]
         for column in zip(*(results[step] for step in sorted(results)), strict=True):
             shape = (len(column), *self.shapes[column[0]])
-            carry += self._emit("stack", lambda *rows: [jnp.stack(rows)], column, [shape], {})
+            carry += self._emit("stack", column, [shape], _stack, {})
         return carry
+
+
+def _stack(*rows: Any) -> list[Any]:
+    in_numpy = all(isinstance(row, np.ndarray) for row in rows)
+    return [np.stack(rows) if in_numpy else jnp.stack(rows)]
 
 
 def _unknown(name: str, params: Mapping[str, Any]) -> InputError:
@@ -157,16 +175,20 @@ def _unknown(name: str, params: Mapping[str, Any]) -> InputError:
 
 
 class Run:
-    """The values of a graph. Each is computed when asked for, and kept until its inputs change."""
+    """A graph's values in float64. Each is computed on demand, and kept until its inputs change."""
 
-    def __init__(
-        self, graph: Graph, variables: list, inputs: list, patch: Patch | None = None
-    ) -> None:
+    def __init__(self, graph: Graph, variables: list, inputs: list) -> None:
         self.graph = graph
-        self.given = graph.constants | dict(zip(graph.inputs, inputs, strict=True))
-        self.given |= dict(zip(graph.variables, variables, strict=True))
+        arguments = zip(graph.variables + graph.inputs, variables + inputs, strict=True)
+        # A variable that is only a shape so far is set later.
+        known = {v: widen(a) for v, a in arguments if not isinstance(a, jax.ShapeDtypeStruct)}
+        self.given = graph.constants | known
         self.values = dict(self.given)
-        self.patch = patch or {}
+        self.patch: Patch = {}
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [self[value] for value in self.graph.outputs]
 
     def __getitem__(self, value: int) -> Any:
         for op in self.graph.ancestors([value], stop=self.values):
@@ -177,7 +199,7 @@ class Run:
 
     def __setitem__(self, value: int, array: Any) -> None:
         """Hold `value` at `array` from now on."""
-        self.given[value] = self.values[value] = array
+        self.given[value] = self.values[value] = widen(array)
         self._forget(self.graph.users[value])
 
     def _forget(self, ops: Iterable[Primitive]) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import torch
 
 from flax_transformer.errors import InputError
-from flax_transformer.parity.difference import to_numpy
 from flax_transformer.parity.porting.tracing.graph import Graph
-from flax_transformer.parity.porting.tracing.original import Original, is_array, is_image
-from flax_transformer.parity.record import named_arrays
+from flax_transformer.parity.porting.tracing.original import Original, is_image
+from flax_transformer.parity.porting.tracing.primitives import is_inexact, is_key
+from flax_transformer.parity.record import is_array, named_arrays, to_numpy
 
 _TRAINING = {"train": True, "training": True, "is_training": True, "deterministic": False}
 _STATISTICS = ("mean", "var", "running_mean", "running_var")
@@ -120,9 +120,33 @@ class Port:
         return result, {**variables, **changed}
 
     def apply(self, leaves: list[Any], inputs: list[Any]) -> list[Any]:
-        outputs = dict(named_arrays(self.call(leaves, inputs)[0]))
+        result = self.call(leaves, inputs)[0]
+        named = dict(named_arrays(result))
+        # An array in a container of the port's own making is an output too.
+        for path, leaf in jax.tree.leaves_with_path(result):
+            if is_array(leaf) and not any(leaf is known for known in named.values()):
+                named[jax.tree_util.keystr(path)] = leaf
+        outputs = {name: array for name, array in named.items() if not is_key(array)}
         self.output_names = list(outputs)
         return list(outputs.values())
+
+    @cached_property
+    def backward(self) -> Graph:
+        """The gradient of each leaf and input. It takes the inputs, then a cotangent per output."""
+
+        def total(leaves: list[Any], arrays: list[Any]) -> tuple[Any, list]:
+            outputs = self.apply(leaves, arrays[: len(self.inputs)])
+            pairs = zip(outputs, arrays[len(self.inputs) :], strict=True)
+            return sum((output * cotangent).real.sum() for output, cotangent in pairs), []
+
+        shapes = [self.graph.shapes[value] for value in self.graph.outputs]
+        cotangents = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+        try:
+            return gradient_graph(total, self.leaves, self.inputs + cotangents, len(self.inputs))
+        except (ValueError, NotImplementedError) as error:
+            raise InputError(
+                f"JAX cannot differentiate the port ({error}); pass gradients=False"
+            ) from error
 
     def params(self, leaves: list[Any]) -> Any:
         """The parameters among these leaves, in the tree that the port's optimizer expects."""
@@ -138,6 +162,26 @@ class Port:
         if isinstance(self.module, nn.Module):
             return Arrays(jax.jit(self._init)(self.inputs)).arrays
         return [leaf if is_array(leaf) else jnp.zeros_like(leaf) for leaf in self.leaves]
+
+
+def gradient_graph(function: Callable, leaves: list, arrays: list, inputs: int = 0) -> Graph:
+    """For a function that gives a number and a list: the gradients, and then that list.
+
+    There is a gradient for each leaf and for the first `inputs` arrays. Integers stand for theirs.
+    """
+
+    def gradients(leaves: list[Any], arrays: list[Any]) -> list[Any]:
+        given = leaves + arrays[:inputs]
+
+        def value(free: dict[int, Any]) -> Any:
+            mixed = [free.get(n, array) for n, array in enumerate(leaves + arrays)]
+            return function(mixed[: len(leaves)], mixed[len(leaves) :])
+
+        free = {n: array for n, array in enumerate(given) if is_inexact(array)}
+        found, rest = jax.grad(value, has_aux=True)(free)
+        return [found.get(n, array) for n, array in enumerate(given)] + rest
+
+    return Graph(gradients, leaves, arrays)
 
 
 def open_ports(
@@ -185,7 +229,7 @@ def _is_nnx(module: Any) -> bool:
 
 def _kind(path: str, leaf: Any) -> str:
     """What a leaf among a plain function's parameters is taken to be."""
-    if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+    if not is_inexact(leaf):
         return "other"
     return "batch_stats" if path.rpartition(".")[2] in _STATISTICS else "params"
 

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 
-from flax_transformer.parity.difference import relative_error
-from flax_transformer.parity.porting.diagnosis.relations import listed
+from flax_transformer.parity.porting.tracing.masks import error
 
 # optax computes its schedules in float32, where step 1 of a long warm-up has only three digits.
 _RATE_ROUNDING = 2e-3
@@ -28,9 +27,7 @@ _NUMBERS = {
     "beta1": ("Adam's b1", _DECAYS),
     "beta2": ("Adam's b2", _DECAYS),
     "momentum": ("the optimizer's momentum", _DECAYS),
-    "alpha": ("RMSprop's decay", _DECAYS),
     "clip": ("the norm for gradient clipping", [0, *_POWERS[13:]]),
-    "clip_value": ("the value for gradient clipping, entry by entry,", [0, *_POWERS[13:]]),
 }
 _SWITCHES = {
     "decoupled_weight_decay": "weight decay is decoupled, as in AdamW,",
@@ -45,7 +42,7 @@ class Update(NamedTuple):
     weight: np.ndarray
     gradient: np.ndarray
     norm: float  # of all the gradients together
-    settings: dict[str, Any]  # PyTorch's for this tensor and step, with `clip` and `clip_value`
+    settings: dict[str, Any]  # PyTorch's for this tensor and step, with `clip`
     actual: np.ndarray  # what the port's optimizer adds to the weight
 
     def factor(self, expected: np.ndarray) -> float:
@@ -56,8 +53,9 @@ class Update(NamedTuple):
         return expected * np.clip(self.factor(expected), 1 - _RATE_ROUNDING, 1 + _RATE_ROUNDING)
 
     def error(self, expected: np.ndarray) -> float:
-        floor = 1e-10 * np.abs(self.weight).max()  # far too little to move a weight
-        return relative_error(self.actual, self.aligned(expected), floor)
+        # An update far below this could not move a float32 weight at all.
+        floor = 1e-5 * float(np.abs(self.weight).max())
+        return error(self.actual, self.aligned(expected), floor=floor)
 
 
 def fresh_optimizer(like: torch.optim.Optimizer) -> Callable[[Update], np.ndarray]:
@@ -73,9 +71,7 @@ def fresh_optimizer(like: torch.optim.Optimizer) -> Callable[[Update], np.ndarra
         group |= {"betas": tuple(group.get(f"beta{n}", beta) for n, beta in betas)}
         optimizer.param_groups = [group | {"params": [weight], "fused": None, "foreach": None}]
         weight.grad = torch.tensor(step.gradient, dtype=torch.float64)
-        if limit := group["clip_value"]:
-            weight.grad.clamp_(-limit, limit)
-        elif group["clip"]:
+        if group["clip"]:
             weight.grad *= min(1, group["clip"] / step.norm) if step.norm else 1
         optimizer.step()
         return weight.detach().numpy() - step.weight
@@ -91,17 +87,14 @@ def explain(
     histories: Histories,
     wrong: list[str],
     tolerance: float,
-    probe: Callable[[float], Histories],
 ) -> list[str]:
-    """Each cause that fits the tensors whose updates differ.
-
-    `probe(scale)` gives the same steps with other gradients, about that many times as large.
-    """
+    """Each cause that fits the tensors whose updates differ."""
     own = histories[wrong[0]][0].settings
     group = [name for name, history in histories.items() if history[0].settings == own]
     failing = [name for name in wrong if name in group]
     # Fit on a tensor that is quick to replay, but too large to fit by chance.
-    sample = histories[min(failing, key=lambda n: abs(np.log(histories[n][0].weight.size / 256)))]
+    active = [n for n in failing if np.abs(histories[n][0].gradient).max() > 1e-9] or failing
+    sample = histories[min(active, key=lambda n: abs(np.log(histories[n][0].weight.size / 256)))]
 
     def replay(steps: Sequence[Update], changes: dict) -> Iterator[tuple[Update, np.ndarray]]:
         update = fresh_optimizer(like)
@@ -109,23 +102,19 @@ def explain(
             now = {key: np.broadcast_to(x, len(steps))[n].item() for key, x in changes.items()}
             yield step, update(step._replace(settings=step.settings | now))
 
-    def fits(changes: dict, run: Histories = histories, names: Sequence[str] = ()) -> bool:
+    def fits(changes: dict, names: Sequence[str] = ()) -> bool:
         names = names or (failing if "weight_decay" in changes else failing + group)
-        allowed = tolerance if run is histories else 100 * tolerance  # a fitted number is not exact
-        return all(s.error(u) <= allowed for n in names for s, u in replay(run[n], changes))
+        return all(s.error(u) <= tolerance for n in names for s, u in replay(histories[n], changes))
 
     def squares(key: str, number: float) -> float:
         return sum(((s.actual - s.aligned(u)) ** 2).sum() for s, u in replay(sample, {key: number}))
 
-    causes: dict[str, dict] = {}
+    causes = []
     own = own | {f"beta{n}": beta for n, beta in enumerate(own.get("betas", ()), 1)}
-    largest = {
-        "clip": max(step.norm for step in sample),
-        "clip_value": max(np.abs(step.gradient).max() for step in sample),
-    }
+    # A limit just under the largest norm would fall between two of the powers.
+    limits = np.multiply(max(step.norm for step in sample), _DECAYS)
     for key, (name, grid) in _NUMBERS.items():
-        # A limit just under the largest gradient would fall between two of the powers.
-        points = sorted({*grid, *np.multiply(largest[key], _DECAYS)}) if key in largest else grid
+        points = sorted({*grid, *limits}) if key == "clip" else grid
         if key in own and fits({key: (number := _least(partial(squares, key), points))}):
             mine, theirs = (
                 f"{n:.{4 if grid is _DECAYS else 3}g}" if n or "clip" not in key else "not set"
@@ -136,20 +125,18 @@ def explain(
                 # It is a mask if one side decays some tensors and not others.
                 decays = {bool(history[0].settings[key]) for history in histories.values()}
                 if (number and len(decays) > 1) or not fits({key: number}, names=group):
-                    text = f"weight decay's mask: for {listed(sorted(failing))}, {text}"
-            causes[text] = {key: number}
+                    text = f"weight decay's mask: for {_listed(sorted(failing))}, {text}"
+            causes.append(text)
     for key, text in _SWITCHES.items():
         if key in own and fits({key: not own[key]}):
-            causes[f"{text} in {'PyTorch' if own[key] else 'the port'} only"] = {key: not own[key]}
+            causes.append(f"{text} in {'PyTorch' if own[key] else 'the port'} only")
     rates = np.array([step.factor(unit) for step, unit in replay(sample, {"lr": 1.0})])
-    # A rate for each step fits much else besides, but only a schedule ignores the gradients.
-    if fits({"lr": rates}) and fits({"lr": rates}, probe(1)):
-        own_rates = np.array([float(step.settings["lr"]) for step in sample])
-        causes[_rate_cause(rates, own_rates)] = {"lr": rates}
-
-    for run in map(probe, (1e-4, 1e4)) if len(causes) > 1 else ():
-        causes = {text: changes for text, changes in causes.items() if fits(changes, run)} or causes
-    return list(causes)
+    own_rates = np.array([float(step.settings["lr"]) for step in sample])
+    # A rate for each step fits much else besides, so a changing one is the last resort.
+    is_one_rate = len(rates) > 1 and np.allclose(rates, rates[0], _RATE_ROUNDING)
+    if (is_one_rate or not causes) and fits({"lr": rates}):
+        return [_rate_cause(rates, own_rates)]
+    return causes
 
 
 def _least(function: Callable[[float], float], grid: Sequence[float]) -> float:
@@ -168,10 +155,14 @@ def _rate_cause(rates: np.ndarray, own: np.ndarray) -> str:
     if close(rates, rates[0]).all() and close(own, own[0]).all():
         return f"the learning rate is {rates[0]:.4g} in the port but {own[0]:.4g} in PyTorch"
     first = int(close(rates, own).argmin())
-    mine, theirs = (listed([f"{rate:.4g}" for rate in side[first:]]) for side in (rates, own))
+    mine, theirs = (_listed([f"{rate:.4g}" for rate in side[first:]]) for side in (rates, own))
     text = f"the schedule: from step {first + 1}, the learning rates are {mine} in the port"
     text += f" but {theirs} in PyTorch"
     for word, early, late in (("ahead", rates, own), ("behind", own, rates)):
         if len(own) > 2 and close(early[:-1], late[1:]).all():
             return f"{text}, so the port is one step {word}"
     return text
+
+
+def _listed(words: Sequence[str]) -> str:
+    return ", ".join([*words[:8], "…"] if len(words) > 8 else words)

@@ -1,212 +1,185 @@
 """The forward and backward pass of one training step, on both sides."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 
 from flax_transformer.errors import InputError
-from flax_transformer.parity.difference import relative_error, to_numpy
-from flax_transformer.parity.porting.compare import best_locator
-from flax_transformer.parity.porting.diagnosis.gradients import (
-    ALLOWANCE,
-    Gradients,
-    gradient_errors,
-    without_padding_idx,
-)
-from flax_transformer.parity.porting.diagnosis.layout import Tensor, find_copies, tensors
-from flax_transformer.parity.porting.diagnosis.locating import NO_CAUSE, ROOT, Locator
-from flax_transformer.parity.porting.diagnosis.relations import listed
+from flax_transformer.parity.porting.diagnosis.locating import NO_CAUSE
 from flax_transformer.parity.porting.tracing.graph import Graph, Run
-from flax_transformer.parity.porting.tracing.original import Original, Trace, Tweak, is_array
-from flax_transformer.parity.porting.tracing.patches import without_dropout
-from flax_transformer.parity.porting.tracing.port import Arrays, open_ports
-from flax_transformer.parity.porting.training.recurrent import merge_biases
-from flax_transformer.parity.porting.training.statistics import (
-    VARIANCE,
-    dropout_checks,
-    statistics_checks,
-)
+from flax_transformer.parity.porting.tracing.masks import error
+from flax_transformer.parity.porting.tracing.names import is_under
+from flax_transformer.parity.porting.tracing.original import ROOT, Original, is_statistic, to_tensor
+from flax_transformer.parity.porting.tracing.port import Arrays, Port, gradient_graph
+from flax_transformer.parity.porting.tracing.trace import Trace
+from flax_transformer.parity.porting.verdict.dropout import SharedDropout
+from flax_transformer.parity.porting.verdict.judge import GRADIENT_FACTOR, Verdict, first_or_worst
+from flax_transformer.parity.porting.verdict.link import Link, Tensor, joined, port_tensors
+from flax_transformer.parity.porting.verdict.weights import gradient_floor
+from flax_transformer.parity.record import is_array
 from flax_transformer.parity.report import Check
+
+_TOLERANCE = 1e-4  # of a loss; the verdict has already held the models themselves to less
+_VARIANCE = "PyTorch's running variance divides by n - 1 and Flax's by n, which was allowed for."
 
 
 class Side(NamedTuple):
-    module: Any
     loss: Callable[[Any, Any], Any]
     kwargs: dict[str, Any]
 
 
-class Passes:
-    """Both models. After `run`, it holds the port's gradients and each tensor's place in them."""
+def read_batch(batch: Any) -> tuple[tuple, dict[str, Any], Any]:
+    """The positional inputs, the keywords and the target."""
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise InputError("each batch must be a pair (inputs, target); a target may be None")
+    inputs, target = batch
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs), target
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}, target
 
-    def __init__(self, torch: Side, flax: Side, variables: Any, tolerance: float | None) -> None:
-        self.torch, self.flax = torch, flax
-        self.variables, self.given_tolerance = variables, tolerance
-        self.compiled: dict[str, Callable] = {}
-        self.leaves: list[Any] = []
+
+class Passes:
+    """Both models' current weights. After `run`, it also holds the port's gradients."""
+
+    def __init__(self, verdict: Verdict, torch_side: Side, flax_side: Side) -> None:
+        self.port, self.link = verdict.port, verdict.weights
+        if self.link.derived:
+            raise InputError(
+                f"the port's variables hold no copy of {', '.join(sorted(self.link.derived))}; to "
+                "train alike, both models must store the same parameters in the same form"
+            )
+        self.torch_side, self.flax_side = torch_side, flax_side
+        self.tolerance = verdict.settings.tolerance or _TOLERANCE
+        self.excused = verdict.settings.excused
+        self.weights, self.leaves = dict(self.link.original.weights), list(self.link.leaves)
+        self.graphs: dict[str, tuple[Port, Graph]] = {}  # for each form of batch
         self.notes: dict[str, None] = {}
         self.agree = False
-        self.merged: list[tuple[str, str, int]] = []  # recurrent biases that the port holds as one
 
     def run(self, batch: Any) -> list[Check]:
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise InputError("each batch must be a pair (inputs, target); a target may be None")
-        inputs, self.target = batch
-        kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
-        args = () if kwargs else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-        self.original = Original(self.torch.module, args, kwargs | self.torch.kwargs, training=True)
-        self.arguments, self.agree = (args, kwargs | self.flax.kwargs), False
-        checks = []
-        if not self.compiled:
-            locator = self._locate()
-            self.port, self.leaves = locator.port, list(locator.port.leaves)
-            self.tolerance = locator.tolerance
-            if failure := _first_failure(locator.checks()[0]):
-                return failure
-            checks = dropout_checks(locator)
-        form = str(jax.tree.map(lambda x: x.shape if is_array(x) else x, (inputs, self.target)))
-        if form not in self.compiled:
-            self.compiled[form] = self._compile()
-        arrays = self.port.to_inputs(self.arguments) + Arrays(self.target).arrays
-        loss, self.gradients, after = self.compiled[form](self.leaves, arrays)
+        args, kwargs, target = read_batch(batch)
+        arguments = (args, kwargs | self.flax_side.kwargs)
+        form = str(jax.tree.map(lambda x: x.shape if is_array(x) else x, batch))
+        if form not in self.graphs:
+            self.graphs[form] = self._trace(arguments, Arrays(target))
+        port, graph = self.graphs[form]
+        inputs, count = port.to_inputs(arguments), len(self.leaves)
+        *rest, loss = Run(graph, self.leaves, inputs + Arrays(target).arrays).outputs
+        self.gradients, after = rest[:count], rest[count:]
 
-        trace = self.original.run(gradients=True)
-        found = self._backward(trace, float(loss))
-        if _first_failure(found):
-            found = self._look_closer(float(loss))
-        self.agree = not _first_failure(found)
-        return checks + found + (self._statistics(trace, after) if self.agree else [])
+        dropout = SharedDropout(Run(port.graph, self.leaves, inputs), port, training=True)
+        module = self.link.original.module
+        original = Original(module, args, kwargs | self.torch_side.kwargs, training=True)
+        original = original.but(weights=self.weights, draw=dropout.draw)
+        target = jax.tree.map(lambda x: to_tensor(x) if is_array(x) else x, target)
+        trace = original.run(gradients=True, loss=lambda out: self.torch_side.loss(out, target))
+        total: Any = trace.outputs.get("")
+        if total is None or total.ndim or not getattr(total, "requires_grad", False):
+            raise InputError("torch_loss must give one number, as a tensor that has a gradient")
+        self.expected = self.link.gradients(trace, total)
+        checks = [check for check in dropout.checks(trace.dropouts) if not check.ok]
+        checks += self._compare(original, float(loss), float(total.detach()))
+        self.agree = all(check.ok for check in checks)
+        if self.agree:
+            checks += _statistics(self, trace, after)
+            self.leaves = after
+        return checks
 
-    def _locate(self) -> Locator:
-        variables = self.port.variables(self.leaves) if self.leaves else self.variables
-        ports = open_ports(self.original, self.flax.module, variables, *self.arguments)
-        return best_locator(self.original, ports, self.given_tolerance, own_inputs=False)
+    def _trace(self, arguments: Any, target: Arrays) -> tuple[Port, Graph]:
+        """The port on such a batch, and the graph of its loss, gradients and new variables."""
+        first = self.port
+        port = Port(first.module, first.variables(first.leaves), arguments, first.moved, True)
+        count = len(port.inputs)
 
-    def _compile(self) -> Callable:
-        """A function for the port's loss, gradients and new variables, with dropout left out."""
-        port, target = self.port, Arrays(self.target)
-        example, count = port.to_inputs(self.arguments) + target.arrays, len(port.inputs)
-
-        def forward(leaves: list[Any], arrays: list[Any]) -> list[Any]:
+        def loss(leaves: list[Any], arrays: list[Any]) -> tuple[Any, list[Any]]:
             result, after = port.call(leaves, arrays[:count])
-            loss = self.flax.loss(result, target.tree(arrays[count:]))
-            if jnp.shape(loss) != ():
-                raise InputError(f"flax_loss must give one number, but gives {list(loss.shape)}")
+            value = self.flax_side.loss(result, target.tree(arrays[count:]))
+            if jnp.shape(value) != ():
+                raise InputError(f"flax_loss must give one number, but gives {list(value.shape)}")
             changed = Arrays(after)
             named = dict(zip(changed.paths, changed.arrays, strict=True))
-            return [loss, *(named[path] for path in port.paths)]
+            return value, [*(named[path] for path in port.paths), value]
 
-        graph = Graph(forward, self.leaves, example)
-        patch = without_dropout(Run(graph, self.leaves, example))
-        apply = partial(graph.evaluate, patch) if patch else forward
+        return port, gradient_graph(loss, port.leaves, port.inputs + target.arrays)
 
-        def step(leaves: list[Any], arrays: list[Any]) -> tuple:
-            def loss(params: dict[int, Any]) -> tuple:
-                value, *after = apply([params.get(n, x) for n, x in enumerate(leaves)], arrays)
-                return value, after
-
-            params = {n: leaves[n] for n, kind in enumerate(port.kinds) if kind == "params"}
-            (value, after), found = jax.value_and_grad(loss, has_aux=True)(params)
-            return value, [found.get(n, leaf) for n, leaf in enumerate(leaves)], after
-
-        return jax.jit(step)
-
-    def _port_tensors(self, kind: str, changes: list[Any]) -> list[Tensor]:
-        rows = zip(self.port.paths, self.leaves, changes, self.port.kinds, strict=True)
-        return tensors([(path, to_numpy(x), to_numpy(y)) for path, x, y, k in rows if k == kind])
-
-    def _backward(self, trace: Trace, actual: float, factor: float = 1) -> list[Check]:
-        """Compare the loss and the gradients, with PyTorch's loss multiplied by `factor`."""
-        convert, module = self.original.to_tensor, self.torch.module
-        target = jax.tree.map(lambda x: convert(x) if is_array(x) else x, self.target)
-        loss = self.torch.loss(trace.result, target)
-        if not isinstance(loss, torch.Tensor) or loss.ndim or not loss.requires_grad:
-            raise InputError("torch_loss must give one number, as a tensor that has a gradient")
-        module.zero_grad()
-        (factor * loss).backward()
-        self.loss, named = factor * float(loss.detach()), dict(module.named_parameters())
-        self.trained = {n: t.grad.to_dense() for n, t in named.items() if t.grad is not None}
-        expected, copies, lacking = self._copies()
-        if lacking and not self.merged:
-            self.merged = list(merge_biases(module, lacking))
-            expected, copies, lacking = self._copies()
-        if lacking:
-            raise InputError(
-                f"the port's variables hold no copy of {listed(lacking)}; to train alike, both "
-                "models must start from the same parameters, stored in the same form"
-            )
-        self.offsets = {name: copies[name][0].offsets for name in named if name in copies}
-        errors = gradient_errors([t for t in expected[::-1] if t.name in self.trained], copies)
-        error = relative_error(np.float64(actual), np.float64(self.loss), floor=1e-6)
-        return [
-            Check(ROOT, error, self.tolerance, "loss"),
-            tensor_check(errors, ALLOWANCE * self.tolerance, "gradient"),
-        ]
-
-    def held(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """The entries of a parameter or its gradient that the port should have too."""
-        return next((tensor[count:] for _, second, count in self.merged if second == name), tensor)
-
-    def _copies(self) -> tuple[list[Tensor], dict[str, list[Tensor]], list[str]]:
-        """PyTorch's parameters, the port's copies of them, and the trained ones that have none."""
-        rows = [
-            (name, self.held(name, t), self.held(name, self.trained.get(name, 0 * t)))
-            for name, t in self.torch.module.named_parameters()
-        ]
-        expected = tensors([(name, to_numpy(t), to_numpy(g)) for name, t, g in rows if t.numel()])
-        copies = find_copies(expected, self._port_tensors("params", self.gradients))
-        lacking = {t.name for t in expected if t.name in self.trained} - copies.keys()
-        return expected, copies, sorted(lacking)
-
-    def _look_closer(self, loss: float) -> list[Check]:
-        """Compare again layer by layer, so that a ReLU next to zero opens on both sides alike."""
-        locator = self._locate()
-        if failure := _first_failure(locator.checks()[0]):
-            return failure
-        known = {place.key: place for place in locator.places}
-
-        def compared(tweak: Tweak, factor: float) -> list[Check]:
-            return self._backward(locator.walk.go(tweak, known, gradients=True), loss, factor)
-
-        checks = compared({}, 1)
-        if not (failure := _first_failure(checks)):
-            return checks
-        factor, cause = loss / (self.loss or 1), None
-        if not checks[0].ok and factor > 0 and not _first_failure(compared({}, factor)):
-            size = f"{factor:.4g} times" if factor > 1 else f"1/{1 / factor:.4g} of"
-            cause = (
-                f"the loss's reduction: the port's loss and gradients are {size} PyTorch's, as "
-                "with a sum for a mean, or a mean over another count"
-            )
-        elif (rule := without_padding_idx(locator.trace)) and not _first_failure(compared(rule, 1)):
+    def _compare(self, original: Original, actual: float, expected: float) -> list[Check]:
+        gap = error(np.array(actual), np.array(expected), floor=1e-2)
+        check = Check(ROOT, gap, self.tolerance, "loss")
+        found, cause = self._gradient_check(original, 1), None
+        if check.ok and found.ok:
+            return [check, found]
+        factor = actual / expected if expected else math.nan
+        if check.ok and self._gradient_check(original, 1, skip_pads=True).ok:
             cause = "PyTorch gives an embedding's padding_idx row no gradient, and the port does"
-        elif checks[0].ok and (inside := _first_failure(Gradients(locator).checks())):
-            return inside
-        advice = "." if cause else f", so compare the two losses. {NO_CAUSE}"
-        return [replace(failure[0], cause=cause, detail=f"The models' outputs agree{advice}")]
+        elif factor > 0 and self._gradient_check(original, factor).ok:
+            cause = (
+                f"the loss's reduction: the port's loss and gradients are {factor:.4g} times "
+                "PyTorch's, as with a sum for a mean, or a mean over another count"
+            )
+        detail = f"The models' outputs agree. {'' if cause else NO_CAUSE}".strip()
+        return [replace(found if check.ok else check, cause=cause, detail=detail)]
 
-    def _statistics(self, trace: Trace, after: list[Any]) -> list[Check]:
-        rows = zip(self.leaves, after, self.port.kinds, strict=True)
-        moves = [to_numpy(y) - to_numpy(x) if kind == "batch_stats" else x for x, y, kind in rows]
-        actual, self.leaves = self._port_tensors("batch_stats", moves), after
-        checks = statistics_checks(self.original, trace, actual, ALLOWANCE * self.tolerance)
-        if any(name.endswith("running_var") for name in self.original.tensors):
-            self.notes[VARIANCE if checks else "Running statistics were not compared."] = None
-        return _first_failure(checks) or sorted(checks, key=lambda check: check.error)[-1:]
-
-
-def tensor_check(errors: Mapping[str, float], tolerance: float, what: str) -> Check:
-    """A check for the first tensor that differs, or else for the worst."""
-    wrong = (name for name, error in errors.items() if not error <= tolerance)
-    name = next(wrong, None) or max(errors, key=errors.__getitem__, default="")
-    owner, _, own = name.rpartition(".")
-    return Check(owner or ROOT, errors.get(name, 0), tolerance, f"{what} of {own}")
+    def _gradient_check(self, original: Original, factor: float, skip_pads: bool = False) -> Check:
+        """Compare the port's gradients with PyTorch's times `factor`."""
+        expected = {name: factor * gradient for name, gradient in self.expected.items()}
+        self.link.link(original, self.leaves, expected, self.gradients)
+        floor, errors = gradient_floor(expected), {}
+        for pair in self.link.gradient_pairs(expected, self.gradients, skip_pads):
+            if not (pair.lacking and is_under(pair.name, self.excused)):
+                gap = error(pair.actual, pair.expected, pair.skip, floor)
+                errors[pair.name] = max(gap, errors.get(pair.name, 0))
+        return first_or_worst(errors, GRADIENT_FACTOR * self.tolerance, "gradient")
 
 
-def _first_failure(checks: list[Check]) -> list[Check]:
-    return [check for check in checks if not check.ok][:1]
+def _statistics(passes: Passes, trace: Trace, after: list[Any]) -> list[Check]:
+    """Compare what the step adds to batch norm's statistics, and give PyTorch the port's."""
+    tolerance, port = GRADIENT_FACTOR * passes.tolerance, passes.port
+    steps = {trace.weights.get(v): s for s in trace.ops if s.name == "batch_norm" for v in s.inputs}
+    unbiased, biased = {}, {}
+    for value, name in trace.weights.items():
+        if is_statistic(name) and trace.users[value] and not is_under(name, passes.excused):
+            before = passes.weights[name]
+            change = unbiased[name] = biased[name] = trace[value] - before
+            if name in steps and name.endswith("var") and change.any():
+                count = math.prod(trace.shapes[steps[name].inputs[0]]) // before.size
+                biased[name] = change - (change + steps[name].kwargs["momentum"] * before) / count
+    if not biased:
+        return []
+    held = {n: passes.leaves[n] for n, kind in enumerate(port.kinds) if kind == "batch_stats"}
+    moves = {n: after[n] - leaf for n, leaf in held.items()}
+    flat = np.append(joined(list(moves.values())), np.nan)  # the offset -1 reads NaN
+
+    def compared(changes: dict[str, np.ndarray]) -> tuple[Check, dict[str, np.ndarray]]:
+        theirs = [Tensor(name, passes.weights[name], change) for name, change in changes.items()]
+        offsets = Link(theirs, port_tensors(port.paths, held, moves)).offsets
+        moved = {name: flat[offsets[name]] for name in changes}
+        errors = {name: error(moved[name], changes[name], floor=1e-3) for name in changes}
+        return first_or_worst(errors, tolerance, "change"), moved
+
+    for changes in (biased, unbiased):
+        check, moved = compared(changes)
+        if check.ok:
+            passes.notes |= {_VARIANCE: None} if changes is biased else {}
+            passes.weights |= {name: passes.weights[name] + move for name, move in moved.items()}
+            return [check]
+
+    passes.agree = False
+    check, moved = compared(biased)
+    name = next(n for n in biased if error(moved[n], biased[n], floor=1e-3) > tolerance)
+    if np.isnan(moved[name]).any():
+        detail = f"The port's statistics do not hold {name}. If that is meant, add it to `excuse`."
+        return [replace(check, detail=detail)]
+    factor = (moved[name] * biased[name]).sum() / ((biased[name] ** 2).sum() or 1)
+    if name not in steps or error(moved[name], factor * biased[name], floor=1e-3) > tolerance:
+        return [replace(check, detail=NO_CAUSE)]
+    momentum = steps[name].kwargs["momentum"]
+    cause = (
+        f"batch-norm momentum: the port moves its statistics {momentum * factor:.3g} of the way "
+        f"to the batch's, PyTorch {momentum:.3g}; in Flax, set momentum={1 - momentum:.4g}"
+    )
+    return [replace(check, cause=cause)]

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from flax_transformer.errors import InputError
-from flax_transformer.parity.difference import to_numpy
-from flax_transformer.parity.porting.tracing.original import Original, is_array
+from flax_transformer.parity.porting.tracing.names import is_under
+from flax_transformer.parity.porting.tracing.original import Original
 from flax_transformer.parity.porting.tracing.port import Port
+from flax_transformer.parity.record import is_array, to_numpy
 
 
 @dataclass
@@ -46,14 +47,13 @@ def read_mapping(mapping: Mapping[str, Any], original: Original, port: Port) -> 
     explicit = Explicit()
 
     def in_torch(prefix: str) -> set[str]:
-        return {first for name, first in names.items() if _is_under(name, prefix)}
+        return {first for name, first in names.items() if is_under(name, [prefix])}
 
     def in_flax(prefix: str) -> list[int]:
-        prefix = prefix.replace("/", ".")
         return [
             leaf
             for leaf, (path, kind) in enumerate(zip(port.paths, port.kinds, strict=True))
-            if _is_under(path, prefix) or _is_under(path, f"{kind}.{prefix}")
+            if is_under(path, [prefix, f"{kind}.{prefix}"])
         ]
 
     for key, source in mapping.items():
@@ -84,10 +84,6 @@ def read_mapping(mapping: Mapping[str, Any], original: Original, port: Port) -> 
             explicit.values[leaves[0]] = to_numpy(array)
     explicit.spent -= set().union(*explicit.pins.values())
     return explicit
-
-
-def _is_under(name: str, prefix: str) -> bool:
-    return name == prefix or name.startswith(f"{prefix}.")
 
 
 def _unknown(name: str, side: str, known: Iterable[str]) -> InputError:

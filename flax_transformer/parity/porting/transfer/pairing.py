@@ -14,10 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flax_transformer.parity.porting.tracing.original import CONVOLUTIONS
+from flax_transformer.parity.porting.tracing.names import parts as named_parts
+from flax_transformer.parity.porting.tracing.trace import CONVOLUTIONS
 from flax_transformer.parity.porting.transfer.uses import Slot, Source
-
-_HINTS = {"q": "q|wq|query|queries", "k": "k|wk|keys?", "v": "v|wv|values?", "g": "gate", "u": "up"}
 
 
 class Part(NamedTuple):
@@ -268,21 +267,30 @@ def _identity(pick: Pick) -> Hashable:
     return pick.axes, *((source.piece, start) for source, start, _ in pick.parts)
 
 
-def hint(name: str) -> str | None:
-    """The part that a name gives its layer: query, key, value, gate or up."""
-    words = re.findall("[a-z]+", " ".join(name.lower().split(".")[-2:]))
-    hints = [hint for hint, form in _HINTS.items() if any(re.fullmatch(form, w) for w in words)]
-    return hints[0] if len(hints) == 1 else None
+def claims(slot: Slot, pick: Pick) -> list[tuple[str, str]]:
+    """For each part of a pick, what the port's name and PyTorch's call it, such as "q" and "k"."""
+    wanted, found = named_parts(slot.path), []
+    for n, (source, start, stop) in enumerate(pick.parts):
+        said = named_parts(source.name)
+        if source.view:
+            start, stop = np.cumsum(source.view) / source.stored.size
+        is_one_part = math.isclose((stop - start) * len(said), 1)
+        mine = wanted[n] if len(wanted) == len(pick.parts) else ""
+        found.append((mine, said[round(start * len(said))] if is_one_part else ""))
+    return found
 
 
 def _preference(slot: Slot, pick: Pick) -> tuple:
-    """Among equal options: names that say the same, such as `query` and `q_proj`, then order."""
-    wanted = "qkv" if len(pick.parts) == 3 else [hint(slot.path)]
+    """Among equal options, names that agree come first, as `query` and `q_proj` do; then order."""
+    usual = "qkv" if len(pick.parts) == 3 else ""
     discord = 0
-    for want, (source, start, stop) in zip(wanted, pick.parts, strict=False):
-        third = math.isclose(stop - start, 1 / 3)
-        said = "qkv"[round(3 * start)] if third else hint(source.name)
-        discord += 1 if None in (want, said) else 0 if want == said else 2
+    for n, (mine, theirs) in enumerate(claims(slot, pick)):
+        _, start, stop = pick.parts[n]
+        # Where no name says otherwise, three fused parts are queries, keys and values.
+        mine = mine or usual[n : n + 1]
+        theirs = theirs or ("qkv"[round(3 * start)] if math.isclose(stop - start, 1 / 3) else "")
+        if mine and theirs:
+            discord += -1 if mine == theirs else 1
     return discord, [(part.source.order, part.start) for part in pick.parts]
 
 
@@ -316,7 +324,8 @@ def rearrangements(slot: Slot, pick: Pick, split: bool, sources: Sequence[Source
     if _convolves(source):
         if slot.products[0][0].name == "dot_general":  # patches cut by hand, channels outermost
             channels = source.stored.shape[1]
-            picks += [replace(pick, rows=(rows // channels, channels))] * (rows % channels == 0)
+            if rows % channels == 0:
+                picks.append(replace(pick, rows=(rows // channels, channels)))
         return picks
     for other in sources:  # the output is reshaped into an image
         if source.name in other.parents and _convolves(other):

@@ -10,22 +10,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from flax_transformer.parity.difference import to_numpy
+from flax_transformer.parity.porting.tracing.axes import best_order, distance, orders, reorder, unit
 from flax_transformer.parity.porting.tracing.graph import MOVES, Run
-from flax_transformer.parity.porting.tracing.matching import (
-    best_order,
-    distance,
-    orders,
-    reorder,
-    unit,
-)
 from flax_transformer.parity.porting.tracing.original import Original
-from flax_transformer.parity.porting.tracing.patches import without_dropout
+from flax_transformer.parity.porting.tracing.patches import dropout_patch
 from flax_transformer.parity.porting.tracing.port import Port
 from flax_transformer.parity.porting.transfer.pairing import (
     Pairing,
@@ -35,6 +27,7 @@ from flax_transformer.parity.porting.transfer.pairing import (
     regroup,
 )
 from flax_transformer.parity.porting.transfer.uses import Slot, Source
+from flax_transformer.parity.record import to_numpy
 
 _EXACT = 2e-5
 _CLEARLY_BETTER = 0.7  # short of an exact match, what it takes to overrule the order of use
@@ -43,7 +36,9 @@ _MOST_OPTIONS = 120
 Choices = dict[Slot, int | Pick]
 
 
-class Checkpoint(NamedTuple):
+class Probe(NamedTuple):
+    """A value of the port's for which PyTorch has a known counterpart."""
+
     value: int
     slot: Slot | None  # the matrix that is applied to the value; None for an output
 
@@ -78,11 +73,11 @@ class Search:
     def run_through(self) -> None:
         products = [(op, data, slot) for slot in self.slots for op, data in slot.products]
         products.sort(key=lambda item: item[0].index)
-        checkpoints = [Checkpoint(data, slot) for _, data, slot in products]
-        checkpoints += [Checkpoint(value, None) for value in self.graph.outputs]
-        with self.run.patched(without_dropout(self.run)):
-            for checkpoint in checkpoints:
-                self._visit(checkpoint)
+        probes = [Probe(data, slot) for _, data, slot in products]
+        probes += [Probe(value, None) for value in self.graph.outputs]
+        with self.run.patched(dropout_patch(self.run)):
+            for probe in probes:
+                self._visit(probe)
 
     def _choose(self, choices: Choices) -> None:
         self.choices = choices
@@ -91,56 +86,54 @@ class Search:
             pick = replace(pick, rows=self.rows.get(slot) or pick.rows)
             if self.loaded.get(slot) != pick:
                 self.loaded[slot] = pick
-                self.run[slot.value] = _on_device(pick.array(slot), self.port.leaves[slot.leaf])
+                self.run[slot.value] = pick.array(slot)
 
-    def _visit(self, checkpoint: Checkpoint) -> None:
-        if not self._expected(checkpoint):
+    def _visit(self, probe: Probe) -> None:
+        if not self._expected(probe):
             return
-        ops = self.graph.ancestors([checkpoint.value], stop=self.run.given)
+        ops = self.graph.ancestors([probe.value], stop=self.run.given)
         reached = {value for op in ops for value in op.inputs}
         used = [slot for slot in self.slots if slot.value in reached]
         upstream = [slot for slot in used if slot in self.open]
-        agreement = self._agreement(checkpoint)
+        agreement = self._agreement(probe)
         if agreement.error > _EXACT:
-            agreement = self._search(checkpoint, upstream)
-        if checkpoint.slot and agreement.rows and checkpoint.slot not in self.rows:
-            self.rows[checkpoint.slot] = agreement.rows
+            agreement = self._search(probe, upstream)
+        if probe.slot and agreement.rows and probe.slot not in self.rows:
+            self.rows[probe.slot] = agreement.rows
             self._choose(self.choices)
         if agreement.error > _EXACT:
             self.misses += 1
             self.open -= set(upstream)
-            if checkpoint.slot and agreement.expected is not None:
-                self.run[checkpoint.value] = _on_device(
-                    agreement.expected, self.run[checkpoint.value]
-                )
+            if probe.slot and agreement.expected is not None:
+                self.run[probe.value] = agreement.expected
         else:
             # Twin branches can be exchanged unnoticed until they join, so they stay open till then.
             for group in _siblings(used):
                 if len(group) > 1 or len(self.pairing.options[group[0]]) == 1:
                     self.open -= set(group)
 
-    def _uses(self, checkpoint: Checkpoint) -> list[Source]:
-        pick = self.pairing.picks.get(checkpoint.slot) if checkpoint.slot else None
+    def _uses(self, probe: Probe) -> list[Source]:
+        pick = self.pairing.picks.get(probe.slot) if probe.slot else None
         piece = pick.parts[0].source.piece if pick else None
         return [s for s in self.sources if s.piece == piece and s.matrix is not None]
 
-    def _expected(self, checkpoint: Checkpoint) -> list[np.ndarray]:
-        if checkpoint.slot is None:
-            arrays = [to_numpy(output) for output in self.original.plain.outputs.values()]
+    def _expected(self, probe: Probe) -> list[np.ndarray]:
+        if probe.slot is None:
+            arrays = [to_numpy(output) for output in self.original.trace.outputs.values()]
         else:
-            steps = [use.step for use in self._uses(checkpoint) if use.step]
+            steps = [use.step for use in self._uses(probe) if use.step]
             arrays = [step.data for step in steps if step.data is not None]
-        size = math.prod(self.graph.shapes[checkpoint.value])
-        return [array.astype(np.float32) for array in arrays if array.size == size > 0]
+        size = math.prod(self.graph.shapes[probe.value])
+        return [array.real.astype(np.float32) for array in arrays if array.size == size > 0]
 
-    def _agreement(self, checkpoint: Checkpoint) -> Agreement:
-        actual = to_numpy(self.run[checkpoint.value]).astype(np.float32)
+    def _agreement(self, probe: Probe) -> Agreement:
+        actual = self.run[probe.value].real.astype(np.float32)
         best = Agreement(math.inf)
         if len(self.pairing.picks) < self.filled:  # this choice leaves another slot with nothing
             return best
-        for expected in self._expected(checkpoint):
-            padded = list(self.original.padding.places(expected.shape))
-            for grid in [None, *self._flattenings(checkpoint)]:
+        for expected in self._expected(probe):
+            padded = list(self.original.padding.layouts(expected.shape))
+            for grid in [None, *self._flattenings(probe)]:
                 for ignore in [np.zeros(expected.shape, bool), *padded]:
                     order = best_order(regroup(np.where(ignore, 0, expected), grid), actual)
                     arranged = reorder(regroup(expected, grid), actual, order)
@@ -149,60 +142,64 @@ class Search:
                         best = Agreement(error, arranged, grid)
                     if error <= _EXACT:
                         return best
-            is_dense = checkpoint.slot and checkpoint.slot.products[0][0].name == "dot_general"
+            is_dense = probe.slot and probe.slot.products[0][0].name == "dot_general"
             if is_dense and actual.shape[-1:] != expected.shape[-1:] and actual.ndim > 2:
                 # Patches that are cut by hand hold the image's values in an order of their own.
                 error = distance(np.sort(actual, axis=None), np.sort(expected, axis=None))
                 best = Agreement(error) if error < 1e-7 else best
         return best
 
-    def _flattenings(self, checkpoint: Checkpoint) -> list[tuple[int, int]]:
-        pick = self.pairing.picks.get(checkpoint.slot) if checkpoint.slot else None
+    def _flattenings(self, probe: Probe) -> list[tuple[int, int]]:
+        pick = self.pairing.picks.get(probe.slot) if probe.slot else None
         return flattenings(pick, self.sources) if pick and pick.axes is None else []
 
-    def _search(self, checkpoint: Checkpoint, upstream: list[Slot]) -> Agreement:
-        """Take the choices that explain the checkpoint best, and say how it then agrees."""
-        own = checkpoint.slot
+    def _search(self, probe: Probe, upstream: list[Slot]) -> Agreement:
+        """Take the choices that explain the probe best, and say how it then agrees."""
+        own = probe.slot
         groups = _siblings(upstream)[::-1] + ([[own]] if own and own in self.open else [])
         groups = [group for group in groups if len(self.pairing.options[group[0]]) > 1]
         # One group's right choice may show only once another's is made, hence a second round.
-        for group in [*groups, [], *groups * (len(groups) > 1)]:
+        second_round = groups if len(groups) > 1 else []
+        for group in [*groups, [], *second_round]:
             options = (
                 self._reorderings(group) if group else [self.choices, *self._unusual(upstream)]
             )
             scores: dict[tuple, tuple[float, Choices]] = {}
             for choices in options:
                 self._choose(choices)
-                if (agreement := self._agreement(checkpoint)).error <= _EXACT:
+                if (agreement := self._agreement(probe)).error <= _EXACT:
                     self.guessed -= set(upstream)
                     return agreement
-                score = agreement.error + self._scores_error(checkpoint) * (len(options) > 1)
+                score = agreement.error
+                if len(options) > 1:
+                    score += self._scores_error(probe)
                 scores.setdefault(tuple(self.pairing.picks.values()), (score, choices))
             good = min(score for score, _ in scores.values()) / _CLEARLY_BETTER
             best, *rivals = [choices for score, choices in scores.values() if score <= good]
             self._choose(best)
             self.guessed = self.guessed | set(group) if rivals else self.guessed - set(group)
-        return self._agreement(checkpoint)
+        return self._agreement(probe)
 
-    def _scores_error(self, checkpoint: Checkpoint) -> float:
-        """How unlike PyTorch's the attention scores before the checkpoint are, scale aside.
+    def _scores_error(self, probe: Probe) -> float:
+        """How unlike PyTorch's the attention scores before the probe are, scale aside.
 
         They tell queries, keys and values apart even where a fault spoils the attention's output.
         """
-        plain, graph = self.original.plain, self.graph
-        ends = [v for use in self._uses(checkpoint) if use.step for v in use.step.inputs]
+        trace, graph = self.original.trace, self.graph
+        ends = [v for use in self._uses(probe) if use.step for v in use.step.inputs]
         layers = {use.step.outputs[0] for use in self.sources if use.step and use.role == "product"}
-        softmaxes = [step for step in plain.ancestors(ends, layers) if step.name == "softmax"]
+        before = trace.ancestors(ends, layers)
+        products = [found.scores for found in trace.attentions if found.softmax in before]
         errors = []
         layers = {op.outputs[0] for slot in self.slots for op, _ in slot.products}
-        for op in graph.ancestors([checkpoint.value], layers):
+        for op in graph.ancestors([probe.value], layers):
             if op.name in graph.products:
                 value = op.outputs[0]
                 while len(users := graph.users[value]) == 1 and users[0].name in MOVES:
                     value = users[0].outputs[0]
-                actual = unit(to_numpy(self.run[value]))
-                for step in filter(None, map(plain.scores, softmaxes)):
-                    expected = unit(plain[step.outputs[0]])
+                actual = unit(self.run[value])
+                for step in products:
+                    expected = unit(trace[step.outputs[0]])
                     errors += [
                         distance(reorder(actual, expected, order), expected)
                         for order in (
@@ -234,11 +231,6 @@ class Search:
         while len(users := self.graph.users[value]) == 1 and users[0].name in MOVES | {"add"}:
             value = users[0].outputs[0]
         return any(op.name in ("split", "slice", "dynamic_slice", "unstack") for op in users)
-
-
-def _on_device(array: np.ndarray, like: Any) -> jax.Array:
-    # Copied first, since on a CPU JAX may share memory with its argument, and so with PyTorch.
-    return jax.device_put(np.array(array, like.dtype, order="C"))
 
 
 def _siblings(slots: Sequence[Slot]) -> list[list[Slot]]:

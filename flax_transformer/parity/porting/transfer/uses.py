@@ -5,23 +5,20 @@ Roles and positions come from the computation, so classes and names need not be 
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from flax_transformer.parity.difference import to_numpy
-from flax_transformer.parity.porting.tracing.dataflow import Meeting, find_meetings
+from flax_transformer.parity.porting.tracing.dataflow import Dataflow
 from flax_transformer.parity.porting.tracing.graph import MOVES, Graph, Primitive
-from flax_transformer.parity.porting.tracing.original import (
-    CONVOLUTIONS,
-    LINEAR,
-    Original,
-    Step,
-    Trace,
-)
+from flax_transformer.parity.porting.tracing.original import Original
 from flax_transformer.parity.porting.tracing.port import Port
+from flax_transformer.parity.porting.tracing.primitives import is_key
+from flax_transformer.parity.porting.tracing.trace import CONVOLUTIONS, LINEAR, Step, Trace
+from flax_transformer.parity.record import to_numpy
 
 _ROLES = {"mul": "scale", "rmul": "scale", "div": "scale", "add": "shift", "radd": "shift"}
 _ROLES |= {"sub": "mean", "embedding": "table", "getitem": "table", "gather": "table"}
@@ -90,8 +87,47 @@ class Slot:
         return array
 
 
+class Use(NamedTuple):
+    """The point at which a weight, perhaps reshaped or rescaled, is applied to data."""
+
+    op: Any
+    weight: Hashable
+    operand: int  # the input of `op` that carries the weight
+    parents: frozenset[Hashable]  # the matrices and inputs that the data comes from directly
+    rooted: bool  # whether a square root was taken on the way, as of a variance
+
+
+def find_uses(
+    flow: Dataflow, inputs: Mapping[int, np.ndarray], weights: Mapping[int, Hashable]
+) -> Iterator[Use]:
+    """Every use of a weight, in order."""
+    data: dict[int, frozenset[Hashable]] = {
+        # An input is known by its contents, since the two sides may order or name it differently.
+        value: frozenset([hash(np.sort(array.real.astype(np.float32), axis=None).tobytes())])
+        for value, array in inputs.items()
+    }
+    carried = {value: {weight: False} for value, weight in weights.items()}
+    for op in flow.ops:
+        arriving = [(v, *item) for v in op.inputs for item in carried.get(v, {}).items()]
+        sources = [data[value] for value in op.inputs if value in data]
+        matrices = frozenset(
+            weight
+            for value, weight, _ in arriving
+            if op.name in flow.products and len(flow.shapes[value]) > 1
+        )
+        if sources or matrices:
+            parents = frozenset().union(*sources)
+            for value, weight, rooted in arriving:
+                yield Use(op, weight, value, parents, rooted)
+            data.update(dict.fromkeys(op.outputs, matrices or parents))
+        elif arriving:
+            root = op.name in ("sqrt", "rsqrt")
+            onward = {weight: rooted or root for _, weight, rooted in arriving}
+            carried.update({value: onward for value in op.outputs if value not in weights})
+
+
 def find_sources(original: Original, skip: Collection[str]) -> list[Source]:
-    trace, module = original.plain, original.module
+    trace, module = original.trace, original.module
     weights = {value: name for value, name in trace.weights.items() if name not in skip}
     tensors = {name: trace.tensors[value] for value, name in weights.items()}
     aliases = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
@@ -102,18 +138,18 @@ def find_sources(original: Original, skip: Collection[str]) -> list[Source]:
         trainable = isinstance(tensor, torch.nn.Parameter)
         count = max(aliases[id(tensor)], 1)
         frozen = not tensor.requires_grad
-        sources.append(Source(name, to_numpy(tensor), trainable, count, len(sources), frozen))
+        sources.append(Source(name, original.weights[name], trainable, count, len(sources), frozen))
         return sources[-1]
 
-    inputs = dict(zip(trace.input_values, map(to_numpy, trace.inputs), strict=True))
+    inputs = dict(zip(trace.inputs, original.inputs, strict=True))
     biases: dict[Step, tuple[Source, np.ndarray]] = {}
     gains: dict[Step | None, Source] = {}
-    for meeting in find_meetings(trace, inputs, weights):
-        step, operand, source = meeting.op, trace.tensors[meeting.operand], add(str(meeting.weight))
+    for use in find_uses(trace, inputs, weights):
+        step, operand, source = use.op, trace.tensors[use.operand], add(str(use.weight))
         whole = tensors[source.name]
-        source.step, source.parents = step, meeting.parents
-        source.role = _torch_role(meeting, operand)
-        maker = trace.maker.get(meeting.operand)
+        source.step, source.parents = step, use.parents
+        source.role = _torch_role(use, operand)
+        maker = trace.maker.get(use.operand)
         if source.role == "product" and _is_gain(whole.shape, operand.shape):
             source.role, gains[step] = "gain", source
         elif source.role == "product" and maker and maker.name == "weight_norm":
@@ -144,8 +180,8 @@ def _is_gain(shape: Sequence[int], matrix: Sequence[int]) -> bool:
     return sum(n > 1 for n in shape) <= 1 < sum(n > 1 for n in matrix)
 
 
-def _torch_role(meeting: Meeting, operand: torch.Tensor) -> str:
-    step = meeting.op
+def _torch_role(use: Use, operand: torch.Tensor) -> str:
+    step = use.op
     if step.name in Trace.products:
         if operand.ndim > 1:
             return "product"
@@ -157,7 +193,7 @@ def _torch_role(meeting: Meeting, operand: torch.Tensor) -> str:
         return next(
             (role for key, role in _NORM_ROLES.items() if given.get(key) is operand), "other"
         )
-    return "variance" if meeting.rooted else _ROLES.get(step.name, "other")
+    return "variance" if use.rooted else _ROLES.get(step.name, "other")
 
 
 def _torch_matrix(step: Step, operand: torch.Tensor, weight: np.ndarray) -> np.ndarray | None:
@@ -188,22 +224,24 @@ def find_slots(port: Port, leaves: Collection[int]) -> list[Slot]:
         for part in [op.outputs[0] for op in users] if stacked else [value]:
             slots[part] = Slot(port.paths[leaf], leaf, part, graph.shapes[part], port.kinds[leaf])
 
-    inputs = dict(zip(graph.inputs, map(to_numpy, port.inputs), strict=True))
+    given = zip(graph.inputs, port.inputs, strict=True)
+    # A random key is no data, whether it is typed or a pair of unsigned integers.
+    inputs = {v: to_numpy(x) for v, x in given if not is_key(x) and x.dtype != "uint32"}
     used: dict[Slot, None] = {}
     results: defaultdict[int, list[Slot]] = defaultdict(list)  # each product's matrices
-    for meeting in find_meetings(graph, inputs, slots):
-        op, slot = meeting.op, meeting.weight
+    for use in find_uses(graph, inputs, slots):
+        op, slot = use.op, use.weight
         assert isinstance(slot, Slot)
-        other = next((value for value in op.inputs if value != meeting.operand), meeting.operand)
+        other = next((value for value in op.inputs if value != use.operand), use.operand)
         if slot not in used:
             used[slot] = None
-            slot.parents = meeting.parents
-            slot.role = "variance" if meeting.rooted else _ROLES.get(op.name, "other")
-            if op.name in Graph.products and _is_gain(slot.shape, graph.shapes[meeting.operand]):
+            slot.parents = use.parents
+            slot.role = "variance" if use.rooted else _ROLES.get(op.name, "other")
+            if op.name in Graph.products and _is_gain(slot.shape, graph.shapes[use.operand]):
                 slot.role = "gain"
-            elif op.name in Graph.products and len(graph.shapes[meeting.operand]) > 1:
+            elif op.name in Graph.products and len(graph.shapes[use.operand]) > 1:
                 slot.role = "product"
-                _read_product(graph, slot, op, meeting.operand)
+                _read_product(graph, slot, op, use.operand)
             elif slot.role == "shift":
                 led = {earlier.leader for earlier in used if earlier.parents == slot.parents}
                 for leader in (s for s in _summed(graph, other, results) if s not in led):

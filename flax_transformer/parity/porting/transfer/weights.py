@@ -1,5 +1,6 @@
 """Fill a Flax port with the weights of its PyTorch original."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_transformer.errors import InputError
-from flax_transformer.parity.difference import highest_precision
-from flax_transformer.parity.porting.tracing.original import Original
+from flax_transformer.parity.porting.tracing.names import exchanged, namesakes
+from flax_transformer.parity.porting.tracing.original import Original, is_statistic
 from flax_transformer.parity.porting.tracing.port import Port, is_function, open_ports
 from flax_transformer.parity.porting.transfer.mapping import read_mapping
-from flax_transformer.parity.porting.transfer.names import namesakes
-from flax_transformer.parity.porting.transfer.pairing import Pairing, hint
+from flax_transformer.parity.porting.transfer.pairing import Pairing, claims
 from flax_transformer.parity.porting.transfer.search import Search
 from flax_transformer.parity.porting.transfer.uses import Slot, Source, find_slots, find_sources
 
@@ -47,7 +47,8 @@ def transfer_weights(
         A dict for Linen's `apply`, a state for `nnx.update`, or a function's `params`.
 
     Raises:
-        InputError: if a parameter or a batch statistic on either side finds no partner.
+        InputError: if a parameter or a batch statistic on either side finds no partner, or if
+            the names of some tensors call for one pairing and their values for another.
     """
     params = None
     if is_function(flax_module):
@@ -57,21 +58,24 @@ def transfer_weights(
                 "transfer_weights(torch_module, apply, params, *inputs)"
             )
         params, inputs = inputs[0], inputs[1:]
-    with highest_precision():
-        original = Original(torch_module, inputs, {**kwargs, **(torch_kwargs or {})})
-        args = inputs if flax_inputs is None else flax_inputs
-        attempts: list[_Transfer] = []
-        for port in open_ports(
-            original, flax_module, params, args, {**kwargs, **(flax_kwargs or {})}
-        ):
-            attempts.append(_Transfer(original, port, mapping or {}, by_name=True))
-            if attempts[-1].flaws != (0, 0) and attempts[-1].namesakes:
-                attempts.append(_Transfer(original, port, mapping or {}, by_name=False))
-            if attempts[-1].flaws == (0, 0):
-                break
-        best = min(attempts, key=lambda attempt: attempt.rank)
+    original = Original(torch_module, inputs, {**kwargs, **(torch_kwargs or {})})
+    args = inputs if flax_inputs is None else flax_inputs
+    attempts: list[_Transfer] = []
+    for port in open_ports(original, flax_module, params, args, {**kwargs, **(flax_kwargs or {})}):
+        attempts.append(_Transfer(original, port, mapping or {}, by_name=True))
+        if attempts[-1].flaws != (0, 0) and attempts[-1].namesakes:
+            attempts.append(_Transfer(original, port, mapping or {}, by_name=False))
+        if attempts[-1].flaws == (0, 0):
+            break
+    best = min(attempts, key=lambda attempt: attempt.flaws)
     if best.unfilled or best.unused:
         raise InputError(_describe_leftovers(best.unfilled, best.unused))
+    if disputed := best.disputed():
+        raise InputError(
+            "the names and the values disagree. The port comes closer to PyTorch's values with "
+            f"{', '.join(disputed)}, so it probably mixes these up. Fix the port, or say which "
+            "pairs are meant: mapping={'flax.path': 'torch.name'}"
+        )
     for message in best.warnings():
         warnings.warn(message, stacklevel=2)
     return best.variables()
@@ -99,10 +103,12 @@ class _Transfer:
                     wanted.append(leaf)
         self.slots = find_slots(port, wanted)
         sources = find_sources(original, skip=explicit.spent)
+        pinned = set().union(*explicit.pins.values())
         self.namesakes = namesakes(
-            [slot for slot in self.slots if slot.path not in explicit.pins],
-            [s for s in sources if not any(s.name in names for names in explicit.pins.values())],
+            {s.path: math.prod(s.shape) for s in self.slots if s.path not in explicit.pins},
+            {s.name: s.stored.size for s in sources if s.name not in pinned},
         )
+        self.user_pins = explicit.pins
         pins = explicit.pins | {path: {name} for path, name in self.namesakes.items() if by_name}
         self.pairing = Pairing(self.slots, sources, pins, {})
         self.flaws = (len(self.unfilled) + len(self.unused), 0)
@@ -112,18 +118,18 @@ class _Transfer:
             self.pairing = self.search.pairing
             self.flaws = (len(self.unfilled) + len(self.unused), self.search.misses)
 
-    @property
-    def rank(self) -> tuple[int, bool, int]:
-        """A name such as `gate` outweighs the values, and one such as `w2` does not."""
-        leftovers, misses = self.flaws
-        hints = ((hint(slot.path), hint(self.namesakes[slot.path])) for slot in self.misnamed)
-        return leftovers, any(said and said == other for said, other in hints), misses
-
-    @property
-    def misnamed(self) -> list[Slot]:
-        """The slots that are not filled from the PyTorch tensor of their name."""
-        named = ((s, pick) for s, pick in self.pairing.picks.items() if s.path in self.namesakes)
-        return [slot for slot, pick in named if self.namesakes[slot.path] not in pick.names]
+    def disputed(self) -> list[str]:
+        """The pairs that go against what the names on both sides say."""
+        picks = {s: pick for s, pick in self.pairing.picks.items() if s.path not in self.user_pins}
+        chosen = {slot.path: pick.names[0] for slot, pick in picks.items()}
+        paths = exchanged(chosen, self.namesakes)
+        for slot, pick in picks.items():
+            # The parts of a fused layer that has one name on both sides must keep their order.
+            is_shuffled = len(pick.parts) > 1 and slot.path in self.namesakes
+            pairs = [{mine, theirs} for mine, theirs in claims(slot, pick) if mine != theirs]
+            if is_shuffled or any(pair <= set("qkv") or pair <= set("gu") for pair in pairs):
+                paths.append(slot.path)
+        return [f"{path} from {chosen[path]}" for path in dict.fromkeys(paths)]
 
     @property
     def unfilled(self) -> list[Slot]:
@@ -138,7 +144,8 @@ class _Transfer:
         leaves, graph = list(self.leaves), self.port.graph
         layers = defaultdict(list)
         for slot in self.pairing.picks:
-            array = self.search.run[slot.value]
+            # The copy keeps JAX from sharing memory with PyTorch.
+            array = jnp.asarray(np.array(self.search.run[slot.value], leaves[slot.leaf].dtype))
             if slot.value in graph.maker:
                 layers[slot.leaf].append((graph.maker[slot.value].params["step"], array))
             else:
@@ -169,8 +176,6 @@ class _Transfer:
             "compare_modules finds the fault, and the transfer should be repeated after the fix": [
                 pairs[slot] for slot in picks if slot in self.search.guessed
             ],
-            "the values of these go against their names, so check that the port does not mix "
-            "them up": [pairs[slot] for slot in self.misnamed],
         }
         return [f"{text}: {', '.join(names)}" for text, names in lists.items() if names]
 
@@ -178,19 +183,15 @@ class _Transfer:
 def _is_learned(source: Source) -> bool:
     """False for a buffer or a frozen table, such as sinusoids, which the port may compute."""
     is_table = source.frozen and source.stored.ndim > 1 and source.role != "product"
-    return (source.trainable and not is_table) or source.name.endswith(
-        ("running_mean", "running_var")
-    )
+    return (source.trainable and not is_table) or is_statistic(source.name)
 
 
 def _describe_leftovers(unfilled: list[Slot], unused: list[Source]) -> str:
     lines = ["the two modules do not hold the same tensors."]
     lines += [f"  nothing in PyTorch fills {slot.path} {list(slot.shape)}" for slot in unfilled]
-    lines += [
-        f"  nothing in Flax takes {source.name} {list(source.stored.shape)}"
-        + " (which these inputs do not reach)" * (source.role == "idle")
-        for source in unused
-    ]
+    for source in unused:
+        remark = " (which these inputs do not reach)" if source.role == "idle" else ""
+        lines.append(f"  nothing in Flax takes {source.name} {list(source.stored.shape)}{remark}")
     lines.append(
         "Check the port's sizes and its use_bias settings. If they are right, name the pairs: "
         "mapping={'flax.path': 'torch.name'}, with None for a tensor to leave out."

@@ -1,0 +1,232 @@
+"""Record each function that a PyTorch module calls, and run it in one chosen precision."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from flax_transformer.parity.porting.tracing.composites import COMPOSITES
+from flax_transformer.parity.porting.tracing.dataflow import Dataflow, Operation
+from flax_transformer.parity.record import arrays_in, to_numpy
+
+CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
+LINEAR = {"linear", "addmm", "matmul", "mm"}
+_SHAPE_FROM_SECOND = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
+
+# For a step's `site`, a function to call instead. It gets the step's function, then its arguments.
+Overrides = Mapping[tuple[int, str], Callable[..., Any]]
+
+
+@dataclass(eq=False)
+class Step(Operation):
+    args: tuple
+    kwargs: dict[str, Any]
+    data: np.ndarray | None  # what a linear layer or a convolution was applied to
+    line: str  # where the module's own code asks for this operation
+
+    @property
+    def site(self) -> tuple[int, str]:
+        return self.index, self.name
+
+    @property
+    def number(self) -> float | None:
+        """The second operand, if it is a single number."""
+        operand = self.argument(1, "other")
+        if isinstance(operand, torch.Tensor) and operand.numel() == 1:
+            return float(operand.detach().real)
+        return float(operand) if isinstance(operand, int | float) else None
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+class Attention(NamedTuple):
+    scores: Step  # the product of the queries and the keys
+    softmax: Step
+    mix: Step  # the product of the weights and the values
+
+
+class Dropout(NamedTuple):
+    """A request for a random mask."""
+
+    count: int  # how many came before it
+    shape: tuple[int, ...]
+    rate: float
+    data: np.ndarray  # what is to be dropped
+
+
+class Trace(Dataflow[Step], TorchFunctionMode):
+    """One run of the PyTorch module. It computes in `dtype`, but is told that it uses `shown`."""
+
+    products = frozenset(LINEAR | CONVOLUTIONS | {"einsum", "bmm", "baddbmm", "tensordot"})
+
+    def __init__(
+        self,
+        overrides: Overrides,
+        dtype: torch.dtype,
+        shown: torch.dtype,
+        draw: Callable[[Dropout], np.ndarray] | None,
+    ) -> None:
+        Dataflow.__init__(self)
+        TorchFunctionMode.__init__(self)
+        self.overrides, self.dtype, self.shown, self.draw = overrides, dtype, shown, draw
+        self.watching = True
+        self.tensors: dict[int, torch.Tensor] = {}  # kept alive, so that no id is used twice
+        self.numbers: dict[int, int] = {}
+        self.weights: dict[int, str] = {}
+        self.inputs: list[int] = []
+        self.leaves: dict[str | int, torch.Tensor] = {}  # weights by name, and inputs by position
+        self.outputs: dict[str, torch.Tensor] = {}
+        self.dropouts: list[str] = []  # for each dropout, the first submodule to finish after it
+
+    def __getitem__(self, value: int) -> np.ndarray:
+        return to_numpy(self.tensors[value])
+
+    def value(self, tensor: torch.Tensor, changed: bool = False) -> int:
+        if changed or id(tensor) not in self.numbers:
+            self.numbers[id(tensor)] = number = self.new_value(tensor.shape)
+            self.tensors[number] = tensor
+        return self.numbers[id(tensor)]
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.watching = False
+        try:
+            yield
+        finally:
+            self.watching = True
+
+    def cast(self, item: Any) -> Any:
+        """The item with each floating-point tensor or type in it changed to this run's type."""
+        if type(item) in (tuple, list):
+            return type(item)(map(self.cast, item))
+        if isinstance(item, torch.dtype) and item.is_floating_point:
+            return self.dtype
+        if isinstance(item, torch.Tensor) and item.is_complex():
+            return item.to("cpu", self.dtype.to_complex())
+        if isinstance(item, torch.Tensor):
+            return item.to("cpu", self.dtype if item.is_floating_point() else item.dtype)
+        return item
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if not self.watching:
+            return func(*args, **(kwargs or {}))
+        args, kwargs = self.cast(args), {key: self.cast(x) for key, x in (kwargs or {}).items()}
+        # A model from torch.export calls operators with names such as `linear.default`.
+        spelled = getattr(func, "__name__", "").partition(".")[0]
+        if spelled in COMPOSITES:
+            with self:
+                return COMPOSITES[spelled](*args, **kwargs)
+        if spelled in ("float", "half", "bfloat16", "double"):
+            func, args = torch.Tensor.to, (args[0], self.dtype)
+        elif spelled == "rms_norm" and len(args) < 4 and kwargs.get("eps") is None:
+            kwargs["eps"] = torch.finfo(self.shown).eps
+        elif self.draw and spelled.startswith(("dropout", "bernoulli")):
+            return self._drop(spelled, *args, **kwargs)
+        result = self._record(spelled, func, args, kwargs)
+        # The module may ask for a tensor's type in order to take an epsilon from it.
+        return self.shown if result is self.dtype else result
+
+    def _drop(self, name: str, x: Any, p: Any = None, training: bool = True, **_: Any) -> Any:
+        """Dropout, or a Bernoulli draw, with a mask that `draw` supplies."""
+        is_draw = name.startswith("bernoulli")
+        rate = 1 - float(x.mean() if p is None else p) if is_draw else p
+        if not is_draw and not (training and 0 < rate < 1):
+            return x * 0 if training and rate else x
+        shape = tuple(x.shape)
+        if name.endswith(("1d", "2d", "3d")):  # these drop whole channels
+            kept = 1 if name == "dropout1d" and x.ndim == 2 else 2
+            shape = shape[:kept] + (1,) * (x.ndim - kept)
+        assert self.draw
+        request = Dropout(len(self.dropouts), shape, rate, to_numpy(x))
+        mask = torch.tensor(self.draw(request), dtype=self.dtype)
+        self.dropouts.append("")
+        with self:
+            if is_draw:
+                return x.copy_(mask) if name.endswith("_") else mask
+            return x * (mask / (1 - rate))
+
+    def _record(self, spelled: str, func: Callable, args: tuple, kwargs: dict) -> Any:
+        name, index = spelled.strip("_"), len(self.ops)
+        operands = _tensors((args, kwargs))
+        if name in _SHAPE_FROM_SECOND:
+            operands = operands[:1]
+        elif name.endswith("_like") or name.startswith("new_"):
+            operands = []
+        inputs = tuple(map(self.value, operands))
+        data = None
+        if name in LINEAR | CONVOLUTIONS:
+            data = to_numpy(operands[1 if name == "addmm" else 0]).copy()
+        in_place = spelled == f"{name}_" or spelled.startswith(("__i", "__set"))
+        in_place = in_place or kwargs.get("inplace", False)
+        if in_place and operands and inputs[0] not in self.weights:
+            self.tensors[inputs[0]] = operands[0].detach().clone()
+
+        override = self.overrides.get((index, name))
+        result = self.cast(override(func, *args, **kwargs) if override else func(*args, **kwargs))
+        results = _tensors(args[0] if name == "setitem" else result)
+        # `weight.to(dtype)` and the like may hand back the very tensor, which is then no new value.
+        is_same = results and operands and results[0] is operands[0] and not (in_place or override)
+        if results and not is_same:
+            outputs = tuple(self.value(tensor, changed=True) for tensor in results)
+            self.add(Step(index, name, inputs, outputs, args, kwargs, data, _line()))
+        return result
+
+    @cached_property
+    def attentions(self) -> list[Attention]:
+        """Each softmax that lies between a product of two activations and another product."""
+        products = {op.outputs[0]: op for op in self.ops if op.name in self.products}
+        found = []
+        for softmax in (op for op in self.ops if op.name == "softmax"):
+            size = self.tensors[softmax.outputs[0]].numel()
+            steps = [*self.ancestors(softmax.inputs, products), softmax]
+            before = [v for step in steps for v in step.inputs if v in products]
+            before = [v for v in before if self.tensors[v].numel() == size]
+            fed = self.descendants(softmax.outputs)
+            mix = next((op for op in products.values() if fed.intersection(op.inputs)), None)
+            if before and mix and len(self.shapes[products[max(before)].inputs[-1]]) > 2:
+                found.append(Attention(products[max(before)], softmax, mix))
+        return found
+
+
+def replacing(steps: Sequence[Step], arrays: Mapping[int, Any]) -> Overrides:
+    """Overrides by which these steps read these arrays in place of these values."""
+
+    def override(step: Step) -> Callable:
+        def call(func: Callable, *args: Any, **kwargs: Any) -> Any:
+            given = (arrays.get(value) for value in step.inputs)
+
+            def swap(tensor: torch.Tensor) -> torch.Tensor:
+                array = next(given, None)
+                return tensor if array is None else torch.tensor(np.array(array)).to(tensor)
+
+            args, kwargs = tree_map_only(torch.Tensor, swap, (args, kwargs))
+            return func(*args, **kwargs)
+
+        return call
+
+    return {step.site: override(step) for step in steps}
+
+
+def _line() -> str:
+    frame: Any = sys._getframe()
+    while frame.f_code.co_filename.startswith(_LIBRARIES):
+        if frame.f_code.co_name in ("forward", "run"):
+            break
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [array for array in arrays_in(value) if isinstance(array, torch.Tensor)]

@@ -1,0 +1,1 @@
+"""Decide whether a port is right. Nothing here depends on the diagnosis."""
