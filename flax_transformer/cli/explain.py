@@ -6,6 +6,7 @@ import typer
 import flax_transformer as ft
 from flax_transformer.cli.languages import From, To, load_directed
 from flax_transformer.cli.options import Run
+from flax_transformer.errors import note
 
 
 def command(
@@ -25,4 +26,7 @@ def command(
 
     check_destination(out)
     ft.tune_process()
-    print(ft.explain(load_directed(run, source_language, target_language), text, target).save(out))
+    from flax_transformer.explaining.explanation import explain_sentence
+
+    translator = load_directed(run, source_language, target_language)
+    print(explain_sentence(translator, text, target, progress=note).save(out))

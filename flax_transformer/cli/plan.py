@@ -1,6 +1,6 @@
 import json
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,7 +19,7 @@ from flax_transformer.planning.quantities import format_count
 from flax_transformer.planning.question import Question
 
 if TYPE_CHECKING:
-    import plotly.graph_objects as go
+    from flax_transformer.plots.page import Block
 
 
 @with_settings([*fields(Question), "valid", "train_only", "preset", "config", *SETTINGS])
@@ -56,8 +56,7 @@ def command(
         from flax_transformer.plots.planning import planning_page
 
         cluster = cluster or Cluster(CARDS["a100"])
-        used = plan.cluster.count if plan and plan.cluster and not question.table else None
-        sections = [_budgets(chosen_law, cluster, used), _equal_compute(chosen_law, cluster, plan)]
+        sections = [_budgets(chosen_law, cluster, plan), _equal_compute(chosen_law, cluster, plan)]
         note(f"wrote {planning_page(rows, sections, out)}")
     print(json.dumps(values) if as_json else text)
 
@@ -84,23 +83,29 @@ def _plan_corpus(
     return plan, forecast.forecast_rows(found, law, line), forecast.forecast_values(found, line)
 
 
-def _budgets(law: Law, cluster: Cluster, used: int | None) -> tuple[str, str, "go.Figure"]:
-    from flax_transformer.plots.planning import budget_figure
+def _budgets(law: Law, cluster: Cluster, plan: Plan | None) -> tuple[str, str, "Block"]:
+    """The budgets around the plan's own, if it has one."""
+    from flax_transformer.plots.planning import budget_grid
 
-    gpus = sorted({max(used * 2**power // 4, 1) for power in range(6)}) if used else TABLE_GPUS
-    runs = budget_table(law, cluster, gpus)
-    sizes = [[run.params for run in row] for row in runs]
-    labels = [
-        [f"{format_count(run.params)}<br>{format_count(run.tokens)}" for run in row] for row in runs
-    ]
-    return (
-        "Optimal size for each budget",
-        f"Parameters, above their training tokens. Each GPU: {answers.describe_gpu(cluster)}.",
-        budget_figure(gpus, TABLE_DAYS, sizes, labels),
+    explanation = (
+        "Each cell gives the optimal parameters, above their training tokens. "
+        f"Each GPU: {answers.describe_gpu(cluster)}."
     )
+    gpus, days, own = set(TABLE_GPUS), set(map(float, TABLE_DAYS)), None
+    if plan and plan.cluster and plan.days:
+        own = plan.cluster.count, float(f"{plan.days:.9g}")  # so that 1.9999999999 days are 2
+        gpus = {max(plan.cluster.count * 2**power // 4, 1) for power in range(5)}
+        days.add(own[1])
+        explanation += " Your budget is marked."
+    labels = {}
+    for count in gpus:
+        for duration in days:
+            params, tokens = law.optimum(replace(cluster, count=count).flops_a_day * duration)
+            labels[count, duration] = f"{format_count(params)}\n{format_count(tokens)}"
+    return "Optimal size for each budget", explanation, budget_grid(labels, own)
 
 
-def _equal_compute(law: Law, cluster: Cluster, plan: Plan | None) -> tuple[str, str, "go.Figure"]:
+def _equal_compute(law: Law, cluster: Cluster, plan: Plan | None) -> tuple[str, str, "Block"]:
     from flax_transformer.planning.curves import equal_compute_curves
     from flax_transformer.plots.planning import equal_compute_figure
 

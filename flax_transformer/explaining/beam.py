@@ -10,6 +10,7 @@ import numpy as np
 
 from flax_transformer.config import BEAM, SearchConfig
 from flax_transformer.decoding.bans import Bans
+from flax_transformer.explaining.stages import quick_jit
 from flax_transformer.fast.model import FastTransformer
 from flax_transformer.fast.search.cache import Cache, empty_cache, read_source
 from flax_transformer.fast.search.steps import (
@@ -28,55 +29,63 @@ def follow_search(
     params: Params,
     source: list[int],
     search: SearchConfig,
-    quotas: Mapping[int, int] | None = None,
+    quotas: Mapping[int, int],
 ) -> dict[str, Any]:
-    """For each step, the hypotheses kept, continued and ended."""
+    """For each step, the hypotheses kept, and each earlier one's best continuation and ending."""
     model = FastTransformer(model.config, model.dtype)
     steps: list[dict[str, Any]] = []
     limit = search.output_limit(model.config, len(source))
-    ids, most = np.array([*(quotas or {}).items()], np.int32).reshape(-1, 2).T
+    ids, most = np.array([*quotas.items()], np.int32).reshape(-1, 2).T
     request = Request(*map(jnp.array, ([limit], np.zeros(1, np.uint32), [ids], [most])))
-    rows, cache = _start(model, params, np.array([source]), request, limit, search.n_best)
+    rows, cache = _start(model, params, np.array([source]), request, limit)
 
-    def listed(found: Hypotheses) -> list[dict[str, Any]]:
-        tokens, scores = np.asarray(found.tokens)[..., : len(steps) + 1], np.asarray(found.scores)
+    def listed(found: Hypotheses, penalty: float) -> list[dict[str, Any]]:
+        length = len(steps) + 1
         return [
-            {"ids": ids.tolist(), "score": float(score)}
-            for ids, score in zip(tokens, scores, strict=True)
+            {"ids": ids[:length].tolist(), "score": score, "sum": score * length**penalty}
+            for ids, score in zip(found.tokens, found.scores.tolist(), strict=True)
             if score > -np.inf
         ]
 
     while not rows.done.item():
         rows, cache, outcomes = _step(model, params, rows, cache, search)
-        steps.append({name: listed(found) for name, found in outcomes.items()})
-    return {"steps": steps, "beam": BEAM, "limit": limit}
+        kept, continued, ended = jax.device_get(outcomes)
+        # Only an ending's score has been divided by its length.
+        step = {"kept": listed(kept, 0), "continued": listed(continued, 0)}
+        steps.append(step | {"ended": listed(ended, search.length_penalty)})
+    return {"steps": steps, "beam": BEAM, "limit": limit, "length_penalty": search.length_penalty}
 
 
-@partial(jax.jit, static_argnames=("model", "limit", "n_best"))
+@partial(quick_jit, static_argnames=("model", "limit"))
 def _start(
-    model: FastTransformer, params: Params, src: Any, request: Request, limit: int, n_best: int
+    model: FastTransformer, params: Params, src: Any, request: Request, limit: int
 ) -> tuple[Rows, Cache]:
     cache = empty_cache(model, 1, src.size, limit * BEAM)._replace(
         sources=read_source(model, params, src, jnp.ones_like(src)),
         source_mask=jnp.ones((1, *src.shape), bool),
     )
-    return start_rows(model, request, BEAM, n_best, limit), cache
+    return start_rows(model, request, BEAM, n_best=BEAM, room=limit), cache  # as `translate` asks
 
 
-@partial(jax.jit, static_argnames=("model", "search"))
+@partial(quick_jit, static_argnames=("model", "search"))
 def _step(
     model: FastTransformer, params: Params, rows: Rows, cache: Cache, search: SearchConfig
-) -> tuple[Rows, Cache, dict[str, Hypotheses]]:
-    def unrivalled(beam: jax.Array) -> dict[str, Hypotheses]:
-        """A step forgets its losers. With no rivals, a beam keeps its best token and its ending."""
-        alive = rows.alive._replace(scores=jnp.where(beam, rows.alive.scores, -jnp.inf))
-        finished = rows.finished._replace(scores=rows.finished.scores - jnp.inf)
-        alone = rows._replace(alive=alive, finished=finished)
-        after, _ = beam_step(model, params, alone, cache, search.length_penalty, Bans.of(search))
-        return jax.tree.map(lambda x: x[0, 0], {"continued": after.alive, "ended": after.finished})
+) -> tuple[Rows, Cache, tuple[Hypotheses, ...]]:
+    """A step forgets its losers, so it is also taken with each hypothesis alone in the beam."""
 
-    outcomes = jax.vmap(unrivalled)(jnp.eye(BEAM, dtype=bool))
-    after, next_cache = beam_step(
-        model, params, rows, cache, search.length_penalty, Bans.of(search)
-    )
-    return after, next_cache, outcomes | {"kept": jax.tree.map(lambda x: x[0], after.alive)}
+    def step_with(present: jax.Array) -> tuple[Rows, Cache]:
+        alive = jnp.where(present, rows.alive.scores, -jnp.inf)
+        finished = jnp.where(present.all(), rows.finished.scores, -jnp.inf)
+        before = rows._replace(
+            alive=rows.alive._replace(scores=alive),
+            finished=rows.finished._replace(scores=finished),
+        )
+        return beam_step(model, params, before, cache, search.length_penalty, Bans.of(search))
+
+    # The first case has the whole beam. All cases share one pass through the decoder.
+    cases = np.vstack([np.ones(BEAM, bool), np.eye(BEAM, dtype=bool)])
+    results, next_cache = jax.vmap(step_with, out_axes=(0, None))(cases)
+    after = jax.tree.map(lambda x: x[0], results)
+    kept = jax.tree.map(lambda x: x[0], after.alive)
+    alone = jax.tree.map(lambda x: x[1:, 0, 0], (results.alive, results.finished))
+    return after, next_cache, (kept, *alone)

@@ -1,7 +1,6 @@
 """Why each token was written: its rivals, each layer's guess, and the source tokens that count."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -10,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from flax_transformer.explaining.stages import Calls
+from flax_transformer.explaining.stages import Calls, quick_jit
 from flax_transformer.model.transformer import Transformer
 from flax_transformer.model.weights import Params
 
-SHOWN = 6  # of the likeliest tokens
+SHOWN = 6  # the page lists this many of the likeliest tokens
 TEMPERATURES = np.arange(1, 31) / 10
 
 
@@ -27,13 +26,13 @@ def describe_choices(
 
     layers = [calls[f"decoder.layers_{n}"].output[0] for n in range(model.config.decoder_layers)]
     guesses = np.asarray(_logit_lens(model, params, np.stack(layers)))
-    slopes = np.asarray(_slopes(model, params, src, tgt, np.array(written)))
+    gradient_norms = np.asarray(_gradient_norms(model, params, src, tgt, np.array(written)))
     choices = [
         {
             "logits": _likeliest(logits[step], token, SHOWN),
             "totals": totals[step].tolist(),
             "layers": [_likeliest(each[step], token, 1) for each in guesses],
-            "slopes": slopes[step].tolist(),
+            "gradient_norms": gradient_norms[step].tolist(),
         }
         for step, token in enumerate(written)
     ]
@@ -47,7 +46,7 @@ def _likeliest(values: np.ndarray, token: int, count: int) -> list[dict[str, Any
     return [{"id": int(order[r]), "rank": r + 1, "value": float(values[order[r]])} for r in ranks]
 
 
-@partial(jax.jit, static_argnames="model")
+@quick_jit
 def _logit_lens(
     model: Transformer, params: Params, x: Float[Array, "layers target embed"]
 ) -> Float[Array, "layers target vocab"]:
@@ -56,8 +55,8 @@ def _logit_lens(
     return jax.nn.softmax(bound.logits(bound.decoder.norm(x) if model.config.has_final_norm else x))
 
 
-@partial(jax.jit, static_argnames="model")
-def _slopes(
+@quick_jit
+def _gradient_norms(
     model: Transformer, params: Params, src: Array, tgt: Array, written: Array
 ) -> Float[Array, "target source"]:
     """‖∂ log p(written token) / ∂ embedding‖, for each step and each source token."""

@@ -1,6 +1,7 @@
 """One sentence, followed through the search and through the model."""
 
 import html
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from flax_transformer.plots.page import save_page
 from flax_transformer.translator import Translator
 from flax_transformer.translator.pipeline import report
 
-MOST_TOKENS = 100
+MAX_TOKENS = 100
 
 
 class Explanation:
@@ -37,13 +38,18 @@ class Explanation:
 
 
 @hardware.without_tf32()
-def explain_sentence(translator: Translator, text: str, target: str | None) -> Explanation:
+def explain_sentence(
+    translator: Translator,
+    text: str,
+    target: str | None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Explanation:
     is_text = isinstance(text, str) and isinstance(target, str | None)
     if not isinstance(translator, Translator) or not is_text:
         raise InputError('explain takes a translator and one text: ft.explain(ft.load(run), "Hi.")')
     check_not_forked()
     model, params, tokenizer = translator.model, translator.params, translator.tokenizer
-    most = min(MOST_TOKENS, model.config.max_length)
+    most = min(MAX_TOKENS, model.config.max_length)
     for name, words in ("text", text), ("target", target or ""):
         (ids,) = tokenizer.encode([words.strip()], name == "target")
         if len(ids) > most:
@@ -57,6 +63,7 @@ def explain_sentence(translator: Translator, text: str, target: str | None) -> E
     line = pipeline.read(text)
     if not (searched := line.sentences):
         raise InputError("the text has no words, so it is copied and not translated; add some")
+    progress("1/4 translating")
     ((translation,),) = results = pipeline.translate([line])
     report(results)
     followed, winner = searched[0].ids, searched[0].drafts[0].hypothesis.ids
@@ -64,7 +71,14 @@ def explain_sentence(translator: Translator, text: str, target: str | None) -> E
     # A target belongs to the whole text, so the model reads that as `score` does.
     source, written = (typed, given) if given else (followed, winner)
     read = [model.config.start_id, *written[:-1]]
+
+    progress("2/4 following the search, step by step")
+    steps = follow_search(model, params, followed, search, searched[0].quotas)
+    progress("3/4 recording each stage of the model")
     calls = jax.device_get(record(model, params, np.array([source]), np.array([read])))
+    stages = describe_stages(model, params, calls, written)
+    progress("4/4 finding what mattered to each token")
+    choices = describe_choices(model, params, calls, written)
     facts = {
         "text": text.strip(),
         "target": target,
@@ -73,10 +87,10 @@ def explain_sentence(translator: Translator, text: str, target: str | None) -> E
         # Without its end token, a sentence that was read as typed is how the text begins.
         "rewritten": followed[:-1] != (typed[: len(followed) - 1] if searched[1:] else typed[:-1]),
         "ids": {"source": source, "read": read, "written": written, "winner": winner},
-        "search": follow_search(model, params, followed, search, searched[0].quotas),
+        "search": steps,
         "forced": search.forced_first_id,
         "no_repeat": search.no_repeat_ngram,
-        **describe_stages(model, params, calls, written),
-        **describe_choices(model, params, calls, written),
+        **stages,
+        **choices,
     }
     return Explanation(explain_page(facts, tokenizer.token_bytes))

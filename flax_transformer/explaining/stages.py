@@ -16,6 +16,7 @@ import numpy as np
 
 from flax_transformer.config import ModelConfig
 from flax_transformer.errors import InputError
+from flax_transformer.explaining.formulas import describe_formula
 from flax_transformer.interop.twin import build_twin, torch_path
 from flax_transformer.model.attention import MultiHeadAttention
 from flax_transformer.model.embeddings import PositionalEncoding
@@ -25,6 +26,10 @@ from flax_transformer.model.weights import Params
 
 ROOT = Path(__file__).parents[2]
 UNSHOWN = ("dropout", "softmax", "expand", "gate", "table", "query_norm", "key_norm")
+# These programs run once, so optimising them would take longer than running them.
+quick_jit = partial(
+    jax.jit, static_argnames="model", compiler_options={"xla_backend_optimization_level": 0}
+)
 
 
 @jax.tree_util.register_dataclass
@@ -38,9 +43,9 @@ class Call:
 Calls = dict[str, Call]  # by the module's path, in the order in which they return
 
 
-@partial(jax.jit, static_argnames="model")
+@quick_jit
 def record(model: Transformer, params: Params, src: np.ndarray, tgt: np.ndarray) -> Calls:
-    calls: Calls = OrderedDict()  # JAX would sort a plain one
+    calls: Calls = OrderedDict()  # JAX would sort the keys of a plain dict
 
     def keep(method: Callable[..., Any], args: tuple, kwargs: dict, context: Any) -> Any:
         result, module = method(*args, **kwargs), context.module
@@ -76,7 +81,7 @@ def describe_stages(
     columns = list(dict.fromkeys([*written, *calls[""].output[0].argmax(-1).tolist()]))
     logits = {
         "path": "logits",
-        "formula": ["x·Eᵀ + bias" if model.config.output_bias else "x·Eᵀ"],
+        **describe_formula(model.config, "logits"),
         "tensors": {"input": calls["decoder"].output[0], "logits": calls[""].output[0][:, columns]},
         "code": [_code("transformer.py", "Transformer.logits", "Transformer.logits")],
         "error": _worst(errors, [""]),
@@ -92,31 +97,20 @@ def _worst(errors: dict[str, float], paths: list[str]) -> float | None:
 
 
 def _stage(config: ModelConfig, params: Params, main: str, calls: Calls) -> dict[str, Any]:
-    call, last, (*parents, name) = calls[main], list(calls)[-1], main.split(".")
+    """`main` is the path of the stage's own module. `calls` also holds its parts and residual."""
+    call, last, name = calls[main], list(calls)[-1], main.rpartition(".")[2]
     tensors = {"input": calls[last].inputs[0][0]}
-    described = inspect.getmodule(call.kind) if call.kind is MultiHeadAttention else call.kind
-    formula = [str(described.__doc__).partition("\n")[0]]
-    if name == "feed_forward" and config.gated:
-        formula = ["(activation(x·W₀ + b₀) ⊙ (x·W₁ + b₁))·W₂ + b₂"]
-    if last != main:
-        formula.insert(0, f"x + {name}(norm(x))" if config.pre_norm else f"norm(x + {name}(x))")
     if call.kind is PositionalEncoding:
-        adds = config.positions not in ("rotary", "relative")
-        token = "√width · E[token]" if config.scale_embeddings else "E[token]"
-        sum_ = f"{token} + P[position]" if adds else token
-        formula.insert(0, f"norm({sum_})" if config.embed_norm else sum_)
-        # What the module adds is what it makes of zeros, before any norm.
-        weights = {"params": params[parents[0]].get(name, {})}
-        bare = partial(PositionalEncoding(replace(config, embed_norm=False)).apply, train=False)
-        added = jax.jit(bare)(weights, 0 * call.inputs[0], call.inputs[1])
-        tensors = {"embeddings": tensors["input"]}
-        tensors |= {"position vectors": np.asarray(added)[0]} if adds else {}
+        tensors = _embedding_tensors(config, params[main.partition(".")[0]].get(name, {}), call)
     for path, each in calls.items():
         part = path.rpartition(".")[2]
         if path == f"{main}.contract":
             tensors["hidden"] = each.inputs[0][0]
         if path not in (main, last) and part not in UNSHOWN:
             tensors[part] = each.output[0]
+    if last == main or not config.pre_norm:
+        tensors.pop("norm", None)  # a norm that comes last gives the result itself
+    tensors["result"] = calls[last].output[0]
 
     kinds = dict.fromkeys([call.kind, *(each.kind for each in reversed(calls.values()))])
     code = [
@@ -127,20 +121,30 @@ def _stage(config: ModelConfig, params: Params, main: str, calls: Calls) -> dict
     ]
     if call.kind is MultiHeadAttention:
         code.insert(1, _code("attention.py", *["MultiHeadAttention.attend"] * 2))
-    tensors["result"] = calls[last].output[0]
-    stage: dict[str, Any] = {"path": main, "formula": formula, "tensors": tensors, "code": code}
+    stage = {"path": main, **describe_formula(config, name), "tensors": tensors, "code": code}
     if softmax := calls.get(f"{main}.softmax"):
         scores, mask = softmax.inputs
-        stage["attention"] = {"scores": scores[0], "mask": mask[0, 0], "weights": softmax.output[0]}
+        attention = {"scores": scores[0], "mask": mask[0, 0], "weights": softmax.output[0]}
         _, context, _, _, rotary, *bias = call.inputs  # cross-attention is given no bias
         if bias and config.positions == "relative":
-            stage["attention"]["bias"] = bias[0]
+            attention["bias"] = bias[0]
+        stage["attention"] = attention
         # The page multiplies these two, so they are shown after any norm and rotation.
         queries = tensors["query"].reshape(1, scores.shape[2], config.num_heads, -1).swapaxes(1, 2)
         queries = calls[f"{main}.query_norm"].output if config.qk_norm else queries
         for part, heads in ("query", rotate(queries, rotary)), ("key", context.keys):
             tensors[part] = np.asarray(heads)[0].swapaxes(0, 1).reshape(tensors[part].shape)
     return stage
+
+
+def _embedding_tensors(config: ModelConfig, params: Params, call: Call) -> dict[str, Any]:
+    embeddings, positions, _ = call.inputs
+    if config.positions in ("rotary", "relative"):
+        return {"embeddings": embeddings[0]}
+    # The position vectors are what the module adds to zeros, before any norm.
+    module = PositionalEncoding(replace(config, embed_norm=False))
+    added = module.apply({"params": params}, np.zeros_like(embeddings), positions, train=False)
+    return {"embeddings": embeddings[0], "position vectors": np.asarray(added)[0]}
 
 
 def _code(file: str, flax_name: str, torch_name: str) -> dict[str, str]:

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from flax_transformer.errors import InputError
 from flax_transformer.plots import style
 from flax_transformer.plots.page import Block, asset, heading, table, tag, write_page
-from flax_transformer.plots.style import WEIGHTS, caption, label_axis, menu, text_width
+from flax_transformer.plots.style import WEIGHTS, label_axis, menu, text_width
 from flax_transformer.plots.tokens import merge, readable
 
 Tokens = Sequence[bytes]
@@ -33,7 +33,7 @@ MEANINGS = {
     "encoder": "Each source token gathers context from the whole source.",
     "decoder": "Each target token sees itself and those before it, so the upper right stays empty.",
 }
-SELECTORS = 100  # pixels high
+MIN_CELL = 16  # pixels; the labels of narrower cells would touch
 
 
 class Maps(NamedTuple):
@@ -54,25 +54,24 @@ def attention_figure(
     """
     maps = _prepare(source, target_inputs, target_outputs, weights)
     longest = max(len(each.columns) for each in maps.values())
-    cell = int(np.clip(800 / longest, 16, 36))
+    cell = int(np.clip(800 / longest, MIN_CELL + 2, 36))
     widest = max(text_width(text) for each in maps.values() for text in each.rows + each.columns)
-    left, top, right = int(widest) + 44, int(0.87 * widest) + 50, max(50, int(0.5 * widest))
-    across = max(longest * cell, 240)  # the selectors need this much
+    margin = int(widest) + 36  # for the labels and the axis's title
 
     def view(kind: str) -> dict[str, Any]:
-        (rows, columns, _), (query, key) = maps[kind], SIDES[kind]
-        down, fixed = max(len(rows) * cell, 200), {"automargin": False, "fixedrange": True}
-        x = label_axis(columns) | fixed | {"side": "top", "tickangle": -60}
+        rows, columns, _ = maps[kind]
+        query, key = SIDES[kind]
+        fixed = {"automargin": False, "fixedrange": True}
+        x = label_axis(columns) | fixed | {"side": "top", "tickangle": -90}
         x |= {"title": {"text": f"… attends to {key}"}, "domain": [0, len(columns) / longest]}
         y = label_axis(rows, reverse=True) | fixed | {"title": {"text": f"{query} …"}}
-        return {"xaxis": x, "yaxis": y, "height": SELECTORS + top + down + 10}
+        return {"xaxis": x, "yaxis": y, "height": margin + max(len(rows) * cell, 220) + 50}
 
     # Plotly's selectors cannot read one another. So each head is a trace: one selector swaps the
     # numbers in all of them, and the other chooses which is visible.
     layer_buttons = [
         {
-            "label": f"{TITLES[kind]}, layer {layer}",
-            "name": f"{kind} {layer}",
+            "label": _view_name(kind, layer),
             "method": "update",
             "args": [{"z": [_packed(head) for head in heads]}, view(kind)],
         }
@@ -91,15 +90,17 @@ def attention_figure(
         go.Heatmap(z=head, name=name, visible=name == names[0], **cells)
         for name, head in zip(names, shown, strict=True)
     ]
-    bar = {"thickness": 10, "outlinewidth": 0, "x": 1, "y": 1, "yanchor": "top", "ypad": 0}
+    bar = {"orientation": "h", "thickness": 10, "outlinewidth": 0, "y": 0, "yanchor": "top"}
+    bar |= {"tickvals": [0, 0.5, 1], "ticktext": ["0", "weight 0.5", "1"]}
     return style.new_figure(
         traces,
-        width=left + across + right,
-        margin={"l": left, "r": right, "t": SELECTORS + top, "b": 10, "autoexpand": False},
+        width=margin + max(longest * cell, 280),
+        meta={"min_width": margin + longest * MIN_CELL},
+        margin={"l": margin, "r": 8, "t": margin, "b": 50},
         coloraxis={"colorscale": WEIGHTS, "cmin": 0, "cmax": 1, "colorbar": bar},
         updatemenus=[
-            menu(layer_buttons, active=len(maps["cross"].weights) - 1, pad={"b": top + 44}),
-            menu(head_buttons, pad={"b": top + 4}),
+            menu("Map", layer_buttons, len(maps["cross"].weights) - 1, above=margin + 40),
+            menu("Head", head_buttons, 0, above=margin),
         ],
         **view("cross"),
     )
@@ -117,48 +118,32 @@ def attention_grid_figure(
         raise InputError(f"there is no attention {kind!r}; choose from: {', '.join(TITLES)}")
     rows, columns, maps = _prepare(source, target_inputs, target_outputs, weights)[kind]
     layers, heads = maps.shape[:2]
-    tile_width = min(940 / heads, 125)
-    tile_height = tile_width * float(np.clip(len(rows) / len(columns), 0.6, 1.4))
-
+    tile_size = min(940 / heads, 110)
     # All tiles share one pair of axes, which draws far faster than a subplot for each.
-    def places(tile: int, labels: Sequence[str]) -> Float[np.ndarray, " labels"]:
-        return tile * round(1.1 * len(labels) + 0.5) + np.arange(len(labels))
-
-    def axis(tiles: int, labels: Sequence[str], direction: int) -> dict[str, Any]:
-        ticks = np.concatenate([places(tile, labels) for tile in range(tiles)]).tolist()
-        hovered = label_axis([*labels] * tiles) | {"tickvals": ticks, "showticklabels": False}
-        return hovered | {"range": [-0.5, ticks[-1] + 0.5][::direction], "fixedrange": True}
-
-    names = ["Mean", *(f"Head {head}" for head in range(1, heads))]
+    dx, dy = 0.9 / len(columns), 0.9 / len(rows)
     traces = [
         go.Heatmap(
             z=(100 * maps[layer, head]).round().astype(np.uint8),
-            x0=int(places(head, columns)[0]),
-            y0=int(places(layer, rows)[0]),
+            x0=head - 0.45 + dx / 2,
+            y0=layer - 0.45 + dy / 2,
+            dx=dx,
+            dy=dy,
             coloraxis="coloraxis",
-            meta={"layer": f"{kind} {layer + 1}", "head": head},
-            hovertemplate=f"Layer {layer + 1}, {name.lower()}<br>"
-            "<b>%{y}</b> attends to <b>%{x}</b><br>weight %{z}%<extra></extra>",
+            meta={"layer": _view_name(kind, layer + 1), "head": head},
+            hovertemplate="weight %{z}%<extra></extra>",
         )
-        for layer in range(layers)
-        for head, name in enumerate(names)
+        for layer, head in np.ndindex(layers, heads)
     ]
-    font = {"size": 13 if tile_width > 60 else 10}
-    above = [
-        caption(name, places(head, columns).mean(), 1, xref="x", xanchor="center", font=font)
-        for head, name in enumerate(names)
-    ]
-    middle = {"yref": "y", "xanchor": "right", "yanchor": "middle", "xshift": -4}
-    beside = [caption(f"Layer {i + 1}", 0, places(i, rows).mean(), **middle) for i in range(layers)]
+    x = label_axis(["Mean", *map(str, range(1, heads))])
+    y = label_axis([str(layer + 1) for layer in range(layers)], reverse=True)
     return style.new_figure(
         traces,
-        width=round(70 + heads * tile_width + 10),
-        height=round(50 + layers * tile_height + 10),
-        margin={"l": 70, "r": 10, "t": 50, "b": 10},
-        xaxis=axis(heads, columns, 1),
-        yaxis=axis(layers, rows, -1),
+        width=round(50 + heads * tile_size),
+        height=round(60 + layers * 0.8 * tile_size),
+        margin={"l": 44, "r": 4, "t": 50, "b": 10},
+        xaxis=x | {"title": "Head", "side": "top"},
+        yaxis=y | {"title": "Layer"},
         coloraxis={"colorscale": WEIGHTS, "cmin": 0, "cmax": 100, "showscale": False},
-        annotations=[*above, *beside],
     )
 
 
@@ -174,12 +159,16 @@ def attention_page(
     blocks: list[Block] = [
         table((), sentences, "sentences"),
         "A row shows how one token shares out its attention, so it sums to 1. "
-        "Hover for a weight. Click a small map below to open it here.",
+        "Point at a cell for its weight. Choose a small map below to open it here.",
         attention_figure(*maps),
     ]
     for kind, title in TITLES.items():
         blocks += [heading(title), MEANINGS[kind], attention_grid_figure(*maps, kind=kind)]
     return write_page(path, "Attention", [*blocks, tag("script", asset("attention.js"))])
+
+
+def _view_name(kind: str, layer: int) -> str:
+    return f"{TITLES[kind]}, layer {layer}"
 
 
 def _prepare(

@@ -9,19 +9,19 @@ import plotly.graph_objects as go
 from jaxtyping import Float, Int
 
 from flax_transformer.plots import style
-from flax_transformer.plots.style import COLOURS, MUTED, ORANGE, above, literal
+from flax_transformer.plots.style import COLOURS, literal
 
 Rows = Sequence[Mapping[str, Any]]
 Series = Float[np.ndarray, " rows"]
 
-MOST_POINTS = 500
-MOST_SPEEDS = 60  # single steps are too noisy to time
-CLOCKS = {"Steps": ("step", 1), "Minutes": ("seconds", 60), "Tokens": ("tokens", 1)}
-PANELS = (
-    "<b>Loss</b>  line: training, dots: validation",
-    "<b>BLEU</b>  on validation pairs",
+MAX_POINTS = 500
+SPEED_WINDOWS = 60  # single steps are too noisy to time
+X_AXES = {"Steps": ("step", 1), "Minutes": ("seconds", 60), "Tokens": ("tokens", 1)}
+TITLES = (
+    "<b>Loss</b> (rings: validation)",
+    "<b>BLEU</b> on validation pairs",
     "<b>Learning rate</b>",
-    "<b>Speed</b>  tokens a second",
+    "<b>Speed</b> in tokens a second",
 )
 
 
@@ -30,92 +30,50 @@ def training_figure(runs: Mapping[str, Rows]) -> go.Figure:
 
     A long run's training loss is averaged over windows of steps.
     """
-    traces: list = []
-    places, drawn = [], set()
-    for (name, rows), colour in zip(runs.items(), cycle(COLOURS)):
+    traces, x_values = [], []
+    for group, ((name, rows), colour) in enumerate(zip(runs.items(), cycle(COLOURS))):
         for number, (panel, what, at, values, mode) in enumerate(_curves(rows)):
-            drawn.add(panel)
             chosen = [rows[i] for i in at]
-            # With several runs, colour tells them apart, and a validation is a ring of it.
-            fill = colour if mode != "markers" else "white" if len(runs) > 1 else ORANGE
-            ring = {"color": colour if fill == "white" else "white", "width": 1.5}
-            places.append({c: column(chosen, key) / unit for c, (key, unit) in CLOCKS.items()})
+            x_values.append({x: column(chosen, key) / unit for x, (key, unit) in X_AXES.items()})
+            ring = {"color": "white", "size": 8, "line": {"color": colour, "width": 2}}
             traces.append(
                 go.Scatter(
-                    x=places[-1]["Steps"].tolist(),
+                    x=x_values[-1]["Steps"].tolist(),
                     y=values.tolist(),
                     xaxis=f"x{panel}",
                     yaxis=f"y{panel}",
                     name=literal(name),
-                    legendgroup=str(len(traces) - number),
+                    legendgroup=str(group),
                     showlegend=number == 0,
                     cliponaxis=False,
                     mode=mode if len(at) > 1 else "markers",
                     line={"color": colour, "width": 1.5},
-                    marker={"color": fill, "size": 9, "line": ring},
+                    marker=ring,
                     hovertemplate=f"{what}: %{{y:,.4~r}} at %{{x}}<extra>{literal(name)}</extra>",
                 )
             )
 
-    layout = style.panels(PANELS, columns=2, xgap=0.15, ygap=0.3)
-    for panel in range(1, len(PANELS) + 1):
+    layout = style.panels(TITLES, columns=2, xgap=0.15, ygap=0.3)
+    for panel in range(1, len(TITLES) + 1):
         layout[f"xaxis{panel}"] = {"anchor": f"y{panel}", "title": "Steps"}
-        layout[f"yaxis{panel}"] = {"anchor": f"x{panel}", "rangemode": "tozero"}
-        if panel not in drawn:
-            layout["annotations"].append(above(panel, "Nothing yet", yshift=-40, font_color=MUTED))
-    layout["yaxis3"]["exponentformat"] = "none"
+        from_zero = {"rangemode": "tozero", "exponentformat": "none"}
+        layout[f"yaxis{panel}"] = {"anchor": f"x{panel}", **from_zero}
 
     buttons = []
-    for clock in CLOCKS:
+    for title in X_AXES:
         changes: dict[str, Any] = {}
         for axis in ("xaxis", "xaxis2", "xaxis3", "xaxis4"):
-            changes |= {f"{axis}.title.text": clock, f"{axis}.autorange": True}
-        moved = {"x": [place[clock].round(4).tolist() for place in places]}
-        buttons.append({"label": clock, "method": "update", "args": [moved, changes]})
+            changes |= {f"{axis}.title.text": title, f"{axis}.autorange": True}
+        moved = {"x": [each[title].round(4).tolist() for each in x_values]}
+        buttons.append({"label": title, "method": "update", "args": [moved, changes]})
     return style.new_figure(
         traces,
-        height=740,
-        margin={"t": 90},
+        height=700,
         showlegend=len(runs) > 1,
         legend={"yref": "container", "y": 0},
-        updatemenus=[style.menu(buttons, type="buttons", direction="right", pad={"b": 40})],
+        updatemenus=[style.menu("Plot against", buttons, 0, above=40)],
         **layout,
     )
-
-
-def set_names(rows: Rows) -> list[str]:
-    """The validation sets of a run that has several. Each has keys such as `bleu/en:de`."""
-    keys = dict.fromkeys(key for row in rows if "bleu" in row for key in row)
-    return [key.removeprefix("bleu/") for key in keys if key.startswith("bleu/")]
-
-
-def sets_figure(runs: Mapping[str, Rows]) -> go.Figure:
-    """The BLEU and the loss on each validation set of each run."""
-    sets = [(run, name) for run, rows in runs.items() for name in set_names(rows)]
-    traces = []
-    for (run, name), colour in zip(sets, cycle(COLOURS)):
-        rows = [row for row in runs[run] if f"bleu/{name}" in row]
-        label = literal(f"{run}: {name}" if len(runs) > 1 else name)
-        traces += [
-            go.Scatter(
-                x=column(rows, "step").tolist(),
-                y=column(rows, f"{key}/{name}").tolist(),
-                xaxis=f"x{panel}",
-                yaxis=f"y{panel}",
-                name=label,
-                legendgroup=label,
-                showlegend=panel == 1,
-                mode="lines+markers",
-                line={"color": colour, "width": 1.5},
-                hovertemplate=f"%{{y:,.4~r}} at %{{x}}<extra>{label}</extra>",
-            )
-            for panel, key in enumerate(("valid_loss", "bleu"), 1)
-        ]
-    layout = style.panels(("<b>Loss</b>", "<b>BLEU</b>"), columns=2, xgap=0.15)
-    for panel in (1, 2):
-        layout[f"xaxis{panel}"] = {"anchor": f"y{panel}", "title": "Steps"}
-        layout[f"yaxis{panel}"] = {"anchor": f"x{panel}", "rangemode": "tozero"}
-    return style.new_figure(traces, height=400, legend={"yref": "container", "y": 0}, **layout)
 
 
 def column(rows: Rows, key: str) -> Series:
@@ -128,7 +86,7 @@ def _curves(rows: Rows) -> list[tuple[int, str, Int[np.ndarray, " points"], Seri
     """For each curve that has points: its panel, its name, its rows, its values and its mode."""
     loss = column(rows, "loss")
     trained = np.flatnonzero(np.isfinite(loss))
-    windows = np.array_split(trained, min(len(trained), MOST_POINTS)) if len(trained) else []
+    windows = np.array_split(trained, min(len(trained), MAX_POINTS)) if len(trained) else []
     middles = np.array([window[len(window) // 2] for window in windows], dtype=int)
     curves = [(1, "training loss", middles, np.array([loss[w].mean() for w in windows]), "lines")]
 
@@ -138,10 +96,10 @@ def _curves(rows: Rows) -> list[tuple[int, str, Int[np.ndarray, " points"], Seri
         (3, "lr", "learning rate", "lines"),
     ):
         values = column(rows, key)
-        at = spread(np.flatnonzero(np.isfinite(values)), MOST_POINTS)
+        at = spread(np.flatnonzero(np.isfinite(values)), MAX_POINTS)
         curves.append((panel, what, at, values[at], mode))
 
-    edges = spread(np.arange(len(rows)), MOST_SPEEDS + 1)
+    edges = spread(np.arange(len(rows)), SPEED_WINDOWS + 1)
     timed = [rows[i] for i in edges]
     tokens, seconds = np.diff(column(timed, "tokens")), np.diff(column(timed, "seconds"))
     known = seconds > 0

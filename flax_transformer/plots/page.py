@@ -5,18 +5,18 @@ import os
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import plotly.graph_objects as go
+from plotly.io import to_html
 from plotly.offline import get_plotlyjs
 
 from flax_transformer.errors import InputError
 
 _CONFIG = {
-    "responsive": False,  # page.js sees to that
+    "responsive": False,  # page.js resizes the figures
+    "modeBarButtons": [["zoom2d", "resetScale2d", "toImage"]],
     "displaylogo": False,
-    "showSendToCloud": False,
-    "modeBarButtonsToRemove": ["select2d", "lasso2d"],
 }
 
 
@@ -46,7 +46,7 @@ def verdict(ok: bool, text: str) -> Html:
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], kind: str = "") -> Html:
-    """The `kind` "numbers" aligns all but the first column to the right."""
+    """`kind` is a class of page.css: "numbers" aligns all but the first column to the right."""
     head = tag("tr", *(tag("th", cell) for cell in header)) if header else ""
     body = (tag("tr", *(tag("td", cell, dir="auto") for cell in row)) for row in rows)
     return tag("div", tag("table", head, *body, class_=kind), class_="scroll")
@@ -106,11 +106,34 @@ def asset(name: str) -> Html:
 
 
 def _figure(figure: go.Figure, name: str) -> Html:
-    """A figure that has a width of its own may shrink to half of it, and then scrolls."""
-    drawn = figure.to_html(config=_CONFIG, include_plotlyjs=False, full_html=False, div_id=name)
-    width = figure.layout.width
-    limits = f"min-width: {width // 2}px; max-width: {width}px" if width else ""
-    return tag("figure", tag("div", Html(drawn), style=limits))
+    """The figure, under real selectors that stand in for its menus.
+
+    It is as wide as the page, up to its own `width`. Below its `meta["min_width"]` it scrolls.
+    """
+    plain = figure.to_dict()
+    layout = plain["layout"]
+    layout["dragmode"] = False  # so that a swipe scrolls the page; the toolbar turns zooming on
+    menus = layout.get("updatemenus", [])
+    for menu in menus:
+        menu["visible"] = False
+    limits = f"min-width: {layout.get('meta', {}).get('min_width', 0)}px;"
+    if width := layout.pop("width", None):
+        limits += f"max-width: {width}px"
+    drawn = to_html(
+        plain, _CONFIG, include_plotlyjs=False, full_html=False, validate=False, div_id=name
+    )
+    controls = tag("div", *map(_selector, menus), class_="controls")
+    chart = tag("div", Html(drawn), class_="chart", style=limits)
+    return tag("figure", controls, tag("div", chart, class_="scroll"))
+
+
+def _selector(menu: dict[str, Any]) -> Html:
+    options = []
+    for index, button in enumerate(menu["buttons"]):
+        state = {"selected": ""} if index == menu["active"] else {}
+        options.append(tag("option", html.unescape(button["label"]), **state))
+    # Without autocomplete="off", a reload restores the choice but not the figure.
+    return tag("label", menu["name"], tag("select", *options, autocomplete="off"))
 
 
 def _markup(child: object) -> str:

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,11 +12,11 @@ from numpy.typing import ArrayLike
 
 from flax_transformer.errors import InputError
 from flax_transformer.plots import style
-from flax_transformer.plots.page import Block, heading, table, tag, verdict, write_page
+from flax_transformer.plots.page import Block, heading, verdict, write_page
 from flax_transformer.plots.style import BLUE, INK, MUTED, ORANGE, RED, literal
 
 Check: TypeAlias = Any  # of `parity.report`, which this package may not import
-MOST_TICKS = 40
+MAX_TICKS = 14  # as many names as fit across a phone
 
 
 def errors_figure(checks: Sequence[Check]) -> go.Figure:
@@ -25,10 +24,12 @@ def errors_figure(checks: Sequence[Check]) -> go.Figure:
 
     It takes the `checks` of a comparison's report, and opens on the first difference, if any.
     """
-    groups = _by_kind(checks)
+    groups: dict[str, list[Check]] = {}
+    for check in checks:
+        groups.setdefault(check.what, []).append(check)
     if not groups:
         raise InputError("there are no checks to draw; give the `checks` of a comparison's report")
-    # If all agree, it passes over the exact checks, which would show only zeros.
+    # If all checks agree, skip the exact ones, which would show only zeros.
     shown = min(checks, key=lambda check: (check.ok, check.ok and check.error == 0)).what
 
     traces, views = [], {}
@@ -37,19 +38,17 @@ def errors_figure(checks: Sequence[Check]) -> go.Figure:
         y = error_axis(sizes, "Relative error")
         views[what] = {"xaxis": _layer_axis([check.name for check in group]), "yaxis": y}
         traces += [trace.update(visible=what == shown) for trace in _error_traces(group, y)]
-    buttons = [
-        {
-            "label": literal(_title(what, groups[what])),
-            "method": "update",
-            "args": [{"visible": [kind == what for kind in groups for _ in range(3)]}, view],
-        }
-        for what, view in views.items()
-    ]
+    buttons = []
+    for what, group in groups.items():
+        failed = sum(not check.ok for check in group)
+        outcome = f"{failed} of {len(group)} differ" if failed else "all agree"
+        visible = {"visible": [kind == what for kind in groups for _ in range(3)]}
+        label = literal(f"{what or 'value'}: {outcome}")
+        buttons.append({"label": label, "method": "update", "args": [visible, views[what]]})
     return style.new_figure(
         traces,
         height=540,
-        margin={"t": 90},
-        updatemenus=[style.menu(buttons, active=list(groups).index(shown), pad={"b": 40})],
+        updatemenus=[style.menu("Compared", buttons, list(groups).index(shown), above=40)],
         **views[shown],
     )
 
@@ -83,7 +82,7 @@ def error_axis(values: Iterable[float], title: str) -> dict[str, Any]:
     """A logarithmic axis around `values`. Its end ticks stand for 0 and for what is not finite."""
     powers = [math.log10(value) for value in values if 0 < value < math.inf] or [0]
     low, high = math.floor(min(powers)), math.ceil(max(powers))
-    stride = math.ceil((high - low + 1) / 9)
+    stride = math.ceil((high - low + 1) / 5)
     inner = list(range(low, high + stride, stride))
     ticks = [inner[0] - stride, *inner, inner[-1] + stride]
     return {
@@ -99,6 +98,7 @@ def error_dots(errors: Any, axis: dict, name: str, colour: str, **more: Any) -> 
     """A dot for each error, on an `error_axis`."""
     bottom, *_, top = axis["tickvals"]
     return go.Scatter(
+        x=list(range(len(errors))),
         y=[max(float(error), bottom) if error < math.inf else top for error in errors],
         text=[f"{error:.1e}" for error in errors],
         name=name,
@@ -117,7 +117,7 @@ def tolerance_line(tolerances: Sequence[float], axis: dict, name: str, colour: s
 
 
 def parity_page(checks: Sequence[Check], lockstep: Any, path: str | Path) -> Path:
-    """`lockstep` is None, or holds each side's `*_losses` and `*_tokens_per_second`."""
+    """`lockstep` is None, or holds each side's losses."""
     failed = [check for check in checks if not check.ok]
     outcome = f"All {len(checks):,} checks agree within their tolerances."
     if failed:
@@ -135,26 +135,12 @@ def parity_page(checks: Sequence[Check], lockstep: Any, path: str | Path) -> Pat
         errors_figure(checks),
     ]
     if lockstep is not None:
-        speeds = lockstep.flax_tokens_per_second, lockstep.torch_tokens_per_second
         blocks += [
             heading("Training in lockstep"),
-            "The same start and the same batches, so the two curves should lie on each other. "
-            "Flax trained {:,.0f} tokens a second, and PyTorch {:,.0f}.".format(*speeds),
+            "The same start and the same batches, so the two curves should lie on each other.",
             losses_figure(lockstep.flax_losses, lockstep.torch_losses),
         ]
-    return write_page(path, "Flax against PyTorch", [*blocks, heading("Summary"), _summary(checks)])
-
-
-def _by_kind(checks: Sequence[Check]) -> dict[str, list[Check]]:
-    groups: dict[str, list[Check]] = {}
-    for check in checks:
-        groups.setdefault(check.what, []).append(check)
-    return groups
-
-
-def _title(what: str, group: Sequence[Check]) -> str:
-    failed = sum(not check.ok for check in group)
-    return f"{what or 'value'}: " + (f"{failed} of {len(group)} differ" if failed else "all agree")
+    return write_page(path, "Flax against PyTorch", blocks)
 
 
 def _error_traces(group: Sequence[Check], axis: dict[str, Any]) -> list[go.Scatter]:
@@ -172,37 +158,12 @@ def _error_traces(group: Sequence[Check], axis: dict[str, Any]) -> list[go.Scatt
 
 
 def _layer_axis(names: Sequence[str]) -> dict[str, Any]:
-    """A tick for each place if they are few; otherwise one where each layer begins."""
-
-    def layer(index: int) -> str:
-        numbered = re.match(r".*?\.\d+(?=\.|$)", names[index])
-        return numbered[0] if numbered else names[index].split(".")[0]
-
-    ticks = dict(enumerate(names))
-    if len(names) > MOST_TICKS:
-        ticks, free = {}, 0.0
-        for name, run in groupby(range(len(names)), layer):
-            first, *rest = run
-            # A short run would crowd the label of the layer that follows it.
-            if first >= free and (len(rest) + 1) * MOST_TICKS >= len(names):
-                ticks[first], free = name, first + len(names) / MOST_TICKS
-        ticks = ticks or dict(list(enumerate(names))[:: math.ceil(len(names) / MOST_TICKS)])
+    """A tick for each check if they are few. Otherwise the ticks are spaced, and name layers."""
+    ticks = dict(list(enumerate(names))[:: math.ceil(len(names) / MAX_TICKS)])
+    if len(names) > MAX_TICKS:
+        ticks = {index: re.sub(r"(\.\d+)\..*", r"\1", name) for index, name in ticks.items()}
     return {
         "tickvals": list(ticks),
         "ticktext": [literal(name) for name in ticks.values()],
-        "tickangle": -35,
         "range": [-0.5 - len(names) / 100, len(names) * 1.01 - 0.5],
     }
-
-
-def _summary(checks: Sequence[Check]) -> Block:
-    rows = []
-    for what, group in _by_kind(checks).items():
-        failed = [check for check in group if not check.ok]
-        shown = failed[0] if failed else max(group, key=lambda check: check.error)
-        outcome = tag("b", f"{len(failed)} differ", class_="differs") if failed else "agree"
-        rows.append(
-            [what, len(group), outcome, shown.name, f"{shown.error:.1e}", f"{shown.tolerance:.0e}"]
-        )
-    header = ["Compared", "Checks", "Verdict", "First difference, or largest error"]
-    return table([*header, "Error", "Tolerance"], rows)

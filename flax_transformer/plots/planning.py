@@ -3,56 +3,36 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 import plotly.graph_objects as go
 
-from flax_transformer.plots.page import Block, heading, table, write_page
-from flax_transformer.plots.style import BLUE, INK, MUTED, ORANGE, literal, new_figure
+from flax_transformer.plots.page import Block, Html, heading, table, tag, write_page
+from flax_transformer.plots.style import BLUE, INK, ORANGE, literal, new_figure
 
 Point = tuple[float, float]  # parameters and loss
+Budget = tuple[int, float]  # GPUs and days
+
+CURVE_COLOURS = ("#d5dbe3", "#aab4c0", BLUE, "#6b7785", "#39434f")  # the plan's is the middle one
 
 
-def budget_figure(
-    gpus: Sequence[int],
-    days: Sequence[int],
-    params: Sequence[Sequence[float]],
-    labels: Sequence[Sequence[str]],
-) -> go.Figure:
-    """The few GPU counts run across, to fit a phone. Sizes span decades, so colour is their log."""
-    heat_map = go.Heatmap(
-        x=[f"{count:,}" for count in gpus],
-        y=[str(count) for count in days],
-        z=np.log10(params).T.tolist(),
-        text=np.transpose(labels).tolist(),
-        texttemplate="%{text}",
-        textfont={"size": 11},
-        hovertemplate="%{x} GPUs for %{y} days<br>%{text}<extra></extra>",
-        colorscale=[(0, "#f0f5fd"), (0.55, "#7fabf2"), (1, "#10205c")],
-        showscale=False,
-        xgap=2,
-        ygap=2,
-    )
-    return new_figure(
-        [heat_map],
-        height=70 + 48 * len(days),
-        margin={"t": 60, "b": 10, "l": 46, "r": 0},
-        xaxis={"type": "category", "title": "GPUs", "showgrid": False, "side": "top"},
-        yaxis={"type": "category", "title": "Days", "showgrid": False, "autorange": "reversed"},
-    )
+def budget_grid(labels: Mapping[Budget, str], own: Budget | None) -> Html:
+    """A cell for each budget, with the reader's `own` marked."""
+    gpus = sorted({count for count, _ in labels})
+    rows = []
+    for days in sorted({days for _, days in labels}):
+        cells = [tag("mark" if (n, days) == own else "span", labels[n, days]) for n in gpus]
+        rows.append([tag("b", f"{days:.3g}"), *cells])
+    header = [f"{count:,}\nGPUs" if count > 1 else "1\nGPU" for count in gpus]
+    return table(["Days", *header], rows, "budgets")
 
 
 def equal_compute_figure(
     curves: Mapping[str, Sequence[Point]], optima: Sequence[Point], marks: Mapping[str, Point]
 ) -> go.Figure:
-    """A named curve for each amount of compute, the middle one in colour, with points on them."""
-    traces, names = [], []
-    for index, (name, points) in enumerate(curves.items()):
-        main = index == len(curves) // 2
-        line = {"color": BLUE if main else "#b6c0cc", "width": 3 if main else 1.5}
-        traces.append(_scatter(name, points, mode="lines", line=line, showlegend=False))
-        size, loss = points[-1]
-        place = {"x": np.log10(size), "y": loss, "xanchor": "left", "showarrow": False}
-        names.append({"text": literal(name), "font_color": BLUE if main else MUTED, **place})
+    """A named curve for each amount of compute, with a star at its least loss."""
+    traces = [
+        _scatter(name, points, mode="lines", line_color=colour)
+        for (name, points), colour in zip(curves.items(), CURVE_COLOURS, strict=True)
+    ]
     star = {"symbol": "star", "size": 15, "color": INK}
     traces.append(_scatter("Least loss: the optimum", optima, mode="markers", marker=star))
     for (name, point), symbol in zip(marks.items(), ("circle-open", "diamond-open"), strict=False):
@@ -60,18 +40,15 @@ def equal_compute_figure(
         traces.append(_scatter(name, [point], mode="markers", marker=marker))
     return new_figure(
         traces,
-        height=520,
-        annotations=names,
-        showlegend=True,
+        height=600,
+        legend={"yref": "container", "y": 0},
         xaxis={"type": "log", "title": "Parameters", "dtick": 1},
         yaxis={"title": "Loss (nats a token)"},
     )
 
 
 def planning_page(
-    answer: Sequence[tuple[str, str]],
-    sections: Sequence[tuple[str, str, go.Figure]],
-    path: str | Path,
+    answer: Sequence[tuple[str, str]], sections: Sequence[tuple[str, str, Block]], path: str | Path
 ) -> Path:
     """The answer's rows, then each section's heading, explanation and figure."""
     blocks: list[Block] = [table([], answer)]

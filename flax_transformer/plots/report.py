@@ -1,27 +1,26 @@
-"""The page for one or more runs: a summary, the curves, sample translations and the settings."""
+"""The page for one or more runs: a summary, curves, validations, samples and settings."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flax_transformer.plots.curves import (
-    Rows,
-    Series,
-    column,
-    set_names,
-    sets_figure,
-    spread,
-    training_figure,
-)
-from flax_transformer.plots.page import Block, Html, heading, table, tag, write_page
+from flax_transformer.plots.curves import Rows, column, spread, training_figure
+from flax_transformer.plots.page import Block, Html, heading, table, tag, verdict, write_page
 
-MOST_VERSIONS = 24  # of one sample's translation
+MAX_ROWS = 24  # in a list of validations, or of one sample's translations
+NOISE = 0.01  # a loss within this share of its lowest has not risen
 ABSENT = "–"
+COLUMNS = {
+    "step": ("Step", ",.0f"),
+    "loss": ("Training loss", ".3f"),
+    "valid_loss": ("Validation loss", ".3f"),
+    "bleu": ("BLEU", ".1f"),
+    "chrf": ("chrF", ".1f"),
+}
 
 
 class RunHistory(NamedTuple):
@@ -33,80 +32,113 @@ class RunHistory(NamedTuple):
 
 
 def report_page(runs: Sequence[RunHistory], path: str | Path) -> Path:
-    runs = _named_apart(runs)
     blocks: list[Block] = [_summary(runs)]
     if any(run.metrics for run in runs):
         blocks.append(training_figure({run.name: run.metrics for run in runs}))
     else:
         blocks.append("No training steps are recorded: the run was imported, or has just begun.")
-    if sets := [row for run in runs for row in _set_rows(run, named=len(runs) > 1)]:
-        blocks += [
-            heading("Validation sets"),
-            "The scores above are the means over these sets. The best mean chooses the weights.",
-            table(
-                ["", "BLEU of the kept weights", "Best BLEU", "Last BLEU", "Last loss"],
-                sets,
-                "numbers",
-            ),
-            sets_figure({run.name: run.metrics for run in runs}),
-        ]
+    for run in runs:
+        if validations := _validations(run.metrics):
+            title = f"Validations of {run.name}" if len(runs) > 1 else "Validations"
+            blocks += [heading(title), _overfitting(validations), _listed(validations)]
+            blocks.append(
+                "The training loss is the mean since the validation before, and includes dropout "
+                "and label smoothing. BLEU and chrF are those of greedy search."
+            )
+            blocks += _each_set(validations)
     if samples := _samples(runs):
-        blocks += [
-            heading("Sample translations"),
-            "Validation sentences, at the evaluations that changed them. What is new is marked.",
-            *samples,
-        ]
+        note = "Each version of a few validation sentences, with what changed marked."
+        blocks += [heading("Sample translations"), note, *samples]
     blocks += [heading("Settings"), *_settings(runs)]
     title = f"Training report: {runs[0].name}" if len(runs) == 1 else f"{len(runs)} training runs"
     return write_page(path, title, blocks)
 
 
-def _named_apart(runs: Sequence[RunHistory]) -> list[RunHistory]:
-    counts = Counter(run.name for run in runs)
-    return [
-        run._replace(name=f"{run.name} ({number})") if counts[run.name] > 1 else run
-        for number, run in enumerate(runs, 1)
-    ]
-
-
 def _summary(runs: Sequence[RunHistory]) -> Html:
-    def show(values: Series, form: str, pick: Callable[[Series], Any] = max) -> str:
-        known = values[np.isfinite(values)]
-        return format(pick(known), form) if len(known) else ABSENT
-
     def facts(run: RunHistory) -> dict[str, str]:
-        last = run.metrics[-1:]
-        validated = [row for row in run.metrics if "valid_loss" in row or "bleu" in row]
-        score = [run.score] if run.score else []
+        last, score = run.metrics[-1] if run.metrics else {}, run.score or {}
         return {
-            "BLEU of the kept weights": show(column(score, "bleu"), ".1f"),
-            "chrF of the kept weights": show(column(score, "chrf"), ".1f"),
-            "Search of those scores": run.score["search"] if run.score else ABSENT,
-            "Step of the kept weights": show(column(score, "step"), ",.0f"),
-            "Best greedy BLEU on the way": show(column(validated, "bleu"), ".1f"),
-            "Best validation loss": show(column(validated, "valid_loss"), ".3f", min),
-            "Last training loss": show(column(last, "loss"), ".3f"),
-            "Parameters": f"{run.parameters:,}" if run.parameters else ABSENT,
-            "Steps": show(column(last, "step"), ",.0f"),
-            "Minutes": show(column(last, "seconds") / 60, ",.1f"),
-            "Pairs seen": show(column(last, "pairs"), ",.0f"),
-            "Tokens seen": show(column(last, "tokens"), ",.0f"),
+            "BLEU of the kept weights": _number(score.get("bleu"), ".1f"),
+            "chrF of the kept weights": _number(score.get("chrf"), ".1f"),
+            "Search of those scores": score.get("search", ABSENT),
+            "Step of the kept weights": _number(score.get("step"), ",.0f"),
+            "Last training loss": _number(last.get("loss"), ".3f"),
+            "Parameters": _number(run.parameters, ","),
+            "Steps": _number(last.get("step"), ",.0f"),
+            "Minutes": _number(last.get("seconds", np.nan) / 60, ",.1f"),
+            "Pairs seen": _number(last.get("pairs"), ",.0f"),
+            "Tokens seen": _number(last.get("tokens"), ",.0f"),
         }
 
     columns = [facts(run) for run in runs]
     rows = [[title, *(each[title] for each in columns)] for title in columns[0]]
-    return table(["", *(run.name for run in runs)], rows, "numbers")
+    return table(["", *(tag("bdi", run.name) for run in runs)], rows, "numbers")
 
 
-def _set_rows(run: RunHistory, named: bool) -> list[list[str]]:
-    table_rows = []
-    for name in set_names(run.metrics):
-        rows = [row for row in run.metrics if f"bleu/{name}" in row]
-        bleu, loss = column(rows, f"bleu/{name}"), column(rows, f"valid_loss/{name}")
-        kept = max((i for i, row in enumerate(rows) if row.get("best")), default=-1)
-        scores = [f"{it:.1f}" for it in (bleu[kept], bleu.max(), bleu[-1])]
-        table_rows.append([f"{run.name}: " * named + name, *scores, f"{loss[-1]:.3f}"])
-    return table_rows
+def _number(value: float | None, form: str) -> str:
+    return ABSENT if value is None or not np.isfinite(value) else format(value, form)
+
+
+def _validations(metrics: Rows) -> Rows:
+    """The rows that hold a validation, with the mean training loss since the one before."""
+    validations, since = [], []
+    for row in metrics:
+        if row.get("step") != 0:  # a fine-tuning is validated before it has trained
+            since.append(row)
+        if "valid_loss" in row:
+            loss = column(since, "loss").mean() if since else None
+            validations.append({**row, "loss": loss})
+            since = []
+    return validations
+
+
+def _overfitting(validations: Rows) -> Block:
+    valid, training = column(validations, "valid_loss"), column(validations, "loss")
+    if len(valid) < 2:
+        return "One validation is too few to tell whether the run overfitted."
+    if np.isnan([valid[-1], training[-1]]).any():
+        return verdict(False, "Training diverged: the loss is not finite. Lower --lr.")
+    lowest = int(np.nanargmin(valid))
+    if valid[-1] <= (1 + NOISE) * valid[lowest]:
+        how = "at" if lowest == len(valid) - 1 else f"within {NOISE:.0%} of"
+        return verdict(True, f"No sign of overfitting: the validation loss ends {how} its lowest.")
+    rise = (
+        f"the validation loss rose from {valid[lowest]:.3f} at step "
+        f"{validations[lowest]['step']:,} to {valid[-1]:.3f}"
+    )
+    if training[-1] > (1 + NOISE) * np.nanmin(training):
+        return verdict(False, f"Training was unstable: {rise}, and the training loss rose too.")
+    remedy = "More pairs, more --dropout or a shorter run would help."
+    return verdict(False, f"The run overfitted: {rise}, and the training loss did not. {remedy}")
+
+
+def _listed(validations: Rows) -> Html:
+    """A long list is thinned, but keeps the lowest loss and the kept weights."""
+    kept = max((i for i, row in enumerate(validations) if row.get("best")), default=None)
+    lowest = np.argsort(column(validations, "valid_loss"))[0]
+    shown = {*spread(np.arange(len(validations)), MAX_ROWS), lowest, kept} - {None}
+    columns = {key: each for key, each in COLUMNS.items() if key in validations[0]}
+    rows = []
+    for index in sorted(shown):
+        step, *scores = (
+            _number(validations[index].get(k), form) for k, (_, form) in columns.items()
+        )
+        rows.append([tag("mark", f"{step} kept") if index == kept else step, *scores])
+    return table([title for title, _ in columns.values()], rows, "numbers")
+
+
+def _each_set(validations: Rows) -> list[Block]:
+    """With several validation sets, a row also has keys such as `bleu/en:de`."""
+    sets: dict[str, list[dict[str, Any]]] = {}
+    for row in validations:
+        for name in (key.removeprefix("bleu/") for key in row if key.startswith("bleu/")):
+            own = {key: row.get(f"{key}/{name}") for key in ("valid_loss", "bleu", "chrf")}
+            sets.setdefault(name, []).append(own | {"step": row["step"], "best": row.get("best")})
+    if not sets:
+        return []
+    lists = (tag("div", tag("h3", name), _listed(rows)) for name, rows in sets.items())
+    note = "Those scores are the means over these sets. The best mean chooses the weights."
+    return [note, tag("div", *lists, class_="cards")]
 
 
 def _samples(runs: Sequence[RunHistory]) -> list[Html]:
@@ -127,7 +159,7 @@ def _samples(runs: Sequence[RunHistory]) -> list[Html]:
 
 
 def _card(label: str, source: str, reference: str, versions: Sequence[tuple[int, str]]) -> Html:
-    shown = [versions[i] for i in spread(np.arange(len(versions)), MOST_VERSIONS)]
+    shown = [versions[i] for i in spread(np.arange(len(versions)), MAX_ROWS)]
     rows: list[list[str]] = [[label, tag("b", source)]]
     for (step, text), (_, before) in zip(shown, [shown[0], *shown], strict=False):
         rows.append([f"step {step:,}", _mark_changes(before, text) if text else tag("i", "empty")])
@@ -149,12 +181,11 @@ def _settings(runs: Sequence[RunHistory]) -> list[Html]:
     rows = [[name, *(_setting(run.settings.get(name)) for run in runs)] for name in names]
     differing = [row for row in rows if len(set(row[1:])) > 1]
     shared = [row[:2] for row in rows if row not in differing and row[1] != ABSENT]
-    half = (len(shared) + 1) // 2
-    common = tag("div", table((), shared[:half]), table((), shared[half:]), class_="cards")
+    common = table((), shared)
     if not differing:
         return [common]
-    differences = table(["Where the runs differ", *(run.name for run in runs)], differing)
-    return [differences, tag("h3", "The same in every run"), common]
+    header = ["Where the runs differ", *(tag("bdi", run.name) for run in runs)]
+    return [table(header, differing), tag("h3", "The same in every run"), common]
 
 
 def _setting(value: Any) -> str:

@@ -11,7 +11,7 @@ BLUE, ORANGE, GREEN, RED = "#2563eb", "#e07b00", "#0b8f63", "#d12d2d"
 COLOURS = (BLUE, ORANGE, GREEN, "#b83d8f", "#6d4fd1", "#0e93b0", "#8a6a1c", RED)
 FONT = "system-ui, 'Segoe UI', Roboto, Helvetica, Arial, 'Noto Sans CJK SC', sans-serif"
 
-# Darkens early, since attention spread over a long sentence has only small weights.
+# This scale darkens early, because attention spread over a long sentence has small weights.
 WEIGHTS = [(0, "#f7f9fc"), (0.08, "#cfe0fa"), (0.25, "#7fabf2"), (0.55, BLUE), (1, "#10205c")]
 SIGNED = [(0, "#e8963a"), (0.5, "#fafafa"), (1, "#5b8def")]
 
@@ -21,6 +21,7 @@ _AXIS = {
     "ticks": "",
     "ticklabelstandoff": 4,
     "automargin": True,
+    "autotickangles": [0, -90],
     "title": {"font": {"size": 13, "color": MUTED}, "standoff": 10},
 }
 _TEMPLATE = {
@@ -38,7 +39,7 @@ _TEMPLATE = {
     }
 }
 
-# Plotly reads tags and entities, %{…} in hover templates, and $…$ as TeX in a notebook.
+# Plotly would read these as tags, entities, %{…} templates or $…$ TeX.
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "%": "&#37;", "$": "&#36;"})
 
 
@@ -58,30 +59,23 @@ def text_width(text: str) -> float:
 
 def label_axis(labels: Sequence[str], reverse: bool = False) -> dict[str, Any]:
     """An axis with a cell for each label. It is numeric, as a category axis merges repeats."""
-    span = [-0.5, len(labels) - 0.5]
+    span = [len(labels) - 0.5, -0.5] if reverse else [-0.5, len(labels) - 0.5]
     ticks = {"tickvals": list(range(len(labels))), "ticktext": list(map(literal, labels))}
-    return ticks | {"tickmode": "array", "range": span[:: -1 if reverse else 1], "showgrid": False}
-
-
-def caption(text: str, x: float, y: float, **more: Any) -> dict[str, Any]:
-    """An annotation whose lower left corner is at (x, y) on the paper. `text` is markup."""
-    corner = {"xref": "paper", "yref": "paper", "xanchor": "left", "yanchor": "bottom"}
-    return {"text": text, "x": x, "y": y, "showarrow": False, **corner, **more}
+    return ticks | {"tickmode": "array", "range": span, "showgrid": False}
 
 
 def panels(titles: Sequence[str], columns: int, **gaps: float) -> dict[str, Any]:
     """A layout of panels, whose axes are x1 and y1, x2 and y2, and so on. A title is markup."""
     grid = {"rows": len(titles) // columns, "columns": columns, "pattern": "independent", **gaps}
-    notes = [above(panel, title, yshift=4) for panel, title in enumerate(titles, 1)]
+    corner = {"x": 0, "y": 1, "xanchor": "left", "yanchor": "bottom", "showarrow": False}
+    notes = []
+    for number, title in enumerate(titles, 1):
+        axis = number if number > 1 else ""
+        notes.append({"text": title, "xref": f"x{axis} domain", "yref": f"y{axis} domain"} | corner)
     return {"grid": grid, "annotations": notes}
 
 
-def above(panel: int, text: str, **more: Any) -> dict[str, Any]:
-    number = panel if panel > 1 else ""
-    return caption(text, 0, 1, xref=f"x{number} domain", yref=f"y{number} domain", **more)
-
-
-def menu(buttons: Sequence[dict[str, Any]], **more: Any) -> dict[str, Any]:
-    """A selector above the plot's upper left corner."""
-    corner = {"x": 0, "y": 1, "xanchor": "left", "yanchor": "bottom"}
-    return {"buttons": buttons, "bgcolor": "white", "bordercolor": "#9aa5b1", **corner, **more}
+def menu(name: str, buttons: Sequence[dict[str, Any]], active: int, above: int) -> dict[str, Any]:
+    """A selector `above` pixels over the plot. A page shows it as a <select> labelled `name`."""
+    corner = {"x": 0, "y": 1, "xanchor": "left", "yanchor": "bottom", "pad": {"b": above}}
+    return {"name": name, "buttons": buttons, "active": active, "bgcolor": "white", **corner}

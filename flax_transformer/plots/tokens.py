@@ -29,10 +29,11 @@ def readable(tokens: Sequence[bytes]) -> Labels:
 def each_readable(tokens: Sequence[bytes]) -> list[str]:
     """A label for every token. Those that split a character are numbered: 猫 1/2, 猫 2/2."""
     texts, starts = readable(tokens)
+    counts = np.diff([*starts, len(tokens)]).tolist()
     return [
-        text + f" {part + 1}/{count}" * (count > 1)
-        for text, count in zip(texts, np.diff([*starts, len(tokens)]).tolist(), strict=True)
-        for part in range(count)
+        f"{text} {part}/{count}" if count > 1 else text
+        for text, count in zip(texts, counts, strict=True)
+        for part in range(1, count + 1)
     ]
 
 

@@ -1,7 +1,6 @@
 """The hand-traced layer as a walk-through, and how closely both frameworks reproduce it."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,13 +16,8 @@ from flax_transformer.plots.style import BLUE, ORANGE, SIGNED, label_axis, liter
 Step: TypeAlias = Any  # of `parity.trace`, which this package may not import
 NOTEBOOK_TOLERANCE = 0.005  # it prints two decimals
 FRAMEWORK_TOLERANCE = 1e-5
-NOTEBOOK = (
-    "“The notebook” is not this project's tutorial, but a worked example that takes the same layer "
-    "through matrix by matrix. Its inputs, and the results that it printed to two decimals, are "
-    "kept in flax_transformer/parity/notebook_trace.json."
-)
 
-# What is said before the matrix of each name.
+# The paragraph that comes before the matrix of each name.
 STORY = {
     "emb": "Attention alone cannot tell the order of tokens, so each one's vector gets its "
     "position added. The norm then gives each row a mean of 0 and a deviation of 1. That cancels "
@@ -51,9 +45,12 @@ def trace_figure(steps: Sequence[Step]) -> go.Figure:
 
     def view(step: Step) -> dict[str, list]:
         matrices = [np.atleast_2d(m) for m in (step.flax, step.torch, step.notebook)]
+        largest = _largest(step.flax)
         return {
-            "z": [np.where(np.isfinite(m), m, 0).round(6).tolist() for m in matrices],
+            # Plotly cannot colour −∞, so it gets the darkest orange. Only the texts are read out.
+            "z": [np.nan_to_num(m, neginf=-largest, posinf=largest).tolist() for m in matrices],
             "text": [[[_number(value) for value in row] for row in m] for m in matrices],
+            "hovertext": [[[_number(value, 6) for value in row] for row in m] for m in matrices],
             "textfont.size": [12 if matrices[0].shape[1] <= 5 else 9] * 3,
         }
 
@@ -61,7 +58,7 @@ def trace_figure(steps: Sequence[Step]) -> go.Figure:
     start = view(steps[first])
     traces, layout = [], style.panels([f"<b>{each}</b>" for each in sources], 3, xgap=0.1)
     for i, source in enumerate(sources):
-        hover = f"{source}, row %{{y}}, column %{{x}}: %{{z}}<extra></extra>"
+        hover = f"{source}, row %{{y}}, column %{{x}}: %{{hovertext}}<extra></extra>"
         cells = go.Heatmap(texttemplate="%{text}", hovertemplate=hover, xgap=1, ygap=1)
         cells.update({key: each[i] for key, each in start.items()}, coloraxis="coloraxis")
         traces.append(cells.update(xaxis=f"x{i + 1}", yaxis=f"y{i + 1}"))
@@ -72,10 +69,10 @@ def trace_figure(steps: Sequence[Step]) -> go.Figure:
     ]
     return new_figure(
         traces,
-        height=380,
-        margin={"l": 4, "r": 4, "t": 100, "b": 10},
+        height=320,
+        margin={"l": 4, "r": 4, "t": 30, "b": 10},
         coloraxis={"colorscale": SIGNED, "cmid": 0, "showscale": False},
-        updatemenus=[style.menu(buttons, active=first, pad={"b": 36})],
+        updatemenus=[style.menu("Matrix", buttons, first, above=36)],
         **layout,
     )
 
@@ -91,11 +88,13 @@ def trace_errors_figure(steps: Sequence[Step]) -> go.Figure:
     traces = []
     for name, errors, tolerance, colour in series:
         traces += [
-            error_dots(errors, axis, name, colour, hovertemplate="%{x}: %{text}"),
+            error_dots(errors, axis, name, colour, hovertemplate="%{y}: %{text}"),
             tolerance_line([tolerance] * len(steps), axis, f"its tolerance, {tolerance:g}", colour),
         ]
-    names = label_axis([step.name for step in steps]) | {"tickangle": -60}
-    return new_figure(traces, width=1120, height=480, xaxis=names, yaxis=axis)
+    for trace in traces:  # the names run down the side, where they fit any screen
+        trace.update(x=trace.y, y=trace.x)
+    names = label_axis([step.name for step in steps], reverse=True) | {"showgrid": True}
+    return new_figure(traces, width=760, height=180 + 18 * len(steps), xaxis=axis, yaxis=names)
 
 
 def trace_page(steps: Sequence[Step], path: str | Path) -> Path:
@@ -108,19 +107,18 @@ def trace_page(steps: Sequence[Step], path: str | Path) -> Path:
         "One Transformer layer, small enough to check with a pencil. A row is a token, and weights "
         "multiply from the right. The numbers come from the real Flax sublayers: blue is positive "
         "and orange negative. Under each matrix is its largest difference from PyTorch, and from "
-        "the notebook.",
-        NOTEBOOK,
+        "“the notebook”: a worked example of the same layer, whose inputs and two-decimal results "
+        "are kept in flax_transformer/parity/notebook_trace.json.",
     ]
-    shapes = {step.name: _shape(step) for step in steps}
     for number, (section, members) in enumerate(groupby(steps, lambda step: step.section), 1):
         parts = []
         for step in members:
             parts += [tag("p", STORY[step.name])] if step.name in STORY else []
-            parts.append(_card(step, shapes))
+            parts.append(_card(step))
         blocks += [heading(f"{number}. {section}"), tag("div", *parts, class_="steps")]
     blocks += [
         heading("Agreement"),
-        "Choose a matrix to see it from all three sources. Hover for six decimals.",
+        "Choose a matrix to see it from all three sources. Point at a cell for six decimals.",
         trace_figure(steps),
         "Rounding to two decimals is off by up to 0.005, so the orange dots crowd that line.",
         trace_errors_figure(steps),
@@ -128,34 +126,32 @@ def trace_page(steps: Sequence[Step], path: str | Path) -> Path:
     return write_page(path, "One layer, traced by hand", blocks)
 
 
-def _card(step: Step, shapes: Mapping[str, str]) -> Html:
+def _card(step: Step) -> Html:
     matrix = np.atleast_2d(step.flax)
-    largest = np.abs(matrix[np.isfinite(matrix)]).max(initial=1e-9)
+    largest = _largest(matrix)
 
     def cell(value: float) -> Html:
         if not np.isfinite(value):
             return tag("td", _number(value), class_="masked")
         colour = "91 141 239" if value > 0 else "232 150 58"
         shade = f"background: rgb({colour} / {0.6 * abs(value) / largest:.2f})"
-        return tag("td", _number(value), style=shade, title=f"{value:.6f}")
+        return tag("td", _number(value), style=shade, title=_number(value, 6))
 
-    named = dict.fromkeys(re.findall(r"[A-Za-z][A-Za-z0-9_]*", step.formula))
-    inputs = ", ".join(f"{n} {shapes[n]}" for n in named if n in shapes and n != step.name)
+    shape = "×".join(map(str, step.flax.shape))
     errors = f"notebook {step.notebook_error:.4f}, PyTorch {step.framework_error:.1g}"
     return tag(
         "section",
-        tag("h3", step.name, tag("small", shapes[step.name])),
+        tag("h3", step.name, tag("small", f"[{shape}]")),
         tag("p", step.formula, class_="formula"),
-        tag("p", f"from {inputs}" if inputs else "", class_="shapes"),
         tag("table", *(tag("tr", *map(cell, row)) for row in matrix), class_="matrix"),
         tag("p", f"{'✓' if step.ok else '✗'} {errors}", class_="agrees" if step.ok else "differs"),
         class_="wide" if matrix.shape[1] > 5 else "",
     )
 
 
-def _shape(step: Step) -> str:
-    return "[" + "×".join(map(str, step.flax.shape)) + "]"
+def _largest(matrix: np.ndarray) -> float:
+    return float(np.abs(matrix[np.isfinite(matrix)]).max(initial=1e-9))
 
 
-def _number(value: float) -> str:
-    return f"{value:z.2f}".replace("-", "−").replace("inf", "∞")
+def _number(value: float, decimals: int = 2) -> str:
+    return f"{value:z.{decimals}f}".replace("-", "−").replace("inf", "∞")

@@ -68,7 +68,9 @@ def logits_of(twin, source, read):
 
 def test_the_command_follows_the_translation_that_translate_gives(command, tiny_run, tmp_path):
     page, text = tmp_path / "page.html", "My friend wants to sell six cars."
-    assert command("explain", tiny_run, text, "--out", page)[:2] == (0, f"{page}\n")
+    status, output, progress = command("explain", tiny_run, text, "--out", page)
+    assert (status, output) == (0, f"{page}\n")
+    assert re.findall(r"^\d/4", progress, re.MULTILINE) == ["1/4", "2/4", "3/4", "4/4"]
     facts, translator = facts_in(page.read_text(encoding="utf-8")), ft.load(tiny_run)
     ((best,),) = translator.search([text])
     endings = [each for step in facts["search"]["steps"] for each in step["ended"]]
@@ -107,15 +109,17 @@ def test_each_step_of_the_tree_keeps_the_best_continuations(translator, facts, t
         return log_probs[range(len(ids)), ids].sum() + log_probs[-1]
 
     parents = [()]
-    for length, step in enumerate(facts["search"]["steps"], 1):
+    for step in facts["search"]["steps"]:
         sums = np.array([sums_after(ids) for ids in parents])
+        for row, ids in zip(sums, parents, strict=True):  # no run of four tokens may come twice
+            row[[ids[i + 3] for i in range(len(ids) - 3) if ids[i : i + 3] == ids[-3:]]] = -np.inf
         going_on = sums[:, 3:]  # not <s>, <pad> or </s>
-        found = {name: [each["score"] for each in listed] for name, listed in step.items()}
+        found = {name: [each["sum"] for each in listed] for name, listed in step.items()}
         assert found["kept"] == pytest.approx(np.sort(going_on, None)[:-5:-1], abs=1e-4)
         assert found["continued"] == pytest.approx(going_on.max(1), abs=1e-4)
-        assert found["ended"] == pytest.approx(sums[:, 2] / length, abs=1e-4)
+        assert found["ended"] == pytest.approx(sums[:, 2], abs=1e-4)
         parents = [tuple(each["ids"]) for each in step["kept"]]
-    assert length > 3
+    assert len(parents[0]) > 3
 
 
 def test_the_likeliest_tokens_and_the_targets_rank_hold_at_each_temperature(facts, twin):
@@ -147,7 +151,9 @@ def test_the_source_tokens_weigh_as_pytorchs_gradient_does(facts, twin):
         log_probs = logits_of(twin, facts["ids"]["source"], facts["ids"]["read"]).log_softmax(-1)
     for step, written in enumerate(facts["ids"]["written"]):
         (slope,) = torch.autograd.grad(log_probs[step, written], seen[0], retain_graph=True)
-        np.testing.assert_allclose(facts["choices"][step]["slopes"], slope[0].norm(dim=-1), 1e-3)
+        np.testing.assert_allclose(
+            facts["choices"][step]["gradient_norms"], slope[0].norm(dim=-1), 1e-3
+        )
 
 
 def test_the_stages_form_a_chain_whose_arithmetic_holds(translator, facts):
@@ -180,12 +186,11 @@ def test_the_stages_form_a_chain_whose_arithmetic_holds(translator, facts):
         np.testing.assert_allclose(shown["input"] + shown["output"], shown["result"], atol=1e-5)
 
 
-def test_each_stage_has_a_formula_and_the_lines_of_both_models(facts):
+def test_each_stage_has_the_lines_of_both_models(facts):
     for stage in facts["stages"]:
-        assert all(line and line != "None" for line in stage["formula"])
         assert all("return" in each[side] for each in stage["code"] for side in ("Flax", "PyTorch"))
-    attention = facts["stages"][1]["code"][0]
-    assert "keys.mT" in attention["Flax"] and "keys.transpose(-2, -1)" in attention["PyTorch"]
+    attend = facts["stages"][1]["code"][1]
+    assert "softmax" in attend["Flax"] and "softmax" in attend["PyTorch"]
 
 
 def test_a_fault_in_the_twin_shows_from_its_stage_on(translator, facts, monkeypatch):
@@ -206,14 +211,14 @@ def test_without_pytorch_only_the_comparison_is_missing(translator, monkeypatch)
 
 def test_a_large_page_halves_its_precision_and_then_is_refused(translator, facts, monkeypatch):
     size = len(ft.explain(translator, TEXT, TARGET)._page.encode())
-    monkeypatch.setattr(page_module, "MOST_BYTES", size - 1)
+    monkeypatch.setattr(page_module, "MAX_BYTES", size - 1)
     exact, rounded = (
         each["stages"][2]["tensors"]["hidden"]
         for each in (facts, explained(translator, TEXT, TARGET))
     )
     assert (exact.dtype, rounded.dtype) == (np.float32, np.float16)
     np.testing.assert_array_equal(rounded, exact.astype(np.float16))
-    monkeypatch.setattr(page_module, "MOST_BYTES", 1000)
+    monkeypatch.setattr(page_module, "MAX_BYTES", 1000)
     with pytest.raises(ft.InputError, match="give a shorter sentence"):
         ft.explain(translator, TEXT, TARGET)
 

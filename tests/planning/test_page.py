@@ -4,6 +4,8 @@ import re
 import numpy as np
 import pytest
 
+from flax_transformer.planning.quantities import format_count
+
 
 def traces_of(page):
     """Each figure's traces, as Plotly will draw them."""
@@ -12,13 +14,17 @@ def traces_of(page):
     return [json.JSONDecoder().raw_decode(text, start.end())[0] for start in starts]
 
 
-def test_the_page_draws_the_table_and_marks_the_optimum(plan, tmp_path):
-    page = tmp_path / "plan.html"
-    answer = plan(f"--params 7B --tokens 2T --table --gpu h100 --law parametric --out {page}")
-    (heat_map,), lines = traces_of(page)
-    by_gpus = 10 ** np.transpose(heat_map["z"]).ravel()
-    assert by_gpus == pytest.approx([c["params"] for c in answer["table"]])
+def budgets_of(page):
+    """The cells of the table of budgets, row by row, and the one that is marked."""
+    table = page.read_text(encoding="utf-8").split('class="budgets">')[1].split("</table>")[0]
+    rows = [re.findall(r">([^<]+)<", row) for row in table.split("</tr>")[:-1]]
+    return rows, re.findall("<mark>([^<]+)<", table)
 
+
+def test_the_curves_mark_the_optimum_and_the_plan(plan, tmp_path):
+    page = tmp_path / "plan.html"
+    answer = plan(f"--params 7B --tokens 2T --gpu h100 --law parametric --out {page}")
+    (lines,) = traces_of(page)
     *curves, optima, ours = lines
     for curve, size, loss in zip(curves, optima["x"], optima["y"], strict=True):
         lowest = np.argmin(curve["y"])
@@ -28,20 +34,33 @@ def test_the_page_draws_the_table_and_marks_the_optimum(plan, tmp_path):
     assert (*ours["x"], *ours["y"]) == pytest.approx((7e9, answer["loss"]))
 
 
+def test_with_no_budget_the_page_shows_the_commands_table(plan, tmp_path):
+    answer = plan(f"--table --gpu h100 --out {tmp_path / 'plan.html'}")
+    (_, *rows), marked = budgets_of(tmp_path / "plan.html")
+    by_gpus = np.transpose(rows)[1:].ravel().tolist()
+    assert by_gpus == [cell(each) for each in answer["table"]]
+    assert not marked
+
+
+def cell(run):
+    return f"{format_count(run['params'])}\n{format_count(run['tokens'])}"
+
+
 @pytest.mark.parametrize(
-    ("form", "gpus"),
+    ("form", "gpus", "days"),
     [
-        ("--gpus 8 --days 2", "2 4 8 16 32 64"),
-        ("--gpus 3 --days 2", "1 3 6 12 24"),
-        ("--params 280M --tokens 80B --days 1.25", "2 4 8 16 32 64"),
+        ("--gpus 8 --days 2", "2 4 8 16 32", "1 2 4 8 16 32 64"),
+        ("--gpus 3 --days 2.5", "1 3 6 12", "1 2 2.5 4 8 16 32 64"),
     ],
 )
-def test_the_map_surrounds_the_plans_own_gpus(plan, tmp_path, form, gpus):
-    plan(f"{form} --gpu a100 --out {tmp_path / 'plan.html'}")
-    (heat_map,), _ = traces_of(tmp_path / "plan.html")
-    assert heat_map["x"] == gpus.split()
-    if "8" in gpus:
-        assert 10 ** heat_map["z"][1][2] == pytest.approx(1.33e9, rel=0.005)
+def test_the_table_surrounds_and_marks_the_readers_budget(plan, tmp_path, form, gpus, days):
+    answer = plan(f"{form} --gpu a100 --out {tmp_path / 'plan.html'}")
+    (header, *rows), marked = budgets_of(tmp_path / "plan.html")
+    assert [title.split()[0] for title in header[1:]] == gpus.split()
+    assert [row[0] for row in rows] == days.split()
+    assert marked == [cell(answer)]
+    _, count, _, duration = form.split()
+    assert [rows[days.split().index(duration)][1 + gpus.split().index(count)]] == marked
 
 
 @pytest.mark.parametrize(
@@ -55,7 +74,7 @@ def test_the_map_surrounds_the_plans_own_gpus(plan, tmp_path, form, gpus):
 )
 def test_every_form_has_a_page(plan, tmp_path, form):
     plan(f"{form} --out {tmp_path / 'plan.html'}")
-    assert len(traces_of(tmp_path / "plan.html")) == 2
+    assert len(traces_of(tmp_path / "plan.html")) == 1
 
 
 def test_a_gpus_name_stays_text(plan, tmp_path):

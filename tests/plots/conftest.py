@@ -5,6 +5,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from flax_transformer.plots.report import RunHistory
+from tests.plots.using import DESKTOP, wait_for_widths
 
 
 @pytest.fixture(scope="module")
@@ -20,17 +21,18 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Open a page and wait for its figures. The test fails on any error or outside request."""
-    page, faults = browser.new_page(offline=True), []
+    page, faults = browser.new_page(offline=True, has_touch=True), []
     page.set_default_timeout(180_000)  # a busy machine is slow to load Plotly
     page.on("pageerror", faults.append)
     page.on("console", lambda line: line.type == "error" and faults.append(line.text))
     page.on("request", lambda to: to.url.startswith(("file:", "data:")) or faults.append(to.url))
 
     def visit(path, figures=0, size=None):
-        page.set_viewport_size(size or {"width": 1280, "height": 1200})
+        page.set_viewport_size(size or DESKTOP)
         page.goto(path.as_uri())
         drawn = page.locator(".hm image, .scatterlayer .trace path")
         expect(page.locator(".js-plotly-plot").filter(has=drawn)).to_have_count(figures)
+        wait_for_widths(page)
         return page
 
     yield visit

@@ -6,6 +6,7 @@ import pytest
 
 from flax_transformer import InputError
 from flax_transformer.plots import attention_figure, attention_grid_figure
+from flax_transformer.plots.attention import TITLES
 from flax_transformer.plots.tokens import alone, each_readable, merge, readable
 
 SOURCE = ["the", " cat", " saw", " the", " dog", "</s>"]
@@ -64,13 +65,18 @@ def test_it_opens_on_the_last_layers_mean_cross_attention(make_maps):
 def test_selectors_reach_every_layer_and_head_of_unequal_stacks(make_maps):
     maps = make_maps(SOURCE, TARGET, layers=3, decoder_layers=2)
     layers, heads = attention_figure(*maps).layout.updatemenus
-    buttons = {button.name: button.args for button in layers.buttons}
+    buttons = {button.label: button.args for button in layers.buttons}
     assert len(buttons) == 3 + 2 + 2
     for kind, weights in maps[3].items():
         for layer, expected in enumerate(weights, 1):
-            found = [unpack(head) for head in buttons[f"{kind} {layer}"][0]["z"]]
+            found = [unpack(head) for head in buttons[f"{TITLES[kind]}, layer {layer}"][0]["z"]]
             np.testing.assert_allclose(found, [expected.mean(0), *expected], atol=1e-6)
-    assert labels(buttons["decoder 1"][1]["yaxis"]) == ["<s>", "猫", "看见", "狗"]
+    assert labels(buttons["Decoder self-attention, layer 1"][1]["yaxis"]) == [
+        "<s>",
+        "猫",
+        "看见",
+        "狗",
+    ]
     assert heads.buttons[2].label == "Head 2"
     assert list(heads.buttons[2].args[0]["visible"]) == [False, False, True, False]
 

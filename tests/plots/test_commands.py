@@ -5,6 +5,7 @@ import jax
 import pytest
 
 import flax_transformer as ft
+from flax_transformer import runs
 from flax_transformer.cli import main
 
 
@@ -36,9 +37,17 @@ def test_report_overlays_a_finished_run_and_one_caught_mid_line(tiny_run, tmp_pa
     text = page.read_text(encoding="utf-8")
     summary = re.sub("<.*?>", " ", text.rsplit("<main>", 1)[1].split("</table>")[0]).split()
     count = sum(leaf.size for leaf in jax.tree.leaves(ft.load(tiny_run).params))
-    assert "tiny growing Best BLEU" in " ".join(summary)
+    assert "tiny growing BLEU of the kept weights" in " ".join(summary)
     assert f"Parameters {count:,} {count:,} Steps 200 37" in " ".join(summary)
     assert f">{count:,}<" in (tiny_run / "report.html").read_text(encoding="utf-8")
+
+
+def test_report_shows_the_length_penalty_that_the_model_searches_with(tiny_run, tmp_path):
+    fitted, page = shutil.copytree(tiny_run, tmp_path / "fitted"), tmp_path / "page.html"
+    runs.write_length_penalty(fitted, 1.75)
+    assert run("report", fitted, "--out", page) == 0
+    assert ft.load(fitted).search_config.length_penalty == 1.75
+    assert re.search(r">length_penalty</td><td[^>]*>1.75<", page.read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("command", [["report"], ["attention", "Hello."], ["explain", "Hello."]])

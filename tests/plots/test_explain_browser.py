@@ -1,5 +1,8 @@
 """The page of `explain`, used as a learner would use it. These need `chromium` on PATH."""
 
+import re
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -7,17 +10,22 @@ from playwright.sync_api import expect
 from scipy.special import softmax
 
 import flax_transformer as ft
+from flax_transformer import runs
 from flax_transformer.plots import explain as page_module
+from tests.plots.formulas import evaluate, number
+from tests.plots.using import DESKTOP, PHONE, layout_faults, missed_by_tab, swipe_down
 
 pytestmark = pytest.mark.slow
 
 TEXT, TARGET = "My friend wants to sell six cars.", "他想喝茶。"
-SIZES = [{"width": 1280, "height": 900}, {"width": 390, "height": 844}]
 
 
 @pytest.fixture(scope="module")
-def translator(tiny_run):
-    return ft.load(tiny_run)
+def translator(tiny_run, tmp_path_factory):
+    """It has relative positions, and a length penalty other than 1."""
+    run = shutil.copytree(tiny_run, tmp_path_factory.mktemp("runs") / "run")
+    runs.write_length_penalty(run, 1.5)
+    return ft.load(run)
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +49,11 @@ def forced(translator):
 
 
 def numbers(locator):
-    return [float(text.strip("<%").replace("−", "-")) for text in locator.all_text_contents()]
+    return list(map(number, locator.all_text_contents()))
 
 
-@pytest.mark.parametrize("size", SIZES, ids=["desktop", "phone"])
-def test_a_chosen_token_shows_its_rivals_at_any_temperature(visit, given, forced, size):
-    page, (written, logits) = visit(given, size=size), forced
+def test_a_chosen_token_shows_its_rivals_at_any_temperature(visit, given, forced):
+    page, (written, logits) = visit(given, size=PHONE), forced
     chosen = page.locator(".written button").nth(2)
     chosen.click()
     label = chosen.locator(".token").text_content()
@@ -60,6 +67,11 @@ def test_a_chosen_token_shows_its_rivals_at_any_temperature(visit, given, forced
         assert sum(shown) == pytest.approx(100, abs=0.7)
     page.get_by_label("Next token").click()
     expect(page.locator(".written button").nth(3)).to_have_attribute("aria-pressed", "true")
+    expect(page.get_by_label("Next token")).to_be_focused()
+    expect(page.locator("output")).to_have_text("3.0")
+    assert numbers(page.locator(".rivals .bar"))[0] == pytest.approx(
+        100 * softmax(logits[3] / 3).max(), abs=0.101
+    )
 
 
 def test_a_target_is_marked_where_the_model_disagrees(visit, given, forced):
@@ -70,7 +82,7 @@ def test_a_target_is_marked_where_the_model_disagrees(visit, given, forced):
     expect(page.locator(".answer").first).to_contain_text("and preferred")
 
 
-@pytest.mark.parametrize("size", SIZES, ids=["desktop", "phone"])
+@pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
 def test_every_stage_opens_within_the_screen(visit, own, size):
     page = visit(own, size=size)
     expect(page.locator(".stage")).to_have_count(12)
@@ -80,12 +92,32 @@ def test_every_stage_opens_within_the_screen(visit, own, size):
         title = page.locator(".panel h3").first
         expect(title).to_contain_text(stage.text_content())
         expect(title).to_be_in_viewport()
-        assert page.evaluate("document.documentElement.scrollWidth") == size["width"]
+        expect(title).to_be_focused()
+        assert layout_faults(page) == []
         assert not {"NaN", "undefined", "null"} & set(page.inner_text("main").split())
         if stage.text_content() != "Tokens":
             expect(page.locator(".twin")).to_contain_text("PyTorch agrees")
             expect(page.locator("details[open] pre")).to_contain_text(["return", "return"])
             expect(page.locator(".tensor h4").first).to_contain_text(", 32]")
+    expect(page.locator(".column-names .token", has_text="</s>")).to_have_count(1)
+
+
+def test_the_page_works_by_keyboard_and_by_touch(visit, given):
+    page = visit(given, size=PHONE)
+    assert missed_by_tab(page) == []
+    page.get_by_role("button", name="Search").press("Enter")
+    page.keyboard.press("Tab")
+    expect(page.locator(".node").first).to_be_focused()
+
+    page.locator("canvas").first.press("ArrowRight")
+    expect(page.locator(".readout").first).to_contain_text("column 1:")
+    assert swipe_down(page, page.locator("canvas").first) > 50
+
+    for head in "1", "2":
+        page.get_by_label("Head").select_option(head)
+        for stage in ".Encoder .self_attention", ".Decoder .self_attention", ".cross_attention":
+            page.locator(stage).press("Enter")
+            expect(page.get_by_label("Head")).to_have_value(head)
 
 
 @pytest.mark.parametrize("halved", [False, True])
@@ -93,21 +125,29 @@ def test_a_weight_opens_into_the_arithmetic_that_made_it(
     visit, translator, given, halved, monkeypatch
 ):
     if halved:
-        monkeypatch.setattr(page_module, "MOST_BYTES", given.stat().st_size - 1)
+        monkeypatch.setattr(page_module, "MAX_BYTES", given.stat().st_size - 1)
         given = ft.explain(translator, TEXT, TARGET).save(given.with_name("halved.html"))
     page, weights = visit(given), translator.attention_maps(TEXT, TARGET).weights
     page.get_by_label("Head").select_option("2")
     page.locator(".map tr").nth(1 + 2).locator("td").nth(1 + 3).click()
-    query, key, product = (
-        numbers(row.locator("td[style]")) for row in page.locator(".vectors tr:has(td)").all()
+    expect(page.locator(".arithmetic h4")).to_be_focused()
+    query, key, product = np.reshape(numbers(page.locator(".vectors span")), (16, 3)).T
+    dot, scaled, weight = numbers(page.locator(".arithmetic b"))
+    assert product == pytest.approx(query * key, abs=0.1)
+    assert dot == pytest.approx(sum(product), abs=0.1) and scaled == pytest.approx(
+        dot / 4, abs=0.01
     )
-    expect(page.locator(".weight")).to_be_in_viewport()
-    dot, score, weight = numbers(page.locator(".arithmetic b"))
-    assert len(query) == 16 and product == pytest.approx(np.multiply(query, key), abs=0.1)
-    assert dot == pytest.approx(sum(product), abs=0.1) and score == pytest.approx(dot / 4, abs=0.02)
     assert weight == pytest.approx(100 * weights["cross"][0, 1, 2, 3], abs=0.11)
 
     page.locator(".Decoder .self_attention").click()
+    page.locator(".map tr").nth(1 + 2).locator("td").nth(1 + 1).click()
+    _, scaled, bias, score, weight = numbers(page.locator(".arithmetic b"))
+    scores = numbers(page.locator(".arithmetic td:nth-child(2)"))
+    assert bias != 0 and scores[1] == score == pytest.approx(scaled + bias, abs=0.021)
+    assert numbers(page.locator(".arithmetic .bar")) == pytest.approx(
+        100 * softmax(scores), abs=0.4
+    )
+    assert weight == pytest.approx(100 * weights["decoder"][0, 1, 2, 1], abs=0.11)
     page.locator(".map .masked").first.click()
     expect(page.locator(".arithmetic")).to_contain_text("The mask hides this key")
     expect(page.locator(".weight")).to_have_text("0.0%")
@@ -119,11 +159,22 @@ def test_the_tree_leads_to_the_winner_and_says_why_another_was_dropped(visit, tr
     written = page.locator(".written .token").all_text_contents()
     expect(page.locator(".node.won .token")).to_have_text(written)
     scores = numbers(page.locator(".ranking td:last-child"))
-    assert scores[0] == max(scores) == pytest.approx(best.score, abs=1e-3)
+    assert scores[0] == max(scores) == pytest.approx(best.score, abs=1e-4)
+    formula = page.locator(".ranking .formula").text_content().removeprefix("score = ")
+    sums, counts = (np.array(numbers(page.locator(f".ranking td:nth-child({n})"))) for n in (2, 3))
+    assert evaluate(formula, sum=sums, tokens=counts) == pytest.approx(scores, abs=6e-4)
+    chances = np.divide(numbers(page.locator(".written small")), 100)
+    assert np.log(chances).sum() == pytest.approx(sums[0], abs=(0.0005 / chances).sum() + 0.001)
+    expect(page.locator(".numbered small").nth(len(written) - 1)).to_have_text(str(len(written)))
+
     page.locator(".node.dropped").first.click()
     expect(page.get_by_role("status").last).to_contain_text("It was dropped: its best continuation")
     page.locator(".node.won").last.click()
     expect(page.get_by_role("status").last).to_contain_text("No other ending scores more")
+    worked = re.findall(r"(−[\d.]+ / \d+\^[\d.]+) = (−\d+\.\d+)", page.inner_text(".search"))
+    assert worked
+    for formula, result in worked:
+        assert evaluate(formula) == pytest.approx(number(result), abs=6e-4)
 
 
 def test_a_text_of_two_sentences_says_which_is_followed(visit, translator, tmp_path):

@@ -23,11 +23,11 @@ def test_errors_open_on_the_first_difference_and_keep_zero_and_nan_in_view():
     assert labels == ["value: all agree", "gradient: 3 of 5 differ"]
 
 
-def test_many_checks_get_a_tick_for_each_layer():
+def test_the_ticks_of_many_checks_are_few_and_name_the_layer_that_they_stand_in():
     checks = [Check(f"encoder.layers.{i}.part{j}", 1e-7, 1e-5) for i in range(6) for j in range(20)]
     axis = plots.errors_figure(checks).layout.xaxis
-    assert axis.ticktext == tuple(f"encoder.layers.{i}" for i in range(6))
-    assert axis.tickvals == (0, 20, 40, 60, 80, 100)
+    assert axis.ticktext == tuple(f"encoder.layers.{index // 20}" for index in axis.tickvals)
+    assert len(set(axis.ticktext)) == 6 and len(axis.ticktext) <= 14
 
 
 def test_both_loss_curves_are_drawn_with_their_gap():

@@ -28,16 +28,60 @@ def test_the_curves_hold_the_runs_numbers(make_history):
     assert set(curve(figure, "tokens a second").y) == {200}
 
 
-def test_the_summary_scores_the_kept_weights_though_others_had_a_higher_bleu(tmp_path):
+def words(run, tmp_path):
+    page = body(report_page([run], tmp_path / "report.html"))
+    return " ".join(re.sub("<.*?>", " ", page).split())
+
+
+def test_the_summary_scores_the_kept_weights_and_the_list_marks_them(tmp_path):
     rows = [
-        {"step": 1, "loss": 3.0, "bleu": 2.0, "chrf": 11.0, "best": True},
-        {"step": 2, "loss": 2.0, "bleu": 4.0, "chrf": 15.0, "best": True},
-        {"step": 3, "loss": 1.0, "bleu": 9.0, "chrf": 14.0, "best": False},
+        {"step": 1, "loss": 5.0},
+        {"step": 2, "loss": 3.0, "valid_loss": 3.5, "bleu": 2.0, "chrf": 11.0, "best": True},
+        {"step": 3, "loss": 2.0, "valid_loss": 2.5, "bleu": 4.0, "chrf": 15.0, "best": True},
+        {"step": 4, "loss": 1.0, "valid_loss": 2.4, "bleu": 9.0, "chrf": 14.0, "best": False},
     ]
-    page = body(report_page([RunHistory("run", {}, rows)], tmp_path / "report.html"))
-    text = " ".join(re.sub("<.*?>", " ", page).split())
-    assert "Best BLEU 9.0" in text
-    assert "kept weights 2 BLEU of the kept weights 4.0 chrF of the kept weights 15.0" in text
+    score = {"bleu": 4.5, "chrf": 15.5, "step": 3, "search": "beam 4"}
+    text = words(RunHistory("run", {}, rows, score=score), tmp_path)
+    assert "BLEU of the kept weights 4.5 chrF of the kept weights 15.5" in text
+    assert "2 4.000 3.500 2.0 11.0 3 kept 2.000 2.500 4.0 15.0 4 1.000 2.400 9.0 14.0" in text
+
+
+@pytest.mark.parametrize(
+    ("training", "valid", "expected"),
+    [
+        ([3, 2, 1], [3, 2.5, 2.4], "No sign of overfitting: the validation loss ends at"),
+        ([3, 2, 1], [3, 2.5, 2.51], "No sign of overfitting: the validation loss ends within 1%"),
+        (
+            [3, 2, 1],
+            [3, 2.5, 2.9],
+            "overfitted: the validation loss rose from 2.500 at step 2 to 2.9",
+        ),
+        ([3, 2, 4], [3, 2.5, 4.5], "Training was unstable"),
+        ([3, 2, math.nan], [3, 2.5, None], "Training diverged"),
+        ([3], [3], "too few to tell"),
+    ],
+)
+def test_the_page_says_whether_the_run_overfitted(training, valid, expected, tmp_path):
+    rows = [
+        {"step": step, "loss": loss, "valid_loss": valid_loss}
+        for step, (loss, valid_loss) in enumerate(zip(training, valid, strict=True), 1)
+    ]
+    assert expected in words(RunHistory("run", {}, rows), tmp_path)
+
+
+def test_a_fine_tuning_that_only_got_worse_overfitted(tmp_path):
+    rows = [{"step": 0, "loss": 1, "valid_loss": 1}, {"step": 9, "loss": 1.5, "valid_loss": 2}]
+    assert "The run overfitted" in words(RunHistory("run", {}, rows), tmp_path)
+
+
+def test_a_long_list_of_validations_keeps_the_lowest_loss_and_the_kept_weights(tmp_path):
+    rows = [
+        {"step": n, "loss": 1, "valid_loss": 2 + abs(n - 502), "best": n <= 7}
+        for n in range(1, 999)
+    ]
+    text = words(RunHistory("run", {}, rows), tmp_path)
+    assert " 7 kept 1.000 " in text and " 502 1.000 2.000 " in text
+    assert text.count(" 1.000 ") < 30
 
 
 def test_validation_dots_differ_in_colour_from_the_training_line(make_history):
@@ -64,10 +108,11 @@ def test_samples_appear_when_they_change_with_the_change_marked(make_history, tm
     assert "我爱<mark>猫</mark>" in page
 
 
-def test_runs_of_one_name_both_show_with_their_differences(make_history, tmp_path):
-    page = body(report_page([make_history(lr=0.5), make_history(lr=0.25)], tmp_path / "r.html"))
+def test_the_settings_that_differ_come_first(make_history, tmp_path):
+    runs = [make_history("fast", lr=0.5), make_history("slow", lr=0.25)]
+    page = body(report_page(runs, tmp_path / "report.html"))
     differing, shared = page.split("Where the runs differ")[1].split("The same in every run")
-    assert all(text in differing for text in ("run (1)", "run (2)", "0.5", "0.25"))
+    assert all(text in differing for text in ("fast", "slow", "0.5", "0.25"))
     assert "embed_dim" in shared and "embed_dim" not in differing
 
 
@@ -76,7 +121,7 @@ def test_runs_of_one_name_both_show_with_their_differences(make_history, tmp_pat
     [
         ([], "No training steps"),
         ([{"step": 1, "loss": 3.0, "lr": 0, "tokens": 9, "seconds": 0}], "3.000"),
-        ([{"step": n, "loss": bad} for n, bad in enumerate([None, math.nan, math.inf])], "Nothing"),
+        ([{"step": n, "loss": bad} for n, bad in enumerate([None, math.nan, math.inf])], "Steps"),
     ],
 )
 def test_a_run_that_has_just_begun_or_diverged_has_a_page(rows, expected, tmp_path):

@@ -14,11 +14,12 @@ from flax_transformer.plots.page import Html, asset, page_of, tag
 from flax_transformer.plots.tokens import alone, each_readable
 
 SCRIPTS = ("elements", "choice", "attention", "stages", "beam", "main")
-MOST_BYTES = 20_000_000
-RANKED = 5  # of the finished translations
+MAX_BYTES = 20_000_000
+RANKED = 5  # the table lists this many finished translations
 
 
 def explain_page(facts: Mapping[str, Any], token_bytes: Callable[..., Sequence[bytes]]) -> str:
+    # Only the tokens that the page mentions get a name, since the vocabulary may be large.
     named = {*facts["stages"][-1]["columns"]}
     for choice in facts["choices"]:
         named |= {each["id"] for listed in (choice["logits"], *choice["layers"]) for each in listed}
@@ -40,11 +41,11 @@ def explain_page(facts: Mapping[str, Any], token_bytes: Callable[..., Sequence[b
         data = tag("script", stored, id="facts", type="text/json")
         blocks = [tag("style", asset("explain/style.css")), data, tag("script", script)]
         page = page_of("Why this translation?", blocks)
-        if (size := len(page.encode(errors="replace"))) < MOST_BYTES:
+        if (size := len(page.encode(errors="replace"))) < MAX_BYTES:
             return page
     raise InputError(
         f"with this model, {len(facts['ids']['source'])} + {len(facts['ids']['read'])} tokens make "
-        f"a page of {size / 1e6:.0f} MB, and the limit is {MOST_BYTES / 1e6:.0f} MB; "
+        f"a page of {size / 1e6:.0f} MB, and the limit is {MAX_BYTES / 1e6:.0f} MB; "
         "give a shorter sentence"
     )
 
@@ -59,4 +60,4 @@ def _as_json(value: Any, dtype: str) -> Html:
 
     facts = json.dumps(value, default=place)
     packed = json.dumps([base64.b64encode(raw).decode() for raw in arrays])
-    return Html(f"[{facts}, {packed}]".replace("<", "\\u003c"))  # or a text could end the script
+    return Html(f"[{facts}, {packed}]".replace("<", "\\u003c"))  # so no text can end the script

@@ -1,5 +1,5 @@
 // The search as a tree: a row for each step, with the hypotheses that it kept.
-const { steps, beam, limit } = facts.search;
+const { steps, beam, limit, length_penalty: penalty } = facts.search;
 const { winner } = facts.ids;
 const beginsWith = (ids, start) => start.every((id, i) => ids[i] === id);
 const isWinner = ({ ids }) => beginsWith(winner, ids);
@@ -7,7 +7,8 @@ const endings = steps.flatMap((step) => step.ended).sort((a, b) => b.score - a.s
 // A token that is part of a character takes its name from the best ending that completes it.
 const nameOf = (ids, i) =>
   endings.find((each) => each.labels && beginsWith(each.ids, ids.slice(0, i + 1)))?.labels[i] ?? names[ids[i]];
-const ROW = 58; // pixels, as in style.css
+const ROW = 64; // pixels, as in style.css
+const scoring = ({ ids, sum }) => `${fixed(sum)} / ${ids.length}^${penalty} = ${fixed(sum / ids.length ** penalty, 4)}`;
 
 // What became of a hypothesis at the next step.
 function fate(node) {
@@ -15,40 +16,43 @@ function fate(node) {
   if (!next) return { kind: "last", story: "The search stopped here." };
   const own = (listed) => listed.find((each) => beginsWith(each.ids, node.ids));
   const [best, ended] = [own(next.continued), own(next.ended)];
-  const ending = ended ? ` Ending here scores ${fixed(ended.score)}.` : "";
+  const ending = ended ? ` If it ends next, it scores ${scoring(ended)}.` : "";
   if (beginsWith(winner, node.ids)) return { kind: "won", story: `It is the beginning of the winner.${ending}` };
   if (own(next.kept)) return { kind: "kept", story: `It was kept for another step.${ending}` };
   const reason = best
-    ? ["its best continuation, ", token(names[best.ids.at(-1)]), `, reached ${fixed(best.score)}, and the last one kept had ${fixed(next.kept.at(-1).score)}.`]
+    ? ["its best continuation, ", token(names[best.ids.at(-1)]), `, reached a sum of ${fixed(best.sum)}, and the last one kept had ${fixed(next.kept.at(-1).sum)}.`]
     : ["it could not go on."];
   return { kind: "dropped", story: ["It was dropped: ", ...reason, ending] };
 }
 
-function ending({ ids, score }) {
-  const won = beginsWith(winner, ids);
-  const rival = score === endings[0].score ? "No other ending scores more." : `The best ending scores ${fixed(endings[0].score)}.`;
-  return { kind: won ? "won" : "ended", story: `It ends here, and scores ${fixed(score)} a token. ${rival}` };
+function ending(node) {
+  const rival = node === endings[0] ? "No other ending scores more." : `The best ending scores ${fixed(endings[0].score, 4)}.`;
+  return { kind: isWinner(node) ? "won" : "ended", story: `It ends here, and scores ${scoring(node)}. ${rival}` };
 }
 
 function tree(story) {
   const lines = svg("svg", { height: ROW * steps.length });
-  const across = (place) => `${(100 * (place + 0.5)) / (beam + 1)}%`;
-  const draw = (node, place, { kind, story: told }) => {
+  const across = (column) => `${(100 * (column + 0.5)) / (beam + 1)}%`;
+  const draw = (node, column, { kind, story: told }) => {
     const depth = node.ids.length - 1;
-    const parent = steps[depth - 1]?.kept.findIndex((each) => beginsWith(node.ids, each.ids));
-    if (depth && kind !== "ended") lines.append(svg("line", { class: kind, x1: across(parent), y1: ROW * depth - 26, x2: across(place), y2: ROW * depth }));
+    if (depth && kind !== "ended") {
+      const parent = steps[depth - 1].kept.findIndex((each) => beginsWith(node.ids, each.ids));
+      lines.append(svg("line", { class: kind, x1: across(parent), y1: ROW * depth - 30, x2: across(column), y2: ROW * depth }));
+    }
     const element = button(`node.${kind}`, false, () => {
       nodes.forEach((other) => (other.ariaPressed = String(other === element)));
       story.replaceChildren(text("span", spelled(node.ids), " ", told));
-    }, token(nameOf(node.ids, depth)), text("small", fixed(node.score, 2)));
-    element.style.gridArea = `${depth + 1} / ${place + 1}`;
+    }, token(nameOf(node.ids, depth)), text("small", column < beam ? fixed(node.sum, 2) : fixed(node.score)));
+    element.style.gridArea = `${depth + 1} / ${column + 1}`;
     return element;
   };
-  const nodes = steps.flatMap(({ kept, ended }) => [
-    ...kept.map((node, place) => draw(node, place, fate(node))),
-    ...[...ended.filter(isWinner), ...endings.filter((node) => ended.includes(node))].slice(0, 1).map((node) => draw(node, beam, ending(node))),
-  ]);
-  return [text("p.hint.columns", text("span", "Kept, with their sums"), text("span", "Best ending, per token")), el("div.tree", { style: `--beam: ${beam + 1}` }, lines, nodes)];
+  const nodes = steps.flatMap(({ kept, ended }) => {
+    const best = ended.find(isWinner) ?? endings.find((node) => ended.includes(node));
+    return [...kept.map((node, column) => draw(node, column, fate(node))), ...(best ? [draw(best, beam, ending(best))] : [])];
+  });
+  return text("div.beam",
+    text("small", "Step"), text("small.columns", text("span", "Kept: sum"), text("span", "Best ending: score")),
+    text("div.numbered", steps.map((_, i) => text("small", i + 1))), el("div.tree", { style: `--columns: ${beam + 1}` }, lines, nodes));
 }
 
 // A hypothesis, token by token: two that read alike may be cut differently.
@@ -56,7 +60,8 @@ const spelled = (ids) => el("span.spelled", { dir: "auto" }, ids.map((_, i) => t
 
 function beamView() {
   const story = el("p.story", { role: "status" });
-  const ranked = endings.filter((each) => each.labels).map(({ ids, score }) => [text(isWinner({ ids }) ? "span.winner" : "span", spelled(ids)), ids.length, fixed(score)]);
+  const ranked = endings.filter((each) => each.labels).map((each) =>
+    [text(isWinner(each) ? "span.winner" : "span", spelled(each.ids)), fixed(each.sum), each.ids.length, fixed(each.score, 4)]);
   const [live] = steps.at(-1).kept;
   return [
     text("h2", "The search"),
@@ -66,11 +71,14 @@ function beamView() {
     text("div.two",
       text("div", tree(story), story),
       text("div.ranking", text("h3", "Why the winner won"),
-        text("p", "Any hypothesis may end at any step. Its score is then its sum divided by its number of tokens, the end included, and the highest score wins.",
+        text("p", "Any hypothesis may end at any step, and the ending with the highest score wins.",
           !isWinner(endings[0]) && " Here a lower one was taken, since it keeps more of what must be copied."),
-        table(["Finished translation", "Tokens", "Score"], ranked),
+        text("p.formula", `score = sum / tokens^${penalty}`),
+        text("p.hint", `The sum is that of the tokens' log-probabilities, and the end counts as a token. ${penalty} is this model's length penalty: `,
+          "every token lowers the sum, so a higher penalty favours longer translations."),
+        table(["Finished translation", "Sum", "Tokens", "Score"], ranked),
         text("p", `The search stopped after step ${steps.length}, `, steps.length === limit || !live
           ? "which is the limit for this source."
-          : `when the best unfinished hypothesis had fallen behind, with ${fixed(live.score / steps.length)} a token.`))),
+          : `when the best unfinished hypothesis had fallen behind, with ${scoring(live)}.`))),
   ];
 }

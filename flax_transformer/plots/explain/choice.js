@@ -15,9 +15,9 @@ function preparation() {
 }
 
 function sentenceView({ step }) {
-  const { slopes } = facts.choices[step];
+  const norms = facts.choices[step].gradient_norms;
   const source = labels.source.map((label, i) =>
-    el("span.chip", { style: `background: ${colour((0.7 * slopes[i]) / largest(slopes))}` }, token(label)));
+    el("span.chip", { style: `background: ${colour((0.7 * norms[i]) / largest(norms))}` }, token(label)));
   const written = labels.written.map((label, i) => {
     const choice = facts.choices[i];
     const chance = percent(probability(choice, writtenAt(i, choice.logits).value));
@@ -36,15 +36,16 @@ function sentenceView({ step }) {
   ];
 }
 
-function choiceView({ step }) {
+function choiceView(state) {
+  const { step } = state;
   const choice = facts.choices[step];
   const [best, own] = [choice.logits[0], writtenAt(step, choice.logits)];
   const chance = (each) => percent(probability(choice, each.value));
-  const shares = choice.slopes.map((slope) => slope / (sum(choice.slopes) || 1));
+  const shares = choice.gradient_norms.map((norm) => norm / (sum(choice.gradient_norms) || 1));
   const order = shares.map((_, i) => i).sort((a, b) => shares[b] - shares[a]);
   const layers = choice.layers.map((listed, i) =>
     [i + 1, nameAt(step, listed[0].id), percent(listed[0].value), bar(writtenAt(step, listed).value)]);
-  const rivalsHint = ["The probabilities are softmax(logits / temperature). The search uses 1. Label smoothing teaches a model to leave some to every token.",
+  const rivalsHint = ["A logit is a token's raw score, and the probabilities are softmax(logits / temperature). The search uses a temperature of 1.",
     choice.logits.some(({ id }) => id !== own.id && /\\x/.test(names[id])) && " A name such as \\xe6 is a byte, which is part of a character."];
   const card = (title, hint, ...parts) => text("div.card", text("h3", title), parts, text("p.hint", hint));
   return [
@@ -58,26 +59,27 @@ function choiceView({ step }) {
       own !== best && facts.target === null && facts.no_repeat > 0 && `It also writes no run of ${facts.no_repeat} tokens twice. `,
       "The source token that mattered most was ", token(labels.source[order[0]]), "."),
     text("div.three",
-      card("The likeliest tokens", rivalsHint, rivals(step, choice, own)),
+      card("The likeliest tokens", rivalsHint, rivals(state, choice, own)),
       card("Each decoder layer's guess", "Each layer's output is sent straight to the logits, as if it were the last. An early layer often still names the token that it read.",
-        table(["Layer", "Its best", "", token(labels.written[step])], layers)),
+        table(["Layer", "Best guess", "Its chance", ["Chance of ", token(labels.written[step])]], layers)),
       card("The source tokens that mattered", "Each one's share of the gradient of this token's log-probability, by its norm at the embeddings.",
         table(["Token", "Share"], order.slice(0, 6).map((i) => [token(labels.source[i]), bar(shares[i])])))),
   ];
 }
 
-function rivals(step, choice, own) {
+function rivals(state, choice, own) {
   const [list, shown] = [text("div.rivals"), text("output")];
   const draw = (t) => {
+    state.temperature = t;
     shown.value = facts.temperatures[t].toFixed(1);
     const chances = choice.logits.map((each) => probability(choice, each.value, t));
     const rows = choice.logits.map((each, i) =>
-      [each.rank, text(each === own ? "mark" : "span", nameAt(step, each.id)), fixed(each.value, 2), bar(chances[i])]);
+      [each.rank, text(each === own ? "mark" : "span", nameAt(state.step, each.id)), fixed(each.value, 2), bar(chances[i])]);
     const rest = ["", text("small", "all others"), "", bar(Math.max(0, 1 - sum(chances)))];
-    list.replaceChildren(table(["", "Token", "Logit", "Probability"], [...rows, rest]));
+    list.replaceChildren(table(["Rank", "Token", "Logit", "Probability"], [...rows, rest]));
   };
-  const start = facts.temperatures.indexOf(1);
-  const slider = el("input", { type: "range", max: facts.temperatures.length - 1, value: start, oninput: () => draw(+slider.value) });
-  draw(start);
+  const slider = el("input", { type: "range", max: facts.temperatures.length - 1, value: state.temperature });
+  slider.oninput = () => draw(+slider.value);
+  draw(state.temperature);
   return [list, text("label", "Temperature", slider, shown)];
 }

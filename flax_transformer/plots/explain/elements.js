@@ -15,7 +15,12 @@ const token = (label) => text("bdi.token", label);
 const button = (selector, chosen, onclick, ...children) =>
   el(`button.${selector}`, { onclick, ariaPressed: String(chosen) }, ...children);
 
-const reveal = (selector) => document.querySelector(selector).scrollIntoView({ block: "nearest", behavior: "smooth" });
+// The focus goes along, so that Tab continues from where the reader now is.
+function jumpTo(selector, block = "nearest") {
+  const target = Object.assign(document.querySelector(selector), { tabIndex: -1 });
+  target.focus({ preventScroll: true });
+  target.scrollIntoView({ block });
+}
 
 function svg(name, attributes) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", name);
@@ -43,18 +48,12 @@ const argmax = (values) => values.indexOf(Math.max(...values));
 const colour = (share) => `rgb(${share < 0 ? "224 123 0" : "37 99 235"} / ${0.75 * Math.abs(share)})`;
 const bar = (share) => el("td.bar", { style: `--share: ${100 * share}%` }, percent(share));
 
-function fromHalf(bits) {
-  const [exponent, fraction] = [(bits >> 10) & 31, (bits & 1023) / 1024];
-  return (bits >> 15 ? -1 : 1) * (exponent ? (1 + fraction) * 2 ** (exponent - 15) : fraction * 2 ** -14);
-}
-
 // A stored tensor as nested arrays. It is unpacked only when a view needs it.
 function unpack(tensor) {
   if (tensor.values) return tensor.values;
   const characters = atob(packed[tensor.index]);
   const { buffer } = new Uint8Array(characters.length).map((_, i) => characters.charCodeAt(i));
-  const isHalf = buffer.byteLength === 2 * tensor.shape.reduce((a, b) => a * b);
-  let values = isHalf ? [...new Uint16Array(buffer)].map(fromHalf) : [...new Float32Array(buffer)];
+  let values = [...(facts.halved ? new Float16Array(buffer) : new Float32Array(buffer))];
   for (const size of tensor.shape.slice(1).reverse()) {
     const flat = values;
     values = Array.from({ length: flat.length / size }, (_, i) => flat.slice(i * size, (i + 1) * size));

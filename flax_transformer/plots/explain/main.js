@@ -1,32 +1,32 @@
-// What is chosen, and the sections that follow it. A null means "whichever is largest".
+// What the reader has chosen. A null stands for whichever is largest.
 const state = {
-  step: Math.max(0, labels.written.findIndex((_, step) => facts.target !== null && disagrees(step))),
+  step: facts.target === null ? 0 : Math.max(0, labels.written.findIndex((_, step) => disagrees(step))),
+  temperature: facts.temperatures.indexOf(1),
   stage: stages.findLast((stage) => stage.path.endsWith("cross_attention")),
   head: null,
   query: null,
   key: null,
 };
-const chooseStep = (step) => update({ step, query: null, key: null });
-const [header, sentence, choice, model] = ["header", "section", "section", "section"].map((name) => text(name));
-const search = text("section", beamView());
+const chooseStep = (step) => step in labels.written && update({ step, query: null, key: null });
+const [header, sentence, choice, model] = ["header", "section.why", "section", "section.model"].map((name) => text(name));
 
-// It stays on the screen, so that any section can be watched while the token changes.
+// The header stays on the screen, so that any section can be watched while the token changes.
 function headerView({ step }) {
   const move = (by, arrow, ariaLabel) =>
-    el("button", { onclick: () => chooseStep(step + by), disabled: !(step + by in labels.written), ariaLabel }, arrow);
-  const link = (title, section) => el("button.link", { onclick: () => section.scrollIntoView() }, title);
+    el("button", { onclick: () => chooseStep(step + by), ariaDisabled: !(step + by in labels.written), ariaLabel }, arrow);
+  const link = (title) => el("button.link", { onclick: () => jumpTo(`.${title.toLowerCase()}`, "start") }, title);
   return [
     text("div.stepper", move(-1, "‹", "Previous token"), token(labels.written[step]), move(1, "›", "Next token")),
-    text("nav", link("Why", sentence), link("Model", model), link("Search", search)),
+    text("nav", ["Why", "Model", "Search"].map(link)),
   ];
 }
 
-// Drawing again replaces the elements, so their focus and scrolling are carried over by place.
+// Drawing again replaces the elements, so the focus and the scrolling are restored by position.
 function update(changes) {
   Object.assign(state, changes);
   const all = (selector) => [...document.querySelectorAll(selector)];
   const focused = all("button, select").indexOf(document.activeElement);
-  const scrolled = all(".map, .diagram").map(({ scrollLeft, scrollTop }) => [scrollLeft, scrollTop]);
+  const scrolled = all(".diagram, .map").map(({ scrollLeft, scrollTop }) => [scrollLeft, scrollTop]);
   if ("step" in changes) {
     header.replaceChildren(...headerView(state));
     sentence.replaceChildren(...sentenceView(state));
@@ -34,10 +34,10 @@ function update(changes) {
   }
   model.replaceChildren(...modelView(state));
   all("button, select")[focused]?.focus({ preventScroll: true });
-  all(".map, .diagram").forEach((element, i) => element.scrollTo(...(scrolled[i] ?? [0, 0])));
-  wire();
+  all(".diagram, .map").forEach((element, i) => element.scrollTo(...(scrolled[i] ?? [0, 0])));
+  drawArrows();
 }
 
-document.querySelector("main").append(header, sentence, choice, model, search);
+document.querySelector("main").append(header, sentence, choice, model, text("section.search", beamView()));
 update(state);
-addEventListener("resize", wire);
+addEventListener("resize", drawArrows);
