@@ -38,7 +38,6 @@ class SearchConfig:
     n_best: int = size(1, "Hypotheses returned.")
     batch_size: int | None = size(None, "Sentences searched at once.")
     cut_short: bool = False  # hold greedy search to beam search's tighter limit, to save time
-    limit: int | None = None  # one limit on the length for every sentence, in benchmarks
     sampling: Sampling | None = None
     precision: Precision = setting("float32", "In bf16, near ties depend on the batch.")  # noqa: RUF009
 
