@@ -67,8 +67,10 @@ class CTranslate2(Peer):
         import ctranslate2
 
         self.no_repeat_ngram, self.searches = no_repeat_ngram, []
-        self.tokens = json.loads(Path(folder, "shared_vocabulary.json").read_bytes())
-        self.ids = {token: index for index, token in enumerate(self.tokens)}
+        # The files sort as source and then target, and a shared vocabulary is the only one.
+        files = sorted(Path(folder).glob("*_vocabulary.json"))
+        self.tokens = json.loads(files[0].read_bytes())
+        self.ids = {token: id for id, token in enumerate(json.loads(files[-1].read_bytes()))}
         for workers in {1, cores}:
             threads = {"inter_threads": workers, "intra_threads": cores // workers}
             engine = ctranslate2.Translator(folder, compute_type=precision, **threads)

@@ -23,6 +23,7 @@ from flax_transformer.parity.speed.workload import Ids, Workload
 
 ROUNDS = 5
 TRAINING_SECONDS, DECODING_SECONDS = 8, 1  # of a turn
+AFFORDABLE_SECONDS = 3  # the translations hold at most the tokens that training takes in this time
 FEWEST_SENTENCES, MOST_SENTENCES, SHOWN_SENTENCES = 16, 1000, 5
 
 # Each side starts with no compiled programs, and leaves room on a GPU for the other.
@@ -46,9 +47,10 @@ def compare_speed(
     steps_in_turn = math.ceil(TRAINING_SECONDS / step_seconds)
     turns = _split(max(steps or 1 + ROUNDS * steps_in_turn, 2))
 
-    # A sentence costs about as much to decode as to train on, so a slow model gets few.
-    count = np.clip(steps_in_turn * work.batch(0).count_pairs(), FEWEST_SENTENCES, MOST_SENTENCES)
-    texts = held_out_sentences(job)[:count]
+    # A slow model gets few sentences, since a barely trained one writes each up to the limit.
+    affordable = AFFORDABLE_SECONDS * work.batch(0).count_tokens() / step_seconds
+    count = int(affordable / work.search.greedy_limit(work.model))
+    texts = held_out_sentences(job)[: np.clip(count, FEWEST_SENTENCES, MOST_SENTENCES)]
     sources = tokenizer.encode(texts)
 
     with ExitStack() as stack:

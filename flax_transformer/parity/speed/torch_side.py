@@ -1,11 +1,11 @@
 """PyTorch's side, and the trials that find its fastest settings on this machine."""
 
-import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from itertools import chain
+from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -17,6 +17,7 @@ from flax_transformer.data.batches import Batch
 from flax_transformer.errors import InputError
 from flax_transformer.parity.speed.torch_model import TunedModel
 from flax_transformer.parity.speed.torch_optimizer import TunedOptimizer
+from flax_transformer.parity.speed.turns import ratio
 from flax_transformer.parity.speed.workload import Ids, Weights, Workload
 from torch_reference import config as twin_config
 from torch_reference.model import Transformer
@@ -148,22 +149,30 @@ class TorchSide:
         return ["medium", "highest"] if is_exact else ["highest"]
 
     def _fastest(self, choices: dict[str, list[Any]], work: Callable) -> tuple[Tuning, float]:
-        """Change one setting at a time, and keep each change that saves time."""
+        """Change one setting at a time, and keep each change that saves time.
+
+        A change takes turns with the best so far, since the machine's own speed may drift.
+        """
 
         def seconds_with(tuning: Tuning) -> float:
             self.apply(tuning)
-            times: list[float] = []
-            while len(times) < 2 or sum(times) < TRIAL_SECONDS:
-                began = perf_counter()
-                work()
-                times.append(perf_counter() - began)
-            return statistics.median(times[1:])  # the first call warms up
+            began = perf_counter()
+            work()
+            return perf_counter() - began
 
         best = {name: values[0] for name, values in choices.items()}
-        least = seconds_with(best)
-        for name, (_, *others) in choices.items():
-            for value in others:
-                if (seconds := seconds_with(best | {name: value})) < least:
-                    best, least = best | {name: value}, seconds
+        seconds = seconds_with(best)  # a first call is slow, so no choice rests on one
+        # The best number of threads depends on the other settings, so it is tried again last.
+        for name in [*choices, "threads"]:
+            for value in [each for each in choices[name] if each != best[name]]:
+                changed = best | {name: value}
+                seconds_with(changed)
+                old, new = [], []
+                while sum(old) + sum(new) < TRIAL_SECONDS:
+                    old.append(seconds_with(best))
+                    new.append(seconds_with(changed))
+                if ratio(new, old).median < 1:
+                    best = changed
+                seconds = min(median(old), median(new))
         self.apply(best)
-        return best, least
+        return best, seconds
