@@ -79,7 +79,7 @@ def compare_decoding(
     actual = np.concatenate(outputs, axis=1)
 
     padded = padded_positions(original).get(name, np.zeros(expected.shape, bool))
-    padding = padded.reshape(batch, length, -1).all(-1)
+    padding = np.asarray(padded.reshape(batch, length, -1).all(-1))
     checks: list[Check] = []
     for position in np.flatnonzero(~padding.all(0)):
         mine, theirs = (array[~padding[:, position], position] for array in (actual, expected))

@@ -163,7 +163,7 @@ def without_dropout(request: Dropout) -> np.ndarray:
 
 
 def to_tensor(array: Any) -> torch.Tensor:
-    tensor = torch.from_numpy(np.require(to_numpy(array), requirements="CW"))
+    tensor = torch.from_numpy(np.require(to_numpy(array), requirements=["C", "W"]))
     is_index = tensor.dtype in (torch.int16, torch.int32, torch.uint16, torch.uint32)
     return tensor.long() if is_index else tensor
 

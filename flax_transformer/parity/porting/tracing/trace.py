@@ -58,7 +58,7 @@ class Attention(NamedTuple):
 class Dropout(NamedTuple):
     """A request for a random mask."""
 
-    count: int  # how many came before it
+    number: int  # how many came before it
     shape: tuple[int, ...]
     rate: float
     data: np.ndarray  # what is to be dropped

@@ -128,7 +128,8 @@ class Passes:
         """Compare the port's gradients with PyTorch's times `factor`."""
         expected = {name: factor * gradient for name, gradient in self.expected.items()}
         self.link.link(original, self.leaves, expected, self.gradients)
-        floor, errors = gradient_floor(expected), {}
+        floor = gradient_floor(expected)
+        errors: dict[str, float] = {}
         for pair in self.link.gradient_pairs(expected, self.gradients, skip_pads):
             if not (pair.lacking and is_under(pair.name, self.excused)):
                 gap = error(pair.actual, pair.expected, pair.skip, floor)

@@ -40,13 +40,14 @@ class SharedDropout:
         self.misplaced: list[int] = []  # the dropouts whose input the port does not drop
 
     def draw(self, request: Dropout) -> np.ndarray:
-        if request.count == len(self.masks):
+        if request.number == len(self.masks):
             self.masks.append(self._choose(request))
-        return self.masks[request.count]
+        return self.masks[request.number]
 
     def _choose(self, request: Dropout) -> np.ndarray:
         data, size = request.data, math.prod(request.shape)
         ranked = []
+        draw: Draw | None
         for n, draw in enumerate(self.free):
             if draw.dropped.size == data.size:
                 order = best_order(data, draw.dropped)
@@ -60,7 +61,7 @@ class SharedDropout:
         draw = self.free.pop(n) if ranked else None
         self.pairs.append((request, draw))
         if gap > 0:
-            self.misplaced.append(request.count)
+            self.misplaced.append(request.number)
         if draw is None or draw.mask.size != size:
             return without_dropout(request)
         mask = draw.mask
@@ -76,10 +77,10 @@ class SharedDropout:
     def checks(self, names: list[str]) -> list[Check]:
         """Masks that agree in number, in size and in rate, and that are drawn independently."""
         for request, draw in self.pairs:
-            name, rate, size = names[request.count], request.rate, math.prod(request.shape)
+            name, rate, size = names[request.number], request.rate, math.prod(request.shape)
             if draw is None:
                 request = self.pairs[self.misplaced[0]][0]
-                return _failure(names[request.count], _rates(0, request.rate))
+                return _failure(names[request.number], _rates(0, request.rate))
             own = draw.share if _zeroes(draw) else 1 - draw.share
             if abs(own - rate) > _ROUNDING:
                 return _failure(name, _rates(own, rate))

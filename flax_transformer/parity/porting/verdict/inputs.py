@@ -35,8 +35,8 @@ class Inputs:
             if same := [known for known in self.shared if _is_same(known.array, array)]:
                 same[0].in_torch.append(n)
                 continue
-            copies = {m: _entries(array, self.own[m]) for m in free}
-            copies = {m: where for m, where in copies.items() if where is not None}
+            found = {m: _entries(array, self.own[m]) for m in free}
+            copies = {m: where for m, where in found.items() if where is not None}
             free = [m for m in free if m not in copies]
             self.shared.append(Input(array, _is_mask(original.trace, n), [n], copies))
         self.port_masks = [m for m in free if _is_two_valued(self.own[m])]
@@ -78,7 +78,7 @@ class Inputs:
                 mine = np.zeros_like(known.array)
                 for m, entries in known.in_port.items():
                     mine.flat[entries.ravel()] += actual[m].ravel()
-                theirs = sum(expected[n] for n in known.in_torch)
+                theirs = np.sum([expected[n] for n in known.in_torch], axis=0)
                 yield GradientPair(f"input {known.in_torch[0]}", mine, theirs, known.in_torch)
 
 

@@ -189,7 +189,7 @@ class Verdict:
             gap = error(pair.actual, pair.expected, skip, floor)
             check = tensor_check(pair.name, "gradient", gap, GRADIENT_FACTOR * self.tolerance)
             if not check.ok and pair.keys:
-                rounded = sum(in_float32()[key] for key in pair.keys)
+                rounded = np.sum([in_float32()[key] for key in pair.keys], axis=0)
                 check = _allowing_for(error(rounded, pair.expected, skip, floor), check, trial)
             if pair.lacking is None:
                 checks.append(check)

@@ -99,8 +99,8 @@ class Link:
         """Link tensors that were fused, split, stacked or shuffled, by sorting both sides."""
         values = [joined([t.values for t in side]).astype(np.float32) for side in (theirs, mine)]
         gradients = [joined([t.gradient for t in side]) for side in (theirs, mine)]
-        kinds, groups = np.unique(np.concatenate(values), return_inverse=True)
-        groups = np.split(groups, [len(values[0])])  # equal values have one number
+        kinds, labels = np.unique(np.concatenate(values), return_inverse=True)
+        groups = np.split(labels, [len(values[0])])  # equal values have one number
 
         def counts(entries: list[np.ndarray]) -> list[np.ndarray]:
             return [

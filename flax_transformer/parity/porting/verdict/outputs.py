@@ -41,7 +41,7 @@ def pair_outputs(original: Original, port: Port, run: Run, own_inputs: bool) -> 
     expected = {name: to_numpy(tensor) for name, tensor in original.trace.outputs.items()}
     ranked: list[tuple] = []
     for rank, (name, wanted) in enumerate(expected.items()):
-        ignored = [False, *original.padding.layouts(wanted.shape)]
+        ignored: list[Any] = [False, *original.padding.layouts(wanted.shape)]
         for position, array in enumerate(run.outputs):
             orders = [tuple(range(array.ndim))]
             if array.ndim > 2 and original.has_channels:
