@@ -11,16 +11,14 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from flax_transformer.config import SavedConfig
 from flax_transformer.data.tokenizing import tasks
-from flax_transformer.data.tokenizing.marian import MarianTokenizer
-from flax_transformer.data.tokenizing.tokenizer import (
+from flax_transformer.data.tokenizing.fast import (
     OUTPUT_SIZE,
-    TASK_FILE,
     FastTokenizer,
-    Tokenizer,
     ending_in_eos,
     keep_as_text,
-    load_tokenizer,
 )
+from flax_transformer.data.tokenizing.marian import MarianTokenizer
+from flax_transformer.data.tokenizing.tokenizer import TASK_FILE, Tokenizer, load_tokenizer
 from flax_transformer.errors import InputError, warn
 from flax_transformer.interop.stock import quietly
 

@@ -81,14 +81,13 @@ def _identifier() -> LanguageIdentifier:
     return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
 
 
+@cache
 def _standard(code: str) -> str:
     """Clients know de, and not NLLB's deu_Latn or mBART's de_DE."""
     if not tag_is_valid(code):
         return label_of(code).language or code
-    language = Language.get(code).prefer_macrolanguage().simplify_script()
+    language = Language.get(code).prefer_macrolanguage()
     usual = Language.make(language.language).maximize()
-    is_usual = language.territory in (None, usual.territory, "XX") and language.script in (
-        None,
-        usual.script,
-    )
-    return str(language.language) if is_usual else str(language)
+    usual_script = language.script in (None, usual.script)
+    usual_region = language.territory in (None, usual.territory, "XX")
+    return str(language.language if usual_script and usual_region else language.simplify_script())

@@ -102,7 +102,7 @@ def test_what_a_model_writes_never_becomes_markup(rewrite, hostile, seed):
     [
         ("**Note:** a", ["", "注意：", "甲"], "**注意：** 甲"),
         ("a _b_ c", ["甲", "乙", "丙"], "甲 _乙_ 丙"),
-        ("a *b* c", ["x", " y ", "z"], "x *y* z"),
+        ("a *b* c", ["x", " y ", "z"], "x<em> y </em>z"),
         ("a `b` `c`", ["甲", "", ""], "甲`b` `c`"),
         ("a https://b.c d", ["甲", "乙"], "甲 https://b.c 乙"),
     ],

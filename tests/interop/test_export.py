@@ -151,7 +151,7 @@ def run_example(card, folder, texts, capsys):
     return capsys.readouterr().out.replace("\ufffd", "").splitlines()
 
 
-@pytest.mark.parametrize("to", ["transformers", "torch"])
+@pytest.mark.parametrize("to", ["transformers", "ctranslate2", "torch"])
 def test_the_model_cards_example_searches_as_we_do(tiny_run, pairs, to, tmp_path, capsys):
     card = (ft.export(tiny_run, to, tmp_path) / "README.md").read_text("utf-8")
     texts = [source for source, _ in pairs[:16]]

@@ -11,14 +11,14 @@ from flax_transformer.errors import InputError
 from flax_transformer.text.documents import icu
 from flax_transformer.text.documents.parts import (
     TEMPLATE_TAG,
-    Nested,
+    Markup,
     Part,
     Piece,
-    Tag,
     has_letters,
     paired,
     split_spans,
 )
+from flax_transformer.text.spans import Span
 
 
 def _names(names: str) -> set[str]:
@@ -42,6 +42,7 @@ ENDED_BY = {
     **{name: {"td", "th", "tr", "tbody", "tfoot"} for name in ("td", "th")},
 }
 ATTRIBUTE = re.compile(r"""(?<![^\s"'/])([^\s/>=]++)\s*=\s*("[^"]*"|'[^']*'|[^\s>]+)""")
+DEEPEST = 200  # open elements among which an end tag's partner is sought
 SPACE = " \t\n\f"  # a no-break space is not among them
 
 Elements = list[tuple[str, bool]]  # those still open, and whether each one's content is prose
@@ -63,7 +64,9 @@ def html(text: str, elements: Elements | None = None) -> list[Part]:
 def tokenize(text: str, elements: Elements) -> list[Token]:
     parser = _Tokenizer(text, elements)
     try:
-        parser.feed(text)
+        # The parser takes quadratic time over tags that never end.
+        tags, bracket, rest = text.rpartition(">")
+        parser.feed(tags + bracket + rest.replace("<", " "))
         parser.close()
     except AssertionError as error:  # which is how this parser refuses a declaration
         raise InputError(f"line {parser.getpos()[0]} is not valid HTML; mend it") from error
@@ -72,7 +75,7 @@ def tokenize(text: str, elements: Elements) -> list[Token]:
     return [Token(text[start:end], *rest) for (start, *rest), end in found if end > start]
 
 
-def span_of(token: Token) -> Tag:
+def span_of(token: Token) -> Markup:
     """A tag, with its alt and title texts to translate."""
     parts: list[Part] = []
     end = 0
@@ -85,7 +88,7 @@ def span_of(token: Token) -> Tag:
                 parts += [token.source[end : match.start(2)], quote or '"', segment, quote or '"']
                 end = match.end()
     kind: Any = token.kind
-    return Tag(token.source, kind, [*parts, token.source[end:]], token.name)
+    return Markup(token.source, kind, [*parts, token.source[end:]], token.name)
 
 
 def _parts(tokens: Sequence[Token], inline: set[str]) -> Iterator[Part]:
@@ -130,8 +133,7 @@ def _segment(tokens: list[Token]) -> list[Part]:
             for token in group:
                 pieces += _text(token.source) if token.kind == "text" else [span_of(token)]
         else:
-            kept = "".join(token.source for token in group)
-            pieces.append(Nested(kept, parts=[kept]))
+            pieces.append(Span("".join(token.source for token in group)))
     return [before, icu.prose(paired(pieces), _escape), after]
 
 
@@ -185,7 +187,7 @@ class _Tokenizer(HTMLParser):
         self.handle_starttag(tag, attrs, is_empty=True)
 
     def handle_endtag(self, tag: str) -> None:
-        for depth in reversed(range(len(self.elements))):
+        for depth in reversed(range(len(self.elements))[-DEEPEST:]):
             if self.elements[depth][0] == tag:
                 self.add("close", tag, self.elements[depth][1])
                 del self.elements[depth:]

@@ -6,13 +6,13 @@ from functools import partial
 
 import regex
 
-from flax_transformer.text.documents.parts import Escape, Nested, Part, Piece, Prose
+from flax_transformer.text.documents.parts import Escape, Markup, Part, Piece, Prose
 from flax_transformer.text.spans import Span
 
 CHOICE = re.compile(r"\{\s*\w+\s*,\s*(plural|selectordinal|select)\s*,")
 # An apostrophe before a brace starts quoted text, and two apostrophes stand for one.
 QUOTED = r"''|'[{}#](?:[^']|'')*+'"
-SYNTAX = regex.compile(rf"{QUOTED}|#|\{{(?:{QUOTED}|[^{{}}]|(?R))*+\}}")
+SYNTAX = regex.compile(rf"{QUOTED}|#|\{{(?:{QUOTED}|[^{{}}]|(?R))*+\}}?")
 
 
 def prose(
@@ -51,7 +51,7 @@ def _message(text: str, escape: Escape, read: Callable, counts: bool) -> list[Pi
 
 def _argument(text: str, escape: Escape, read: Callable, counts: bool) -> Span:
     if not (choice := CHOICE.match(text)):
-        return Nested(text, parts=[escape(text) if text != "#" else text])
+        return Markup(text, parts=[escape(text) if text != "#" else text])
     counts = counts or choice[1] != "select"
     parts: list[Part] = []
     end = 0
@@ -61,7 +61,7 @@ def _argument(text: str, escape: Escape, read: Callable, counts: bool) -> Span:
             parts.append(escape(text[end : branch.start() + 1]))
             parts.append(Prose(pieces, partial(_escape, escape, counts)))
             end = branch.end() - 1
-    return Nested(text, parts=[*parts, escape(text[end:])])
+    return Markup(text, parts=[*parts, escape(text[end:])])
 
 
 def _escape(escape: Escape, counts: bool, text: str) -> str:

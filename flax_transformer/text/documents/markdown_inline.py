@@ -18,11 +18,10 @@ from mdit_py_plugins.footnote import footnote_plugin
 from flax_transformer.text.documents import html, icu
 from flax_transformer.text.documents.parts import (
     TEMPLATE_TAG,
-    Nested,
+    Markup,
     Part,
     Piece,
     Prose,
-    Tag,
     all_prose,
     concatenate,
     paired,
@@ -98,16 +97,16 @@ def _piece(token: Token, references: dict) -> Piece:
         case "hardbreak":
             return Span("\n", "mark")
         case "link_open":
-            return Tag("[", "open", ["["], "[")
+            return Markup("[", "open", name="[")
         case "link_close":
-            return Tag(token.meta["tail"], "close", _destination(token), "[")
+            return Markup(token.meta["tail"], "close", _destination(token), "[")
         case "image":
             alt = inline(token.content.replace("\n", " "), references) or token.content
-            return Nested(source, "word", ["![", alt, *_destination(token)])
+            return Markup(source, "word", ["![", alt, *_destination(token)])
         case "footnote_ref":
             return Span(source, "mark")
     if token.nesting:
-        return Tag(source, "open" if token.nesting > 0 else "close", [source], source)
+        return Markup(source, "open" if token.nesting > 0 else "close", name=source)
     return Span(source)
 
 
@@ -124,43 +123,21 @@ def _escape(text: str) -> str:
 
 def _join(hard_break: str, is_cell: bool, pieces: list[Piece]) -> str:
     """Emphasis depends on what touches its marks. Where they would not work, tags always do."""
-    pieces = _spaces_outside(pieces)
     text = _joined(pieces)
-    marks = [it for it in pieces if isinstance(it, Span) and it.text in EMPHASIS]
-    if marks:
+    if marks := [it.text for it in pieces if isinstance(it, Span) and it.text in EMPHASIS]:
         tokens = PARSER.inline.parse(text, PARSER, {}, [])
-        if [it.markup for it in tokens if it.markup in EMPHASIS] != [it.text for it in marks]:
-            text = _joined([_as_tag(it) if it in marks else it for it in pieces])  # type: ignore[arg-type]
+        if [token.markup for token in tokens if token.markup in EMPHASIS] != marks:
+            text = _joined(list(map(_as_tag, pieces)))
     lines = [BLOCK_START.sub(r"\1\\", line.strip(" \t")) for line in text.split("\n")]
     text = hard_break.join(filter(None, lines))
     return re.sub(r"(?<!\\)\|", r"\\|", text) if is_cell else text
 
 
-def _as_tag(mark: Span) -> Span:
-    slash = "/" if mark.kind == "close" else ""
-    return Span(f"<{slash}{EMPHASIS[mark.text]}>", mark.kind)
-
-
-def _spaces_outside(pieces: list[Piece]) -> list[Piece]:
-    """`a** b **c` is no emphasis, so write `a **b** c`."""
-    result: list[Piece] = []
-    for piece in pieces:
-        if isinstance(piece, str) and piece[:1].isspace() and _is_emphasis(result[-1:], "open"):
-            result.insert(-1, " ")
-            piece = piece.lstrip()
-        if (
-            _is_emphasis([piece], "close")
-            and isinstance(last := result[-1], str)
-            and last[-1].isspace()
-        ):
-            result[-1:] = filter(None, [last.rstrip(), piece, " "])
-        elif piece:
-            result.append(piece)
-    return result
-
-
-def _is_emphasis(pieces: list[Piece], kind: str) -> bool:
-    return any(isinstance(it, Span) and it.kind == kind and it.text in EMPHASIS for it in pieces)
+def _as_tag(piece: Piece) -> Piece:
+    if isinstance(piece, str) or piece.text not in EMPHASIS:
+        return piece
+    slash = "/" if piece.kind == "close" else ""
+    return Span(f"<{slash}{EMPHASIS[piece.text]}>", piece.kind)
 
 
 def _joined(pieces: list[Piece]) -> str:
@@ -172,12 +149,12 @@ def _joined(pieces: list[Piece]) -> str:
         if isinstance(piece, str):
             text = re.sub("!$", r"\\!", text) if after == "[" else text
             text = re.sub("^[(:]", r"\\\g<0>", text) if before == "]" else text
-        elif _is_emphasis([piece], "open") and _needs_space(text, before, after):
-            text = " " + text
+        elif text in EMPHASIS and piece.kind == "open":
+            text = " " + text if _needs_space(text, before, after) else text
+        elif text in EMPHASIS:
+            text += " " if _needs_space(text, after, before) else ""
         elif text[-1:] == after == "`":
             text += " "
-        elif _is_emphasis([piece], "close"):
-            text += " " if _needs_space(text, after, before) else ""
         elif re.fullmatch(BARE_URL, text):  # it would take in whatever touches it
             text = " " + text if before.isalnum() else text
             text += " " if after.isalnum() or not after.isascii() else ""

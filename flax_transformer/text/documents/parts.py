@@ -34,15 +34,11 @@ Part = str | Prose
 
 
 @dataclass(frozen=True, eq=False)
-class Nested(Span):
-    """A span with prose of its own inside, such as an image with its alt text."""
+class Markup(Span):
+    """If it holds prose of its own, as an image holds its alt text, `parts` spell it out."""
 
     parts: Sequence[Part] = ()
-
-
-@dataclass(frozen=True, eq=False)
-class Tag(Nested):
-    name: str = ""
+    name: str = ""  # which an opening tag shares with its closing one
 
 
 def has_letters(pieces: Iterable[Piece]) -> bool:
@@ -58,9 +54,9 @@ def split_spans(pattern: str, text: str, unescape: Escape = str) -> list[Piece]:
 def paired(pieces: Iterable[Piece]) -> list[Piece]:
     """The same pieces, except that a tag with no partner among them becomes a mark."""
     result: list[Piece] = []
-    unclosed: list[tuple[int, Tag]] = []
+    unclosed: list[tuple[int, Markup]] = []
     for piece in pieces:
-        if isinstance(piece, Tag) and piece.kind in ("open", "close"):
+        if isinstance(piece, Markup) and piece.kind in ("open", "close"):
             if piece.kind == "close" and unclosed and unclosed[-1][1].name == piece.name:
                 index, opening = unclosed.pop()
                 result[index] = opening
@@ -79,7 +75,7 @@ def all_prose(parts: Iterable[Part]) -> Iterator[Prose]:
             if has_letters(part.pieces):
                 yield part
             for piece in part.pieces:
-                if isinstance(piece, Nested):
+                if isinstance(piece, Markup):
                     yield from all_prose(piece.parts)
 
 
@@ -91,7 +87,7 @@ def render(parts: Iterable[Part], translations: Mapping[Prose, Sequence[Piece]])
             translation = prose.pieces
         pieces: list[Piece] = []
         for piece in translation:
-            if isinstance(piece, Nested):
+            if isinstance(piece, Markup) and piece.parts:
                 pieces.append(Span(render(piece.parts, translations), piece.kind))
             elif isinstance(piece, str) and pieces and isinstance(pieces[-1], str):
                 pieces[-1] += piece  # so that no markup can form across two pieces

@@ -7,10 +7,10 @@ from html import escape, unescape
 from flax_transformer.errors import InputError
 from flax_transformer.text.documents.parts import (
     Escape,
+    Markup,
     Part,
     Piece,
     Prose,
-    Tag,
     concatenate,
     has_letters,
     paired,
@@ -63,7 +63,7 @@ def _pieces(turn: str, read: Escape) -> Iterator[Piece]:
         if index % 2 == 0:
             yield read(" ".join(map(str.strip, f".{part}.".split("\n")))[1:-1])
         elif tag := re.match(r"<(/?)([A-Za-z]+)", part):
-            yield Tag(part, "close" if tag[1] else "open", [part], tag[2].lower())
+            yield Markup(part, "close" if tag[1] else "open", name=tag[2].lower())
         else:
             yield Span(part, "mark")
 
