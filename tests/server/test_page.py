@@ -15,18 +15,19 @@ def visit():
     """Opens a page at a phone's width. The test fails on any error or outside request."""
     names = ("chromium", "chromium-browser", "google-chrome")
     program = next(filter(None, map(shutil.which, names)))
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=20_000)
     faults = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
 
         def open_page(url):
             page = browser.new_page(viewport={"width": 320, "height": 640})
-            page.set_default_timeout(180_000)
+            page.set_default_timeout(90_000)
             page.on("pageerror", faults.append)
             page.on("request", lambda to: to.url.startswith(url) or faults.append(to.url))
             page.goto(url)
             expect(page.locator("#target option")).to_have_text(["Chinese"])
+            expect(page.locator("#q")).to_be_focused()
             return page
 
         yield open_page
@@ -44,7 +45,7 @@ def test_text_and_files_are_translated_by_keyboard_on_a_phone(serve, visit):
     expect(page.locator("#explain")).to_be_hidden()
 
     files = page.evaluate_handle(
-        "() => { const it = new DataTransfer(); it.items.add(new File(['# hi'], 'a.md')); return it }"
+        "const it = new DataTransfer(); it.items.add(new File(['# hi'], 'a.md')); it"
     )
     page.dispatch_event("body", "drop", {"dataTransfer": files})
     expect(page.locator("#download")).to_be_focused()

@@ -70,9 +70,9 @@ def tokenize(text: str, elements: Elements) -> list[Token]:
         parser.close()
     except AssertionError as error:  # which is how this parser refuses a declaration
         raise InputError(f"line {parser.getpos()[0]} is not valid HTML; mend it") from error
-    ends = [start for start, *_ in parser.found[1:]] + [len(text)]
+    ends = [start for start, _ in parser.found[1:]] + [len(text)]
     found = zip(parser.found, ends, strict=True)
-    return [Token(text[start:end], *rest) for (start, *rest), end in found if end > start]
+    return [token._replace(source=text[start:end]) for (start, token), end in found if end > start]
 
 
 def span_of(token: Token) -> Markup:
@@ -159,13 +159,15 @@ class _Tokenizer(HTMLParser):
         super().__init__()
         self.elements = elements
         self.line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
-        self.found: list[tuple[int, str, str, bool]] = [(0, "mark", "", True)]
+        self.found: list[tuple[int, Token]] = [(0, Token("", "mark", "", True))]
 
     def add(self, kind: str, name: str = "", is_prose: bool | None = None) -> None:
         line, column = self.getpos()
         is_prose = in_prose(self.elements) if is_prose is None else is_prose
-        if kind != "text" or self.found[-1][1] != "text":  # a lone < does not end a text
-            self.found.append((self.line_starts[line - 1] + column, kind, name, is_prose))
+        if kind != "text" or self.found[-1][1].kind != "text":  # a lone < does not end a text
+            self.found.append(
+                (self.line_starts[line - 1] + column, Token("", kind, name, is_prose))
+            )
 
     def handle_starttag(self, tag: str, attrs: list, is_empty: bool = False) -> None:
         while self.elements and tag in ENDED_BY.get(self.elements[-1][0], ()):
