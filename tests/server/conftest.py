@@ -21,6 +21,7 @@ class Shouting:
     tokenizer: object
     batches: list = field(default_factory=list)
     free: threading.Event = field(default_factory=threading.Event)
+    runs_in_background = True
 
     def starting_with(self, start_id):
         return self

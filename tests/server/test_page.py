@@ -41,6 +41,7 @@ def test_text_and_files_are_translated_by_keyboard_on_a_phone(serve, visit):
     for _ in range(3):
         page.keyboard.press("Tab")
     page.keyboard.type("secret\n")
+    expect(page.locator("#status")).to_be_empty()
     expect(page.locator("#result")).to_have_text("I LIKE <b>TEA</b>")
     expect(page.locator("#explain")).to_be_hidden()
 
