@@ -61,4 +61,4 @@ class FlaxSide:
 
 
 def _shape(batch: Batch) -> Shape:
-    return Shape(*batch.src.shape, batch.tgt.shape[1])
+    return Shape(len(batch.src), batch.src.shape[1], batch.tgt.shape[1])

@@ -15,7 +15,8 @@ class TunedOptimizer:
         self.config, self.parameters = config, list(model.parameters())
         self.muon_dtype = torch.float32
         owners = {each: owner for owner in model.modules() for each in owner.parameters(False)}
-        stacks, by_boost = defaultdict(list), defaultdict(list)
+        stacks: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        by_boost: dict[int, list[Tensor]] = defaultdict(list)
         for weight, owner in owners.items():
             if config.optimizer != "muon":
                 by_boost[1].append(weight)

@@ -167,7 +167,8 @@ class TorchSide:
             for value in [each for each in choices[name] if each != best[name]]:
                 changed = best | {name: value}
                 seconds_with(changed)
-                old, new = [], []
+                old: list[float] = []
+                new: list[float] = []
                 while sum(old) + sum(new) < TRIAL_SECONDS:
                     old.append(seconds_with(best))
                     new.append(seconds_with(changed))
