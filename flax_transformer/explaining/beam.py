@@ -73,7 +73,7 @@ def _step(
 ) -> tuple[Rows, Cache, tuple[Hypotheses, ...]]:
     """A step forgets its losers, so it is also taken with each hypothesis alone in the beam."""
 
-    def step_with(present: jax.Array) -> tuple[Rows, Cache]:
+    def step_with(present: jax.Array | np.ndarray) -> tuple[Rows, Cache]:
         alive = jnp.where(present, rows.alive.scores, -jnp.inf)
         finished = jnp.where(present.all(), rows.finished.scores, -jnp.inf)
         before = rows._replace(

@@ -114,9 +114,9 @@ def _overfitting(validations: Rows) -> Block:
 
 def _listed(validations: Rows) -> Html:
     """A long list is thinned, but keeps the lowest loss and the kept weights."""
-    kept = max((i for i, row in enumerate(validations) if row.get("best")), default=None)
+    kept = max((i for i, row in enumerate(validations) if row.get("best")), default=-1)
     lowest = np.argsort(column(validations, "valid_loss"))[0]
-    shown = {*spread(np.arange(len(validations)), MAX_ROWS), lowest, kept} - {None}
+    shown = {*spread(np.arange(len(validations)), MAX_ROWS), lowest, kept} - {-1}
     columns = {key: each for key, each in COLUMNS.items() if key in validations[0]}
     rows = []
     for index in sorted(shown):
