@@ -30,7 +30,6 @@ def test_a_trained_run_agrees_and_trains_in_lockstep(tiny_run, tiny_corpus, tmp_
     curves = found["lockstep"]
     assert len(curves["flax_losses"]) == 4
     assert curves["flax_losses"] == pytest.approx(curves["torch_losses"], rel=1e-8)
-    assert min(curves["flax_tokens_per_second"], curves["torch_tokens_per_second"]) > 0
     assert "Training in lockstep" in page.read_text(encoding="utf-8")
 
 

@@ -35,8 +35,6 @@ class Comparison(NamedTuple):
             # JSON has no NaN or infinity.
             "flax_losses": [loss if math.isfinite(loss) else None for loss in run.flax_losses],
             "torch_losses": [loss if math.isfinite(loss) else None for loss in run.torch_losses],
-            "flax_tokens_per_second": run.flax_tokens_per_second,
-            "torch_tokens_per_second": run.torch_tokens_per_second,
         }
         return self.report.to_dict() | {"notes": self.report.notes, "lockstep": curves}
 
@@ -48,10 +46,7 @@ class Comparison(NamedTuple):
             for step in sorted({round(tenth * last / 10) for tenth in range(11)}):
                 ours, theirs = run.flax_losses[step], run.torch_losses[step]
                 lines.append(f"{step + 1:>6}  {ours:>14.10f}  {theirs:>14.10f}")
-            lines.append(
-                f"Speed in float32: Flax {run.flax_tokens_per_second:,.0f} tokens a second, "
-                f"PyTorch {run.torch_tokens_per_second:,.0f}.\n"
-            )
+            lines.append("")
         return "\n".join([*lines, *self.report.notes, self.report.summary()])
 
 

@@ -1,10 +1,8 @@
 """Training both frameworks side by side, from the same weights on the same pairs."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -28,7 +26,6 @@ GENTLE_RECIPE = replace(RECIPE, lr=RECIPE.lr / 10, clip_norm=2.0)
 SHAPE = Shape(rows=6, source=LONGEST_SOURCE, target=LONGEST_LABELS)
 
 BATCH_TOKENS = 512
-TIMED_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -40,8 +37,6 @@ class Lockstep:
     torch_losses: list[float]
     clipped_steps: int
     params: Params
-    flax_tokens_per_second: float | None = None
-    torch_tokens_per_second: float | None = None
 
 
 def long_run(subject: Subject, recipe: TrainConfig = RECIPE) -> Lockstep:
@@ -52,19 +47,14 @@ def long_run(subject: Subject, recipe: TrainConfig = RECIPE) -> Lockstep:
 
 
 def train_in_lockstep(subject: Subject, steps: int) -> Lockstep:
-    """Train on the subject's pairs: Flax on packed batches, the twin on the same pairs padded.
-
-    The curves are compared in float64, and the speeds measured in float32 on the first batches.
-    """
+    """Train in float64: Flax on packed batches, and the twin on the same pairs padded."""
     lengths = np.array([(len(source), len(labels)) for source, labels in subject.pairs], np.int32)
     batches = PackedBatches(lengths, BATCH_TOKENS, subject.seed)
     layouts = [layout for layout, _ in islice(read_from(batches, Position()), steps)]
     # A trained model has small, sharp minima, which the usual rate would throw it out of.
     recipe = TrainConfig(steps=steps, lr=1e-4 if subject.trained else RECIPE.lr)
     subject = replace(subject, fast=FastPaths())
-    run = _train(subject, recipe, layouts, "lockstep", optimised_step)
-    in_flax, in_torch = _speeds(subject, recipe, layouts[:TIMED_STEPS])
-    return replace(run, flax_tokens_per_second=in_flax, torch_tokens_per_second=in_torch)
+    return _train(subject, recipe, layouts, "lockstep", optimised_step)
 
 
 def without_dropout(subject: Subject) -> Subject:
@@ -96,24 +86,3 @@ def _train(
             sum(metrics.grad_norm > recipe.clip_norm for metrics in trainers.torch_metrics),
             trainers.params,
         )
-
-
-def _speeds(
-    subject: Subject, recipe: TrainConfig, layouts: Sequence[Layout]
-) -> tuple[float, float]:
-    """Real source and target tokens a second, for Flax and then for PyTorch."""
-    flax_batches, torch_batches = zip(*map(subject.batches, layouts), strict=True)
-    tokens = sum(batch.count_tokens() for batch in flax_batches)
-
-    def speed(step: Callable[[Any, float], None], batches: Sequence[Any]) -> float:
-        one_of_each_shape = dict(zip((each.shape for each in layouts), batches, strict=True))
-        for batch in one_of_each_shape.values():
-            step(batch, 0.0)  # compiles, which is not timed
-        start = time.perf_counter()
-        for batch in batches:
-            step(batch, 0.0)  # reads its loss back, so the device has finished
-        return tokens / (time.perf_counter() - start)
-
-    with computing_in("float32"):
-        trainers = Trainers(without_dropout(subject), recipe, "float32", "speed", optimised_step)
-        return speed(trainers.step_flax, flax_batches), speed(trainers.step_torch, torch_batches)
