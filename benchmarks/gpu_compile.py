@@ -54,7 +54,7 @@ PRETRAINED = {
 class Case(NamedTuple):
     model: str
     card: str
-    count: int = 1
+    devices: int = 1
     options: dict[str, Any] | None = None  # of `train`
     search: bool = False
 
@@ -109,7 +109,7 @@ def placed(arrays: Any, placement: Placement) -> Any:
 def check_step(case: Case, hardware: Hardware, devices: list[Any]) -> Result:
     model, config, shape = chosen_by_train(case, hardware)
     shape, placement = (
-        padded(shape, case.count, config),
+        padded(shape, case.devices, config),
         Placement.on(devices, config.shard_weights),
     )
     state = placed(blank_state(model, config), placement)
@@ -138,8 +138,8 @@ def check_step(case: Case, hardware: Hardware, devices: list[Any]) -> Result:
         "cuDNN has every attention in bf16": fused == (attentions if hardware.has_bf16 else 0),
         "Muon takes under a tenth of the products": share < MUON_SHARE or case.model == "default",
     }
-    if case.count > 1:
-        summed = sent["all-reduce"] + case.count * sent["reduce-scatter"]
+    if case.devices > 1:
+        summed = sent["all-reduce"] + case.devices * sent["reduce-scatter"]
         properties |= {
             "each gradient is summed once": abs(summed / weights - 1) < 0.01,
             "gradients are summed in float32": {each.dtype for each in sums} == {"f32"},
@@ -205,10 +205,10 @@ def main(arguments: list[str] | None = None) -> int:
     rows, lost = [], []
     for name in parser.parse_args(arguments).cases:
         case, began = CASES[name], time.process_time()
-        hardware = Hardware.of(CARDS[case.card], case.count)
+        hardware = Hardware.of(CARDS[case.card], case.devices)
         check = check_search if case.search else check_step
         row, properties = check(
-            case, hardware, gpu_compiler.stand_in_devices(case.card, case.count)
+            case, hardware, gpu_compiler.stand_in_devices(case.card, case.devices)
         )
         rows.append({"case": name, **row, "CPU seconds": f"{time.process_time() - began:.0f}"})
         lost += [f"{name}: not true that {what}" for what, holds in properties.items() if not holds]

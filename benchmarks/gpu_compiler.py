@@ -42,8 +42,9 @@ def stand_in_devices(card: str, count: int) -> list[Any]:
     chip = CHIPS[card]
     major, minor = chip.capability
     extension = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
+    capability = f"major: {major} minor: {minor} feature_extension: {extension}"
     limits = {
-        "cuda_compute_capability": f"{{major: {major} minor: {minor} feature_extension: {extension}}}",
+        "cuda_compute_capability": f"{{{capability}}}",
         "core_count": chip.multiprocessors,
         "fpus_per_core": chip.lanes,
         "clock_rate_ghz": chip.ghz,
@@ -69,7 +70,9 @@ def stand_in_devices(card: str, count: int) -> list[Any]:
         f"gpu_device_info {{{described}}}"
     )
     layout = f"1x1x{count}"  # partitions, hosts, and devices on each
-    return topologies.get_topology_desc(platform="cuda", target_config=target, topology=layout).devices
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=target, topology=layout
+    ).devices
 
 
 class Transfer(NamedTuple):
@@ -108,7 +111,8 @@ def product_flops(jaxpr: Jaxpr) -> Counter[tuple[bool, str]]:
     flops: Counter[tuple[bool, str]] = Counter()
     for equation in jaxpr.eqns:
         if equation.primitive is jax.lax.dot_general_p:
-            left, right, result = (each.aval for each in (*equation.invars, *equation.outvars))
+            arrays: list[Any] = [each.aval for each in (*equation.invars, *equation.outvars)]
+            left, right, result = arrays
             (summed, _), _ = equation.params["dimension_numbers"]
             depth = math.prod(left.shape[axis] for axis in summed)
             is_muon = left.ndim == right.ndim == result.ndim == 3
