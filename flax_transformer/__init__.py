@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flax_transformer.api import explain, export, load, train
-    from flax_transformer.devices.process import tune_process
     from flax_transformer.data.cleaning.files import clean
+    from flax_transformer.devices.process import tune_process
     from flax_transformer.errors import InputError
     from flax_transformer.model import create_model
     from flax_transformer.translator import Translator

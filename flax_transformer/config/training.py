@@ -60,6 +60,7 @@ class TrainConfig:
     checkpoint_every: int | None = setting(None, "Save a checkpoint every this many steps.")
     tensorboard: bool = setting(False, "Also write the metrics for TensorBoard.")
     new_tokens: int = 0  # how many of each table's last rows fine-tuning added
+    final_pairs: int = 1000  # most pairs of each validation set in the final score
     validate_start: bool = False  # score the starting weights, which training must then beat
     fit_length_penalty: bool = True
 

@@ -25,6 +25,8 @@ THIN_UP_TO = 192  # these widths learn more in the time with a feed-forward of 2
 START_UP_SECONDS = 30
 DEFAULT_EPOCHS = 20
 BUILTIN_STEPS = 2000  # about 2½ minutes on two cores
+FINAL_SCORE_COST = 2e10  # pairs × parameters, up to which the final score takes all pairs
+MOST_SCORED = 3000
 FEWEST_SCORED = 64  # sharing the time for validation leaves each set this many pairs
 
 
@@ -124,16 +126,26 @@ class Sizing:
 
 
 def with_choices(
-    config: TrainConfig, chosen: Choices, corpus: EncodedCorpus, valid_pairs: int | None
+    config: TrainConfig,
+    chosen: Choices,
+    corpus: EncodedCorpus,
+    model: ModelConfig,
+    valid_pairs: int | None,
 ) -> TrainConfig:
     """Finish `config`: share out `valid_pairs` among the sets, and pick the score to keep by."""
-    precision = config.precision  # which stays resolved, even if `auto` was chosen
-    if valid_pairs and "valid_pairs" not in chosen:
-        each = valid_pairs // max(len(corpus.valid_sets), 1)
-        config = replace(config, valid_pairs=max(each, min(valid_pairs, FEWEST_SCORED)))
-    scored = sum(min(len(each.pairs), config.valid_pairs) for each in corpus.valid_sets)
-    config = chosen.over(replace(config, keep_by=keep_by(scored, len(corpus.pairs))))
-    return replace(config, precision=precision)
+    if "valid_pairs" in chosen:
+        each_set = final_pairs = chosen.get("valid_pairs")
+    else:
+        each_set = config.valid_pairs
+        if valid_pairs:
+            share = valid_pairs // max(len(corpus.valid_sets), 1)
+            each_set = max(share, min(valid_pairs, FEWEST_SCORED))
+        affordable = int(FINAL_SCORE_COST / count_parameters(model))
+        final_pairs = max(each_set, min(affordable, MOST_SCORED))
+    scored = sum(min(len(each.pairs), each_set) for each in corpus.valid_sets)
+    metric = keep_by(scored, len(corpus.pairs))
+    defaults = replace(config, valid_pairs=each_set, final_pairs=final_pairs, keep_by=metric)
+    return replace(chosen.over(defaults), precision=config.precision)  # `auto` stays resolved
 
 
 def keep_by(scored_pairs: int, corpus_pairs: int) -> Literal["bleu", "chrf"]:

@@ -99,7 +99,7 @@ def fine_tuning_job(request: Request, base: Base, hardware: Hardware) -> Job:
     )
     # A fine-tuning sees few pairs, so it must score a larger share to tell a gain from noise.
     valid_pairs = sizing.valid_pairs(model, one_in=60 if train.minutes else 20, least=32)
-    train = defaults.with_choices(train, chosen, corpus, valid_pairs)
+    train = defaults.with_choices(train, chosen, corpus, model, valid_pairs)
 
     search = replace(saved.search, longest_output=None)  # the new pairs may be longer
     search = text_settings.with_ban_on_repeats(search, corpus)

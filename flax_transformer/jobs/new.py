@@ -84,7 +84,7 @@ def _settings(corpus: EncodedCorpus, sizing: defaults.Sizing) -> Settings:
         concatenation=CONCATENATION if can_concatenate and sizing.epochs(model) >= 10 else 0.0,
     )
     valid_pairs = sizing.valid_pairs(model, one_in=300, least=64) if train.minutes else None
-    train = defaults.with_choices(train, chosen, corpus, valid_pairs)
+    train = defaults.with_choices(train, chosen, corpus, model, valid_pairs)
     return Settings(
         corpus.config, *tasks.steered(SavedConfig(model, search, text), corpus.tokenizer), train
     )

@@ -14,15 +14,12 @@ from flax_transformer.decoding.length_penalty import fit_length_penalty
 from flax_transformer.errors import note
 from flax_transformer.jobs.job import Job
 from flax_transformer.jobs.validation import shuffled
-from flax_transformer.model.counts import count_parameters
 from flax_transformer.text.bleu import bleu, chrf, length_ratio
 from flax_transformer.training.budget import Budget
 from flax_transformer.translator import Translator
 
 BLOCK = 256  # pairs of all sets; the penalty is fitted on the first block
 FEWEST_TO_FIT = 64  # the length of fewer pairs says more about them than about the model
-CHEAP = 2e10  # pairs × parameters; up to this, all pairs are scored and not just `valid_pairs`
-MOST_PAIRS = 3000
 
 
 @dataclass
@@ -74,9 +71,7 @@ def score_run(run: Path, job: Job, step: int, budget: Budget, refit: bool) -> No
 
 
 def _sets(job: Job, saved: runs.SavedModel) -> list[SetToScore]:
-    valid_sets, most = job.corpus.valid_sets, job.train.valid_pairs
-    if "valid_pairs" not in job.request.chosen:
-        most = max(most, min(int(CHEAP / count_parameters(job.model)), MOST_PAIRS))
+    valid_sets, most = job.corpus.valid_sets, job.train.final_pairs
     chosen = [(job.corpus.tokenizers[it.direction], shuffled(it.pairs)[:most]) for it in valid_sets]
     sources = (tokenizer.encode([source for source, _ in pairs]) for tokenizer, pairs in chosen)
     # With one width for all sources, beam search compiles once.

@@ -1,7 +1,6 @@
 """Solve 6·N·D = GPUs × peak × efficiency × time for whatever the question leaves open."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from flax_transformer.config import STATE_BYTES
@@ -100,9 +99,9 @@ def solve(question: Question) -> Plan | None:
     return plan
 
 
-def budget_table(law: Law, cluster: Cluster, gpus: Sequence[int] = TABLE_GPUS) -> list[list[Run]]:
-    """The optimal run for each count of `gpus` (rows) and `TABLE_DAYS` (columns)."""
-    daily = [replace(cluster, count=count).flops_a_day for count in gpus]
+def budget_table(law: Law, cluster: Cluster) -> list[list[Run]]:
+    """The optimal run for each of `TABLE_GPUS` (rows) and `TABLE_DAYS` (columns)."""
+    daily = [replace(cluster, count=count).flops_a_day for count in TABLE_GPUS]
     return [[Run(*law.optimum(flops * days)) for days in TABLE_DAYS] for flops in daily]
 
 

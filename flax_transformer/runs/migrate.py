@@ -5,7 +5,7 @@ Format 3 drops untranslated copies, and added `train_only` and `score.json`.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +15,13 @@ import numpy as np
 
 from flax_transformer.config import BUDGETS, DataConfig, ModelConfig, Request
 from flax_transformer.data.readers.sources import local_paths, recorded_source
+from flax_transformer.data.readers.urls import without_secrets
 from flax_transformer.data.splitting import Split, restore_split, separable
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.errors import InputError, warn
 from flax_transformer.runs import files
 from flax_transformer.runs.metrics import Row, read_metrics
-from flax_transformer.runs.pairs import checked, fingerprint, open_corpora
+from flax_transformer.runs.pairs import checked, fingerprint, open_corpora, read_sentences
 
 # Every format has these keys, so one that is missing means damage. Later ones take their defaults.
 MODEL_KEYS = """src_vocab_size tgt_vocab_size embed_dim num_layers num_decoder_layers num_heads
@@ -31,6 +32,8 @@ TRAINING_KEYS = """columns encoding separator quoted drop_duplicates max_length_
     minutes seed batch_tokens batch_pairs accumulate optimizer lr warmup num_cycles beta1 beta2
     adam_eps weight_decay clip_norm label_smoothing precision eval_every valid_pairs
     patience""".split()  # noqa: SIM905
+
+KNOWN_SHARE = 0.1  # of a corpus's sentences; two unrelated corpora share far fewer
 
 
 def record(table: dict[str, Any], version: int) -> dict[str, Any]:
@@ -43,6 +46,7 @@ def record(table: dict[str, Any], version: int) -> dict[str, Any]:
         added = {
             "as_text": True,  # format 1 refused no markup
             "keep_copies": True,
+            "final_pairs": settings.get("valid_pairs"),
             "validate_start": fine_tuning,
             "fit_length_penalty": version > 1 and not fine_tuning,
         }
@@ -130,16 +134,23 @@ def split(run: Path, request: Request, config: DataConfig, held: np.ndarray) -> 
         with_repeats = found._replace(valid=whole.take(found.held))
         return found, fingerprint(with_repeats) == table["fingerprint"]
 
-    is_untouched = _is_untouched(run, request, table["data"] + table["valid"])
-    if config.encoding and is_untouched:  # a file that was valid UTF-8 overruled this option
+    sources = request.data + request.valid
+    paths = [path for it in sources if isinstance(it, str | Path) for path in local_paths(str(it))]
+    is_stream = any(isinstance(it, Iterator) for it in sources) or any(map(Path.is_fifo, paths))
+    if config.encoding and not is_stream:  # a file that was valid UTF-8 overruled this option
         with suppress(InputError):
             found, is_same = read(replace(config, encoding=None))
             if is_same:
                 return found
     found, is_same = read(config)
-    if not is_same and not is_untouched:
+    if is_same:
+        return found
+
+    recorded = list(map(without_secrets, table["data"] + table["valid"]))
+    is_untouched = version == 1 and not is_stream and _is_untouched(run, sources, recorded, paths)
+    if not (is_untouched or _is_same_tmx(run, found)):
         return checked(found, table["fingerprint"])
-    if not is_same and _is_reversed(run, found):
+    if is_untouched and _is_reversed(run, found):
         source, target = re.findall(r"(?:^|→ )(\d+)", found.whole.stores[0].layout.columns or "")
         found, is_same = read(replace(config, columns=f"{target},{source}"))
     if not is_same:
@@ -150,16 +161,20 @@ def split(run: Path, request: Request, config: DataConfig, held: np.ndarray) -> 
     return found
 
 
-def _is_untouched(run: Path, request: Request, recorded: Sequence[str]) -> bool:
-    """A run has a fingerprint of its pairs but none of its files, so their times must tell."""
-    sources = request.data + request.valid
-    if not all(isinstance(each, str | Path) and local_paths(str(each)) for each in sources):
+def _is_untouched(run: Path, sources: list[Any], recorded: list[str], paths: list[Path]) -> bool:
+    """Format 1 kept nothing else by which to know its files again, so their times must tell."""
+    if [recorded_source(str(it)) for it in sources if isinstance(it, str | Path)] != recorded:
         return False
-    if [recorded_source(str(each)) for each in sources] != list(map(recorded_source, recorded)):
+    return all(path.stat().st_mtime <= (run / files.RECORD).stat().st_mtime for path in paths)
+
+
+def _is_same_tmx(run: Path, found: Split) -> bool:
+    """Format 2 lost a TMX file's placeholders, but its other sentences show that it is the same."""
+    corpora = [found.whole, found.given] if found.given else [found.whole]
+    is_tmx = any("TMX" in store.layout.format for corpus in corpora for store in corpus.stores)
+    if not is_tmx or (trained := read_sentences(run)) is None:
         return False
-    saved_at = (run / files.RECORD).stat().st_mtime
-    paths = [path for source in sources for path in local_paths(str(source))]
-    return all(not it.is_fifo() and it.stat().st_mtime <= saved_at for it in paths)
+    return bool(np.isin(found.whole.whole_column("untagged"), trained).mean() >= KNOWN_SHARE)
 
 
 def _is_reversed(run: Path, found: Split) -> bool:

@@ -105,7 +105,7 @@ class Budget:
             return True
         if self.config.eval_every:
             return state.step % self.config.eval_every == 0
-        if self.validating > VALIDATION_SHARE * self.limit:
+        if self.validating > VALIDATION_SHARE * self.limit and not self.config.patience:
             return False
         parts = self.config.validations
         in_new_part = int(state.progress * parts) > int(state.validated_progress * parts)

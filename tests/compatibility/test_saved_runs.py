@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,9 @@ import pytest
 
 import flax_transformer as ft
 from flax_transformer.cli import main
-from flax_transformer.config import PRESETS
-from flax_transformer.runs import final_score, read_metrics
+from flax_transformer.config import PRESETS, Request
+from flax_transformer.runs import final_score, read_metrics, read_record, read_split
+from tests.data.samples import numbered
 
 BOTH = pytest.mark.parametrize("saved", ["format_1", "format_2"], indirect=True)
 
@@ -142,3 +144,32 @@ def begun_with(corpus, is_touched=False):
         json.dumps(json.loads(record.read_text()) | {"data": [str(corpus.resolve())]})
     )
     os.utime(corpus, (0, record.stat().st_mtime + (9 if is_touched else -9)))
+
+
+@pytest.mark.parametrize("saved", ["format_2"], indirect=True)
+@pytest.mark.parametrize("is_same_file", [False, True])
+def test_format_2_goes_on_with_a_tmx_file_that_now_keeps_placeholders_but_not_another(
+    is_same_file, capsys
+):
+    pairs = ft.data.read_pairs("pairs.tsv") if is_same_file else numbered(300)
+    unit = '<tu><tuv xml:lang="en"><seg>{}</seg></tuv><tuv xml:lang="zh"><seg>{}</seg></tuv></tu>'
+    units = [unit.format(*pair) for pair in [*pairs, ("Hi <ph>%s</ph>", "嗨 <ph>%s</ph>")]]
+    tmx = f'<tmx version="1.4"><header srclang="en"/><body>{"".join(units)}</body></tmx>'
+    Path("moved.tmx").write_text(tmx, "utf-8")
+    run = Path("stopped")
+    read = partial(read_split, run, Request(["moved.tmx"]), read_record(run).resolved)
+    if is_same_file:
+        assert ("Hi %s", "嗨 %s") in list(read().whole)
+        assert "read its corpus differently" in capsys.readouterr().err
+    else:
+        with pytest.raises(ft.InputError, match="has changed"):
+            read()
+
+
+@pytest.mark.parametrize("saved", ["format_2"], indirect=True)
+def test_format_2_refuses_a_changed_file_however_old_it_looks():
+    pairs = Path("pairs.tsv")
+    pairs.write_bytes(pairs.read_bytes() + "One more.\t再来一个。\n".encode())
+    begun_with(pairs)
+    with pytest.raises(ft.InputError, match="has changed"):
+        ft.train(out="stopped", resume=True)
