@@ -163,7 +163,7 @@ def linked_terms(sources: list[str], references: list[str]) -> dict[str, str]:
         counts.update(words | others)
         for word in words:
             met[word].update(sorted(others))
-    terms = {}
+    terms: dict[str, str] = {}
     for word, others_met in met.items():
         for other, both in others_met.most_common(3):
             if both >= 3 and 2 * both / (counts[word] + counts[other]) >= 0.7:

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 BANNED_LOGIT = -1e4  # of a token that is never written
 # These are saved with a model too, but the twin sees only token ids.
-TEXT_SETTINGS = {"language_pair", "translates", "copies_spans"}
+TEXT_SETTINGS = {"language_pair", "translates", "copies_spans", "copies_numbers"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ class TextConfig:
     language_pair: str | None = None  # such as en:zh, if the corpus named its languages
     translates: bool = True  # or it may do another job, and gets its text whole and as typed
     copies_spans: bool = True  # false if the corpus's targets do not keep their sources' tags
+    copies_numbers: bool = False  # true if it learnt from a corpus that converts no numbers
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -129,11 +129,10 @@ class Numbers:
                 (copied if number in written else converted)[form] += 1
             if wanted and sorted(wanted) == sorted(written):
                 self.examples.append(pair)
-        self.forms = {
-            form: weight
-            for form, weight in FORMS.items()
-            if converted[form] < max(LEAST_CONVERTED, copied[form] / 4)
+        self.converted = {
+            form for form in converted if converted[form] >= max(LEAST_CONVERTED, copied[form] / 4)
         }
+        self.forms = {form: weight for form, weight in FORMS.items() if form not in self.converted}
 
     def added(self, pair: Pair, links: Sequence[Pair], random: Random) -> Pair:
         """Numbers at linked words; or in the pair's stead, an example with other numbers."""

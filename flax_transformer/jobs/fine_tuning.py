@@ -103,7 +103,7 @@ def fine_tuning_job(request: Request, base: Base, hardware: Hardware) -> Job:
 
     search = replace(saved.search, longest_output=None)  # the new pairs may be longer
     search = text_settings.with_ban_on_repeats(search, corpus)
-    text = text_settings.text_config(corpus, saved.text.translates)
+    text = text_settings.text_config(corpus, saved.text)
     steered = tasks.steered(SavedConfig(model, search, text), tokenizer)
     settings = Settings(corpus.config, *steered, train)
     return Job(request, settings, corpus, partial(base.take_weights, tokenizer, model), seen)

@@ -10,22 +10,27 @@ import regex
 from flax_transformer.config import SearchConfig, TextConfig
 from flax_transformer.data.corpus import spread
 from flax_transformer.data.summary import Pair
-from flax_transformer.data.variation import is_language
+from flax_transformer.data.variation import LEAST_PAIRS, Numbers, is_language
 from flax_transformer.jobs.pairs import EncodedCorpus
 from flax_transformer.text.spans import find_invented, find_spans
 
-SAMPLE = 300  # pairs
+SAMPLE, NUMBERS_SAMPLE = 300, 5000  # pairs
 
 
-def text_config(corpus: EncodedCorpus, base_translates: bool = True) -> TextConfig:
+def text_config(corpus: EncodedCorpus, base: TextConfig | None = None) -> TextConfig:
+    """`base` belongs to the model that is fine-tuned, if there is one."""
     first, *others = directions = list(corpus.tokenizers)
-    pairs = corpus.split.training.sample(SAMPLE)
+    training = corpus.split.training
+    pairs = training.sample(SAMPLE)
     two_languages = any(each.name and each != each.back for each in directions)
+    is_translator = not base or base.translates or two_languages or is_translation(pairs)
+    # A base may have learnt to convert numbers, and a small corpus cannot show that it never does.
+    may_convert = not base.copies_numbers if base else len(training) < LEAST_PAIRS
     return TextConfig(
         language_pair=None if others else first.name,
-        translates=is_language(pairs)
-        and (base_translates or two_languages or is_translation(pairs)),
+        translates=is_language(pairs) and is_translator,
         copies_spans=copies_spans(pairs),
+        copies_numbers=not (may_convert or Numbers(training.sample(NUMBERS_SAMPLE)).converted),
     )
 
 

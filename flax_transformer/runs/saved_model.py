@@ -26,7 +26,8 @@ TOKENIZER_FILES = ("tokenizer*.json", "*vocab.json", "*.spm")
 # The weights mean the same under any value of these, so a user may edit them in config.json.
 EDITABLE = (
     *("max_length", "output_ratio", "longest_output", "dropout", "inner_dropout"),
-    *("length_penalty", "no_repeat_ngram", "language_pair", "translates", "copies_spans"),
+    *("length_penalty", "no_repeat_ngram", "language_pair", "translates"),
+    *("copies_spans", "copies_numbers"),
 )
 
 

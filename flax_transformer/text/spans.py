@@ -167,19 +167,15 @@ def find_invented(text: str, source: str) -> list[str]:
     return [match[0] for match in INVENTED.finditer(text) if match[0] not in source]
 
 
-def unmatched_numbers(source: str, translation: str) -> list[str]:
-    """The source's numbers that the translation lacks. One digit is as good as a word.
+def numbers_of(text: str) -> list[str]:
+    """Sorted, in ASCII digits, and with a point for a decimal comma.
 
-    A number is no span, since a model may rightly convert it, so this can only warn.
+    A number is no span, since a model may rightly convert it.
     """
-
-    def plain(number: str) -> list[int | str]:
-        return [int(it) if it.isdigit() else "-" if it in "-−" else "." for it in number]
-
-    if not DIGIT.search(source):
+    if not DIGIT.search(text):
         return []
-    wanted, written = (NUMBER.findall(GROUPING.sub("", text)) for text in (source, translation))
-    return [it for it in wanted if len(it) > 1 and plain(it) not in map(plain, written)]
+    found = NUMBER.findall(DIGIT.sub(lambda digit: str(int(digit[0])), GROUPING.sub("", text)))
+    return sorted(number.replace(",", ".").replace("−", "-") for number in found)
 
 
 def nesting(spans: Iterable[Span]) -> dict[Span, Span | None]:

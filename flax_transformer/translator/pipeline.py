@@ -24,7 +24,7 @@ from flax_transformer.errors import InputError, warn
 from flax_transformer.text import spelling, splitting
 from flax_transformer.text.glossary import Glossary
 from flax_transformer.text.placing import Placing, count_groups
-from flax_transformer.text.spans import Found, Masked, Segment, Span, find_spans, unmatched_numbers
+from flax_transformer.text.spans import Found, Masked, Segment, Span, find_spans
 from flax_transformer.translator.engine import Engine
 from flax_transformer.translator.sentences import Sentence, translate_sentences
 
@@ -128,7 +128,7 @@ class Pipeline:
 
     def translate(self, lines: list[Line]) -> list[list[Translation]]:
         sentences = [sentence for line in lines for sentence in line.sentences]
-        translate_sentences(self.engine, self.tokenizer, sentences, self.search)
+        translate_sentences(self.engine, self.tokenizer, sentences, self.search, self.text)
         counts = [max((len(it.drafts) for it in line.sentences), default=1) for line in lines]
         return [
             [_assembled(line, rank) for rank in range(count)]
@@ -187,9 +187,8 @@ class Pipeline:
         (ids,) = self.tokenizer.encode([line.tag + text])
         if len(ids) > self.engine.config.max_length:
             return None
-        copies_spans = line.translates and self.text.copies_spans
         seed = (line.seed + len(line.parts)) % 2**32
-        return Sentence(text, ids, placing, line.translates, copies_spans, seed, warnings)
+        return Sentence(text, ids, placing, line.translates, seed, warnings)
 
     def _seed_of(self, pieces: Sequence[str | Span]) -> int:
         """From the seed, the text and how often that has come, so other lines do not matter."""
@@ -247,8 +246,6 @@ def _assembled(line: Line, rank: int) -> Translation:
             middle = placing.restored(draft.text) if placing else Masked(draft.text)
             scores.append(draft.score)
             warnings += sentence.warnings + draft.warnings
-            if sentence.translates and (lost := unmatched_numbers(sentence.text, draft.text)):
-                warnings.append(f"check the number {excerpt(lost[0])}, which was not copied")
         texts.append(before.text + middle.text + after.text)
         spans += [*before.spans, *middle.spans, *after.spans]
     text = line.indent + splitting.joined([part.source for part in line.parts], texts)

@@ -11,17 +11,18 @@ from itertools import islice
 
 import regex
 
-from flax_transformer.config import SearchConfig
+from flax_transformer.config import SearchConfig, TextConfig
 from flax_transformer.data.summary import excerpt
 from flax_transformer.data.tokenizing.stand_ins import stand_ins_for
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer, written
 from flax_transformer.decoding.hypothesis import Cut, Hypothesis
 from flax_transformer.text.placing import Placing
-from flax_transformer.text.spans import DIGIT, SLOT, find_invented
+from flax_transformer.text.spans import DIGIT, SLOT, find_invented, numbers_of
 from flax_transformer.translator.engine import Engine, Ids
 
 LOOP_NGRAM = 4  # a sentence that loops is searched again, and may repeat no run of this many tokens
 LOOP_TURNS, LOOP_TOKENS = 4, 5  # a loop has at least this many of each
+NUMBER_MARGIN = 2.0  # of log-probability, within which a copied number beats another
 SIGN = regex.compile(
     r"(?i:www)|^X(?=[0-9])|\uFE0F|[^\w\s.:#*+\-]"
 )  # a span cannot be written without these
@@ -45,7 +46,6 @@ class Sentence:
     ids: list[int]
     placing: Placing | None  # if it has spans
     translates: bool
-    copies_spans: bool
     seed: int
     warnings: list[str]
     no_repeat_ngram: int | None = None
@@ -54,7 +54,11 @@ class Sentence:
 
 
 def translate_sentences(
-    engine: Engine, tokenizer: Tokenizer, sentences: Sequence[Sentence], search: SearchConfig
+    engine: Engine,
+    tokenizer: Tokenizer,
+    sentences: Sequence[Sentence],
+    search: SearchConfig,
+    text: TextConfig,
 ) -> None:
     """Give each sentence its `drafts`: at most `search.n_best`, each with every stand-in once."""
     vocabulary = tokenizer.vocabulary(target=True)
@@ -68,7 +72,7 @@ def translate_sentences(
     waiting = list(sentences)
     while waiting:  # this ends, since a sentence only comes back with a ban that it did not have
         found = _search(engine, waiting, replace(search, n_best=search.beam))
-        waiting = [it for it in waiting if not _choose(it, found[it], tokenizer, search.n_best)]
+        waiting = [it for it in waiting if not _choose(it, found[it], tokenizer, search, text)]
     _place_lacking(engine, tokenizer, sentences, search)
 
 
@@ -89,7 +93,11 @@ def _search(
 
 
 def _choose(
-    sentence: Sentence, hypotheses: list[Hypothesis], tokenizer: Tokenizer, count: int
+    sentence: Sentence,
+    hypotheses: list[Hypothesis],
+    tokenizer: Tokenizer,
+    search: SearchConfig,
+    config: TextConfig,
 ) -> bool:
     """Take the best drafts and return true, or else add a ban to the sentence and return false."""
     can_ban_loops = not sentence.no_repeat_ngram or sentence.no_repeat_ngram > LOOP_NGRAM
@@ -97,7 +105,11 @@ def _choose(
         sentence.no_repeat_ngram = LOOP_NGRAM
         return False
 
-    placing = sentence.placing
+    numbers = numbers_of(sentence.text) if sentence.translates else []
+    if numbers and config.copies_numbers:
+        hypotheses = _copies_first(hypotheses, numbers, tokenizer, search.length_penalty)
+
+    placing, count = sentence.placing, search.n_best
     complete: list[Draft] = []
     incomplete: list[Draft] = []
     inventing: list[Draft] = []
@@ -111,7 +123,10 @@ def _choose(
             draft.warnings.append("a character is missing, since the model's vocabulary lacks it")
         if not text:
             draft.warnings.append("the model wrote nothing")
-        if invented := _invented(draft.text, sentence):
+        # One digit is as good as a word.
+        if lost := [it for it in numbers if len(it) > 1 and it not in numbers_of(text)]:
+            draft.warnings.append(f"check the number {excerpt(lost[0])}, which was not copied")
+        if config.copies_spans and (invented := _invented(draft.text, sentence)):
             draft.warnings.append(f"the model made up {excerpt(invented[0])}")
             signs.update(sign for span in invented for sign in SIGN.findall(span)[:1])
             inventing.append(draft)
@@ -130,8 +145,22 @@ def _choose(
     return not bans
 
 
+def _copies_first(
+    hypotheses: list[Hypothesis], numbers: list[str], tokenizer: Tokenizer, penalty: float
+) -> list[Hypothesis]:
+    """A length penalty favours 18666 over 1866, so a likely hypothesis with these numbers wins."""
+    totals = [each.score * len(each.ids) ** penalty for each in hypotheses]
+    copies = [
+        each
+        for each, total in zip(hypotheses, totals, strict=True)
+        if total >= totals[0] - NUMBER_MARGIN
+        and numbers_of(written(tokenizer, each.ids)) == numbers
+    ]
+    return copies + [each for each in hypotheses if each not in copies]
+
+
 def _invented(text: str, sentence: Sentence) -> list[str]:
-    if not sentence.copies_spans:
+    if not sentence.translates:
         return []
     if placing := sentence.placing:
         return find_invented(*map(placing.without_stand_ins, (text, sentence.text)))

@@ -48,6 +48,8 @@ def test_a_form_of_number_that_the_corpus_converts_is_not_taught_as_a_copy():
     new = varied(PAIRS + times)
     assert [target for _, target in new[len(PAIRS) :]] == [target for _, target in times]
     assert not any(":" in target for _, target in new[: len(PAIRS)])
+    jobs = (job_for([pairs[1:]], [pairs[:1]], steps=9) for pairs in (PAIRS, PAIRS + times))
+    assert [job.settings.text.copies_numbers for job in jobs] == [True, False]
 
 
 def test_sources_vary_in_quotes_case_and_stop_and_a_span_stands_for_one_word_on_both_sides():

@@ -109,6 +109,14 @@ def test_a_number_is_never_rewritten_but_may_be_doubted(scripted, source, writte
     assert (found.text, bool(found.warnings)) == (written, is_doubted)
 
 
+@pytest.mark.parametrize(("copies", "expected"), [(True, "1866"), (False, "18666")])
+def test_a_copied_number_wins_only_if_the_corpus_converts_none(scripted, copies, expected):
+    translator = scripted(lambda _: ["18666", "1866"], copies_numbers=copies)
+    assert translator.translate(["In 1866."], length_penalty=0) == [expected]
+    unlikely = scripted(lambda _: ["18666", "a", "b", "1866"], copies_numbers=copies)
+    assert unlikely.translate(["In 1866."], length_penalty=0) == ["18666"]
+
+
 def test_the_ban_on_repeats_spares_the_sources_numbers(scripted):
     translator = scripted(ngram=4)
     translator.translate(["It is 1234.", "It is 1000000.", "so so so so so 12"])
