@@ -120,7 +120,7 @@ def _print_lines(pipeline: "Pipeline", blocks: Iterable[list[str]], as_json: boo
         results = pipeline(block, number)
         report(results, number)
         for source, found in zip(block, results, strict=True):
-            print(_json_line(source, found) if as_json else found[0].text)
+            print(_json_line(source, found) if as_json else " ".join(found[0].text.splitlines()))
         sys.stdout.flush()
         number += len(block)
 

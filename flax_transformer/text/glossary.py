@@ -1,21 +1,24 @@
 """A glossary: terms whose translation is given. Each one that a text holds becomes a span."""
 
+import csv
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 import regex
 
+from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.summary import Pair, excerpt
 from flax_transformer.data.variation import UNSPACED
 from flax_transformer.errors import InputError
+from flax_transformer.text.documents import decode
 from flax_transformer.text.spans import Found, Span
 
-# Terms are matched unit by unit. A unit is a whole word or number, or else one character: a sign,
-# or a letter of a script that has no spaces.
+# Terms are matched unit by unit. A unit is a whole word or number, a run of white space, or else
+# one character: a sign, or a letter of a script that has no spaces. So don't is not don, nor C++ C.
 UNIT = regex.compile(
-    rf"\d++(?:[.,]\d++)++|[\w--[{UNSPACED}]]++(?:['’]t\b)?|(?!\s)\X",  # don't is not don
-    regex.V1,
+    rf"\d++(?:[.,]\d++)++|[\w--[{UNSPACED}]]++(?:['’]t\b|[+#]++(?![a-z\d]))?|\s++|\X", regex.V1
 )
 
 Key = tuple[str, ...]
@@ -34,7 +37,7 @@ class Glossary:
                     "a term and its translation must both be text"
                 )
             translation = " ".join(translation.strip().splitlines())
-            exact = tuple(map(_composed, UNIT.findall(term)))
+            exact = tuple(map(_composed, UNIT.findall(term.strip())))
             key = tuple(map(str.casefold, exact))
             if (other := self._terms[key].setdefault(exact, translation)) != translation:
                 raise InputError(
@@ -75,4 +78,38 @@ class Glossary:
 
 
 def _composed(unit: str) -> str:
-    return unicodedata.normalize("NFC", unit).replace("’", "'")
+    return " " if unit.isspace() else unicodedata.normalize("NFC", unit).replace("’", "'")
+
+
+def read_terms(path: Path, languages: Sequence[str | None]) -> list[Pair]:
+    """The first two columns of a TSV or CSV file, or those that its header names.
+
+    The first row is a header only if it names two different languages or sides.
+    """
+    try:
+        text = decode(path.read_bytes(), "text").lstrip("\ufeff")
+    except (OSError, InputError) as error:
+        raise InputError(f"cannot read the glossary {path}: {error}") from error
+    lines = text.splitlines()
+    if "\t" in text:
+        table = [line.split("\t") for line in lines]
+    else:
+        table = list(csv.reader(lines, delimiter=max(",;", key=text.count)))
+    rows = [(number, row) for number, row in enumerate(table, 1) if "".join(row).strip()]
+
+    columns = [0, 1]
+    labels = [label_of(cell) for cell in rows[0][1]] if rows else []
+    named = [label.language or label.role if label.certain else None for label in labels]
+    if len(named) > 1 and all(label.is_side for label in labels[:2]) and None not in named[:2]:
+        if named[0] != named[1]:
+            del rows[0]
+        for wanted in [label_of(it or "").language for it in languages], ["source", "target"]:
+            if all(it and it in named for it in wanted):
+                columns = list(map(named.index, wanted))
+    for number, row in rows:
+        if len(row) <= max(columns):
+            raise InputError(
+                f"line {number} of the glossary {path} has no translation; put a tab or a comma "
+                "between a term and its translation"
+            )
+    return [(row[columns[0]], row[columns[1]]) for _, row in rows]

@@ -5,7 +5,7 @@ only where it is allowed, and one that is lacking is offered only the places whe
 """
 
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import chain, pairwise, takewhile
 from typing import NamedTuple
 
 import regex
@@ -109,12 +109,15 @@ class Placing:
             earlier = [present[it].end() for it in self._markup[:index] if it in present]
             later = [present[it].start() for it in self._markup[index:] if it in present]
             low, high = max(earlier, default=0), min(later, default=len(text))
-            # A pair must hold something.
+            # A pair should hold something, and so should those that are still to be placed.
+            unplaced = takewhile(lambda it: it not in present, self._markup[index:])
             if group.spans[0].kind == "close":
                 places = [place for place in places if text[low:place].strip()]
-            if group.spans[-1].kind == "open":
+            if any(self.groups[it].spans[-1].kind == "open" for it in unplaced):
                 places = [place for place in places if text[place : min(high, stop)].strip()]
-            places = [place for place in places if low <= place <= high] or [low]
+            places = [place for place in places if low <= place <= high] or [
+                max(low, min(high, stop))
+            ]
         found = list(dict.fromkeys(self._inserted(text, place, name) for place in places))
         return found[:: len(found) // MOST_PLACES + 1]
 

@@ -21,43 +21,56 @@ SLOT = regex.compile(f"[{SLOTS}]")
 # Each pattern starts only where its kind of span can start, and gives nothing back (`*+`, `++`).
 # That keeps the time linear in the length of a line.
 LETTER = rf"[\w--[{UNSPACED}]]"  # in a script with no spaces, a span touches the next word
-CODE = rf"(?<![{LETTER}`])(?:```[^`]++```|``[^`]++``|`[^`]++`)(?![a-z])"
+CODE = rf"(?<![{LETTER}`])(?:```[^`]++```|``[^`]++``(?![a-z])|`[^`]++`)"
 TAG = (
     r"<(?P<slash>/?)(?P<name>[A-Za-z][\w:.\-]*+|[0-9]{1,3})"
-    r"""(?:\s[^<>=]*+=(?:"[^"<]*+"|[^<>])*+|\s?/?)>"""
-    rf"|(?<!{LETTER})<(?P<name>[a-z]++)(?: [a-z]++){{1,3}} ?/?>|<!--[^<>]*-->"
+    r"""(?:\s[^<>=]*+(?==)(?:="[^"<]*+"|='[^'<]*+'|[^<>])++|\s?/?)>"""
+    rf"|(?<!{LETTER})<(?P<name>[a-z][a-z\-]*+)(?: [a-z\-]++){{1,3}} ?/?>"  # <input disabled>
+    r"|<!--[^<>]*-->|<[%?][^<>]*[%?]>"
 )
-IN_URL = rf"(?>{LETTER}|[\-.~:/?#@!$&'*+,;=%{{}}]|(?<=[/=])\w+|\([\w.,%\-]*+\))"
-URL = rf"(?i:(?<![a-z])(?:[a-z][a-z0-9]{{1,9}}://|www\.|mailto:)){IN_URL}+(?<![.,:;?!'])"
-ADDRESS = rf"(?<![{LETTER}.+\-])[{LETTER}.+\-]++@[{LETTER}\-]++(?:\.[{LETTER}\-]++)++"
+# All that may follow the start of a URL, but for the punctuation of the sentence around it.
+REST = (
+    rf"(?>{LETTER}|[\-.~:/?#@!$&'*+,;=%{{}}|^\\]|(?<=[/=])\w+|\([\w.,%\-]*+\)|\[[\w:]*+\])+"
+    r"(?<![.,:;?!'|])"
+)
+URL = rf"(?i:(?<![a-z])(?:[a-z][a-z0-9]{{1,9}}://|www\.|mailto:|localhost[:/])){REST}"
+ADDRESS = (
+    rf"(?<![{LETTER}.+\-]|\w')[{LETTER}.+\-]++(?:'[{LETTER}.+\-]++)*+"
+    rf"@[{LETTER}\-]++(?:\.[{LETTER}\-]++)++(?::{REST})?"
+)
 PLACEHOLDER = (
-    r"\{\{[^{}]*+\}\}|\{%[^{}]*%\}|[$%#]?\{ ?[^{}\s]*+ ?\}"  # {{name}} {% if %} {name} ${name}
+    r"\{\{\{?[^{}]*+\}\}\}?|[$%#]?\{[^{}]{0,60}+\}"  # {{name}}, {name}, ${name}, {% if %}
     r"|\{\w++, ?(?:plural|select|number|date|time)"  # ICU's, which hold others
     r"(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}"
-    r"|(?<!\d)%(?:[A-Z_]{2,}+%|(?:\d++\$|\(\w++\))?[\-+#]?\d*+(?:\.\d++)?l{0,2}[sdifuxXr@])"
-    r"|&(?!apos;|quot;|#3[49];)#?\w++;"  # but a translation may drop a quote or an apostrophe
+    r"|(?<!\d)%(?:[A-Z_]{2,}+%|(?:\d++\$|\(\w++\))?[\-+#]?\d*+(?:\.\d++)?[hlz]{0,2}[cdefgirsuxX@])"
+    r"|&(?!apos;|quot;|#3[49];)#?\w{2,}+;"  # but a translation may drop a quote or an apostrophe
 )
 IN_PATH = rf"\.?+[{LETTER}\-+~@]++(?:\.[{LETTER}\-]++)*+"
 PATH = (
     rf"(?<![{LETTER}/.~<)\]%])(?:~|\.\.?)?(?:/{IN_PATH})++/?"  # /etc/hosts
-    rf"|(?:(?<![A-Za-z])[A-Za-z]:|(?<![\w\\])\\)(?:\\{IN_PATH})++\\?"  # C:\Users
+    rf"|(?:(?<![A-Za-z])[A-Za-z]:|(?<![\w\\])\\)"  # C:\Program Files\run.exe
+    rf"(?:\\{IN_PATH}(?:(?: [\w()]++){{1,3}}(?=\\))?)++\\?"
 )
 PICTURE = r"(?:(?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|[\d#*]\uFE0F)\X)++"
-FILE_NAME = (  # config.yaml, src/main.c, example.org/about, .gitignore
-    rf"(?<![{LETTER}./\-])(?:[A-Za-z0-9_\-]++/)*+[A-Za-z0-9_\-]{{2,}}+(?<!\b\d++)"
-    rf"(?:\.(?:[a-z][a-z0-9]{{1,7}}+|[ch])(?![\p{{LC}}\d]))++(?:/{IN_PATH})*+"
+# Most names that end in a dot and a short word are a file's or a host's. With these, all are.
+SUFFIX = "(?i:com|org|txt|md|[ct]sv|json|ya?ml|xml|html?|pdf|docx?|xlsx?|png|jpe?g|zip|exe|py|js)"
+FILE_NAME = (  # config.yaml, src/main.c, example.org/about, Résumé.PDF, .gitignore
+    rf"(?<![{LETTER}./\-])(?:[A-Za-z0-9_\-]++/)*+"
+    rf"(?:[A-Za-z0-9_\-]{{2,}}+(?<!\b\d++)(?:\.(?:[a-z][a-z0-9]{{1,7}}+|[ch])(?![\p{{LC}}\d]))++"
+    rf"|(?:[{LETTER}\-]++|\*)\.{SUFFIX}(?![\p{{LC}}\d]))(?:(?:/|:(?=\d)|\?(?=\w++=)){REST})?"
     r"|(?<!\S)\.[a-z]{3,}+"
 )
 ALNUM = r"[\p{LC}0-9]"  # in scripts with no case, a word and a number often touch
 IDENTIFIER = (
     rf"(?<![\p{{LC}}\p{{M}}\d_])(?:"
-    rf"[A-Za-z][A-Za-z0-9]*+(?:_++[A-Za-z0-9]++)++|__[A-Za-z][A-Za-z0-9_]*__"  # snake_case
+    rf"_*+[A-Za-z][A-Za-z0-9]*+(?:_++[A-Za-z0-9]++)++_*+|__[A-Za-z0-9]++__"  # snake_case
     rf"|(?:\p{{LC}}++|[A-Z]++-)[0-9]{ALNUM}*+"  # NL004, COVID-19
-    rf"|(?=[0-9]++[a-f]++[0-9])[0-9a-f]{{7,}}+)"  # a hash
+    rf"|[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}|(?=[0-9]++[a-f]++[0-9])[0-9a-f]{{7,}}+"  # UUID, hash
+    rf"|[0-9]{{1,3}}(?:\.[0-9]{{1,3}}){{3}}(?::[0-9]++)?)"  # an IP address
     rf"(?:[\-._](?:\p{{LC}}*+[0-9]{ALNUM}*+|[A-Z]{{2,}}+\b))*+"  # and what goes on, as in v1.2-rc1
 )
 VARIABLE = rf"(?<![{LETTER}$@])[$@][A-Za-z_][A-Za-z0-9_]*+|(?<!\d)%\d(?![\d.,]?\d)|\\[nt]"
-OPTION = r"(?<![\p{LC}\p{P}\d])--[a-z][a-z\-]++"
+OPTION = rf"(?<![\p{{LC}}\p{{P}}\d])--[a-z][a-z0-9\-]++(?:={REST})?"
 
 UNMISTAKABLE = "|".join([CODE, URL, ADDRESS, PLACEHOLDER, PATH])
 SPAN = regex.compile(
@@ -71,7 +84,7 @@ INVENTED = regex.compile(
 )
 # Every span holds one of these. Most sentences hold none, and this is far quicker to search for.
 HINT = regex.compile(
-    r"[{}<>%&`/\\@$_0-9\uFE0F\p{Extended_Pictographic}\p{Regional_Indicator}]|[.:]\w|--"
+    r"[{}<>%&`/\\@$_0-9\uFE0F\p{Extended_Pictographic}\p{Regional_Indicator}]|[.:][\w/]|--"
 )
 DIGIT = regex.compile(r"\d")
 NUMBER = regex.compile(r"(?:(?<![\w.\-−])[\-−])?\d++(?:[.,:]\d++)*+")
@@ -164,7 +177,8 @@ def find_invented(text: str, source: str) -> list[str]:
     """The spans in a translation, and the signs left from half of one, that its source lacks."""
     if not HINT.search(text):
         return []
-    return [match[0] for match in INVENTED.finditer(text) if match[0] not in source]
+    written, given = (Counter(it[0] for it in INVENTED.finditer(each)) for each in (text, source))
+    return list(written - given)
 
 
 def numbers_of(text: str) -> list[str]:

@@ -28,6 +28,7 @@ LAST_OF_INITIALS = regex.compile(r"\.(?<=\b\p{LC}\.\p{LC}\.)(?= )")  # 9 a.m. Mo
 ORDINAL = regex.compile(r"\.(?<=\p{L},? \d{1,3}\.)(?= )")  # im 3. Stock
 DOTTED_ORDINALS = "bs cs da de et fi hr hu is lv nb nn no pl sk sl sr tr".split()  # noqa: SIM905
 QUOTATION = regex.compile(r'["“„«「(（]([^"“”«»「」()（）]++)["”“»」)）]')
+BLOCK_END = regex.compile(r"(?:\t|\n\r?\n)\s*+(*SKIP)(?=\S)")
 WINDOW = 4000  # characters that the splitter gets at once, since its time grows faster than they do
 
 BULLET = r"(?:[-*•>]|#++|\d{1,3}[.)])\s++(?=[^\d\s])"  # but not a minus sign
@@ -42,7 +43,6 @@ BREAKS = [regex.compile(it) for it in (rf"{STOP}\s|[。！？]", r"[,;:،]\s|[�
 ENDS_TIGHTLY = regex.compile(
     rf"(?r)[\p{{Han}}\p{{Hiragana}}\p{{Katakana}}。！？，；：、][\p{{P}}{MARKUP}]*"
 )
-LINE_BREAK = regex.compile(r"\R")
 
 
 def language_tag(line: str) -> tuple[str, str]:
@@ -52,7 +52,13 @@ def language_tag(line: str) -> tuple[str, str]:
 
 
 def split_sentences(text: str, language: str | None = None) -> list[str]:
-    """Parts that add up to `text`, by sentencex, whose abbreviations are those of `language`."""
+    """Parts that add up to `text`. A tab or a blank line always ends one."""
+    cuts = [0, *(match.end() for match in BLOCK_END.finditer(text)), len(text)]
+    return [part for start, end in pairwise(cuts) for part in _sentences(text[start:end], language)]
+
+
+def _sentences(text: str, language: str | None) -> list[str]:
+    """By sentencex, whose abbreviations are those of `language`."""
     if not INNER_END.search(text):
         return [text]
     require("sentencex", "splitting a line into sentences, unless with --no-split,")
@@ -101,7 +107,6 @@ def joined(sources: Sequence[str], parts: Sequence[str]) -> str:
     """
     line = list(parts)
     for index, (source, part) in enumerate(zip(sources[:-1], parts, strict=False)):
-        source, part = LINE_BREAK.sub(" ", source), LINE_BREAK.sub(" ", part)
         if part != source and ENDS_TIGHTLY.match(part.rstrip(" ")):
             part = part.rstrip(" ")
         elif ENDS_TIGHTLY.match(source) and not ENDS_TIGHTLY.match(part):

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 import numpy as np
 
 from flax_transformer import runs
-from flax_transformer.config import BEAM, DataConfig, Precision, Sampling, SavedConfig
-from flax_transformer.data.directions import Direction, open_test_set
+from flax_transformer.config import BEAM, Precision, Sampling, SavedConfig
+from flax_transformer.data.directions import Direction
 from flax_transformer.data.pairs import sides_of
 from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.summary import Pair, excerpt
@@ -21,7 +21,7 @@ from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.errors import InputError, warn
 from flax_transformer.text.bleu import Evaluation, evaluate
-from flax_transformer.text.glossary import Glossary
+from flax_transformer.text.glossary import Glossary, read_terms
 from flax_transformer.translator.engine import Engine
 from flax_transformer.translator.pipeline import Pipeline, Translation, report
 
@@ -223,11 +223,11 @@ class Translator:
         )
 
     def read_glossary(self, terms: Glossary | Mapping[str, str] | str | Path | None) -> Glossary:
-        """A file is read as a corpus is, so a header that names the languages is followed."""
+        """A file's header, if it names the languages, is followed in this direction."""
         if isinstance(terms, Glossary):
             return terms
         if isinstance(terms, str | Path):
-            return Glossary(open_test_set(terms, DataConfig(), self.direction))
+            return Glossary(read_terms(Path(terms), self.direction))
         if not isinstance(terms, Mapping | None):
             raise InputError(f"glossary takes a dict of terms or a file, not {excerpt(terms)}")
         return Glossary(terms or {})

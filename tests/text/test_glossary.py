@@ -12,6 +12,8 @@ TERMS = {
     "C++": "P",
     "Windows NT4": "W",
     "don": "D",
+    "C": "c",
+    ".NET": "N",
     "北京": "Peking",
     "北京大学": "PKU",
     "แมว": "cat",
@@ -29,6 +31,7 @@ TERMS = {
         ("我在北京大学喝tea，不在北京。", "我在PKU喝乌龙茶，不在Peking。"),
         ("ฉันชอบแมวมาก", "ฉันชอบcatมาก"),
         ("Tea", "乌龙茶"),
+        ("Go. Net is C# or .net now.", "Go. Net is C# or N now."),
     ],
 )
 def test_terms_match_whole_words_in_any_case_and_longest_first(scripted, text, expected):
@@ -50,6 +53,7 @@ def test_a_model_of_another_job_takes_a_glossary_too(scripted):
     [
         ("a.tsv", "tea\t乌龙茶\nJAX\tJAX\n", "utf-8"),
         ("a.tsv", "tea\t乌龙茶", "utf-16"),
+        ("a.tsv", "tea\t乌龙茶\ta drink\n\ncat\t猫\n", "utf-8"),
         ("a.csv", 'source,target\r\n"a, b",甲\r\ntea,乌龙茶\r\n', "utf-8-sig"),
         ("a.csv", "zh;en\n乌龙茶;tea\n", "utf-8"),
     ],
@@ -65,6 +69,13 @@ def test_a_file_is_read_as_people_save_it(scripted, tmp_path, name, content, enc
 def test_a_glossary_that_says_nothing_or_two_things_is_refused(scripted, terms):
     with pytest.raises(ft.InputError, match="glossary"):
         scripted().translate(["Hi."], glossary=terms)
+
+
+@pytest.mark.parametrize("row", ["source\t来源", "IT\tIT", "German\tDeutsch", "no\t不"])
+def test_a_first_term_is_not_taken_for_a_header(scripted, tmp_path, row):
+    (tmp_path / "a.tsv").write_text(f"{row}\ntea\t茶\n", "utf-8")
+    term, translation = row.split("\t")
+    assert scripted(lambda _: "x").translate([term], glossary=tmp_path / "a.tsv") == [translation]
 
 
 def test_the_command_takes_a_glossary(command, tiny_run, tmp_path):

@@ -15,6 +15,11 @@ CASES = json.loads(Path(__file__).with_name("cases.json").read_text("utf-8"))
 SPANS = [
     *("{name}", "{{ user }}", "{ $user }", "${n}", "%d", "%1$s", "%(n).2f", "%APPDATA%", "$HOME"),
     *("&amp;", "<br/>", '<a href="x. Y>">', "<input disabled>", "<!-- a -->", "{% if a %}"),
+    *("{{{a}}}", "{user name}", "%zu", "<%= a %>", "<a href='a>b'>", "<my-tag disabled>"),
+    *("https://a.org/?q=a|b&y[]=2", "a.org/a?b=1&c=2", "localhost:8080/api", "http://[::1]:80/x"),
+    *("o'brien@a.org", "git@a.org:b/c.git", r"C:\Program Files\My App\run.exe", "--utf8=true"),
+    *("a.txt", "2024.csv", "Résumé.PDF", "*.txt", "_private_var", "192.168.1.10"),
+    *("12345678-1234-1234-abcd-426614174000", "{n, plural, one {# a} other {# b}}"),
     *("🙂", "👨‍👩‍👧", "🇩🇪", "1️⃣", "`ls -l`", "``a b``", "@ann", "--dry-run"),
     *("https://a.org/b_(c)?d=1", "www.a.org", "josé.b+c@d-e.org", "example.org/about"),
     *(
@@ -35,7 +40,7 @@ SPANS = [
         "550e8400-e29b",
     ),
 ]
-PROSE = "a % of a<b and c>d, e.g. the 7th {or so} at 5 & more; 9%sure and/or U.S. km/h don`t it`s"
+PROSE = "a % of a<b and c>d, e.g. the 7th AT&T; at 5 & more; 9%sure and/or U.S. km/h don`t it`s"
 NUMBERS = "1990s 7:30pm mid-1990s 19h30 1.5 -15 50% $5 1/2 3.5km 2024-01-05 제3장 Ph.D. 9 a.m. No.1"
 # Written apart from the code under test: anything that looks like a span, or like a part of one.
 DEBRIS = re.compile(r"[{}<>`🙂]|%[sd](?![a-z])|://\w|X\d")
@@ -70,6 +75,7 @@ def test_prose_and_numbers_are_no_spans():
         ("See %s now.", ["a.", "{0} {0}.", "a。{0}", "b {0}."], "b %s."),
         ("I am 12.", ["我{0}岁", "20}", "<b>", "12 🙂", "我12岁"], "我12岁"),
         ("I am 12.", "我{12}岁🙂", "我12岁"),
+        ("It is } 100%sure.", ["0} 0}", "%s }", "b }"], "b }"),
         ("It is < 5.", "a < 5.", "a < 5."),
         ("It is 5%.", "%5 oldu.", "%5 oldu."),
     ],
