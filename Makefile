@@ -10,7 +10,8 @@ PYTEST := $(BIN)/python -m pytest
 GPU_COMPILER ?= $(VENV)/gpu-compiler
 # The extra for this machine's card, if it has one. CUDA 13 needs driver 580 and capability 7.5.
 CUDA = $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
-	| awk -F, 'NR == 1 && NF == 2 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "[cuda]" : "[cuda12]" }')
+	| awk -F, 'NR == 1 && NF == 2 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }')
+COMMA := ,
 
 .PHONY: train test test-install test-newest test-all lint tutorial bench gpu-check gpu-compile
 
@@ -68,9 +69,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable ".$(CUDA)"
+	$(INSTALL) --editable ".$(if $(CUDA),[$(CUDA)])"
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --editable ".[dev$(if $(CUDA),$(COMMA)$(CUDA))]"
 	@touch $@ $(VENV)/.installed

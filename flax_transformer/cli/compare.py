@@ -17,7 +17,7 @@ from flax_transformer.config import (
 from flax_transformer.errors import InputError, note, require
 
 MODEL_SETTINGS = [name for name in settings_of(ModelConfig, SETTINGS) if name != "embed_init"]
-SPEED_SETTINGS = ["vocab_size", "batch_tokens", "optimizer", "precision"]
+SPEED_SETTINGS = ["vocab_size", "batch_tokens", "optimizer", "precision", "languages"]
 
 
 @with_settings([*MODEL_SETTINGS, *READING, *SPEED_SETTINGS, "seed"])

@@ -90,7 +90,8 @@ def describe_cluster(cluster: Cluster) -> str:
 
 def describe_gpu(cluster: Cluster) -> str:
     gpu = cluster.gpu
-    peak = f"{gpu.peak_tflops:,g} TFLOP/s (dense bf16)"
+    precision = "dense bf16" if gpu.bf16 else "float32"
+    peak = f"{gpu.peak_tflops:,g} TFLOP/s ({precision})"
     return f"{gpu.name} at {100 * cluster.efficiency:g}% of {peak}"
 
 

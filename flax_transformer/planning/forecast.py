@@ -4,7 +4,7 @@ import math
 import shlex
 import time
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -108,8 +108,11 @@ def forecast_on(cluster: Cluster, request: Request) -> Forecast:
     if needed > hardware.memory:
         warn(
             f"a step needs about {format_bytes(needed)}, and one {cluster.gpu.name} has "
-            f"{cluster.gpu.memory_gb:g} GB; add --shard-weights and more GPUs, or shrink the model"
+            f"{cluster.gpu.memory_gb:g} GB, of which JAX takes {format_bytes(hardware.memory)}; "
+            "add --shard-weights and more GPUs, or shrink the model"
         )
+    elif work.peak_bytes(replace(hardware, memory=math.inf)) > needed:
+        note("to fit this card, train will recompute layers or cut the batch, which takes longer")
     return Forecast(work, steps, needed, answers.describe_cluster(cluster), {"steps": steps * step})
 
 

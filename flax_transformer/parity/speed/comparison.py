@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from flax_transformer.data.tokenizing.tokenizer import written
+from flax_transformer.devices.cuda import warn_of_unused_gpu
 from flax_transformer.devices.hardware import Hardware, detect
 from flax_transformer.errors import note
 from flax_transformer.model.counts import count_parameters, training_flops
@@ -36,6 +37,7 @@ def compare_speed(
     run: Path | None, data: Sequence[Any], settings: Mapping[str, Any], steps: int | None = None
 ) -> SpeedComparison:
     """`settings` are those of `train`. Without `steps`, the whole takes about three minutes."""
+    warn_of_unused_gpu()
     hardware, job = detect(), job_for(run, data, settings)
     work, tokenizer = workload_of(job, steps), job.corpus.tokenizer
     start_flax = partial(started, "Flax", f"{__package__}.flax_side:FlaxSide", FLAX_ENVIRONMENT)

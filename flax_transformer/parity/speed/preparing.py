@@ -54,6 +54,7 @@ def job_for(run: Path | None, data: Sequence[Any], settings: Mapping[str, Any]) 
 def workload_of(job: Job, steps: int | None) -> Workload:
     # The comparison has a length of its own, and each side takes a batch whole on one device.
     train = replace(job.train, steps=None, accumulate=1, remat=False, shard_weights=False)
+    train = replace(train, new_tokens=0)  # only Flax would give those a rate of their own
     # Plain greedy search, which is the same in any library.
     search = replace(job.settings.search, beam=1, no_repeat_ngram=None)
     placement = Placement.on(jax.devices()[:1], False)
@@ -73,7 +74,8 @@ def workload_of(job: Job, steps: int | None) -> Workload:
 def held_out_sentences(job: Job) -> list[str]:
     """Validation sources that fit the model, shuffled so that the first few are typical."""
     corpus = job.corpus
-    texts = [source for source, _ in corpus.valid_sets[0].pairs]
+    pairs = corpus.valid_sets[0].pairs if corpus.valid_sets else corpus.parts[0].sample(1000)
+    texts = [source for source, _ in pairs]
     random.Random(job.train.seed).shuffle(texts)
     encoded = corpus.tokenizer.encode(texts)
     fitting = zip(texts, encoded, strict=True)
