@@ -1,10 +1,12 @@
 """What `clean` keeps and drops of a corpus in which synthetic noise was planted.
 
-    python benchmarks/cleaning.py SRC --foreign OTHER [--noise 0.4] [--kinds misaligned ...]
+    python -m benchmarks.cleaning SRC --foreign OTHER [--noise 0.4] [--kinds misaligned ...]
+    python -m benchmarks.cleaning --scale 100000 1000000
 
 The sources of OTHER, a corpus in a third language, stand in for targets in a wrong language.
 With `--noise 0` it gives the share that is dropped of the corpus as it is. Exact duplicates in
-SRC are left out first. The time is also given as a multiple of that of reading and tokenizing.
+SRC are left out first. The time is also given as a multiple of that of tokenizing.
+`--scale` gives the time and memory for synthetic corpora of those sizes.
 """
 
 import argparse
@@ -16,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from benchmarks.corpus_scale import run, write_corpus
 from flax_transformer.data import read_pairs, train_tokenizer
 from flax_transformer.data.cleaning.files import clean
 from flax_transformer.data.summary import Pair
@@ -72,14 +75,30 @@ def measure(planted: Sequence[tuple[str, Pair]]) -> dict[str, float]:
     }
 
 
+def scale(pairs: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as name:
+        corpus, out = Path(name, "synthetic.tsv"), Path(name, "clean.tsv")
+        write_corpus(corpus, pairs)
+        figures = run(
+            ["-m", "flax_transformer", "clean", corpus, "--out", out], Path(name, "cache")
+        )
+        return {"pairs": pairs, **figures}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("source", metavar="SRC")
-    parser.add_argument("--foreign", metavar="OTHER", required=True)
+    parser.add_argument("source", metavar="SRC", nargs="?")
+    parser.add_argument("--foreign", metavar="OTHER")
     parser.add_argument("--noise", type=float, nargs="+", default=[0, 0.1, 0.4])
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scale", type=int, nargs="+", metavar="PAIRS")
     arguments = parser.parse_args()
+    if arguments.scale:
+        print(*(json.dumps(scale(pairs)) for pairs in arguments.scale), sep="\n")
+        return
+    if not (arguments.source and arguments.foreign):
+        parser.error("give SRC and --foreign, or else --scale")
 
     pairs = read_pairs(arguments.source, drop_duplicates=True, keep_copies=True)
     foreign = [source for source, _ in read_pairs(arguments.foreign)]

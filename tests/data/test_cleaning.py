@@ -100,7 +100,7 @@ def test_what_is_written_reads_back(name, text):
         ("a.de,a.fr", "old.tsv", "link", "corpus itself"),
         (".", "a.de", None, "corpus itself"),
         ("a.de,a.fr", "old.tsv", "./old.tsv", "two different files"),
-        ("a.de,a.fr", "old.tsv", "nowhere/b.tsv", "cannot write nowhere/b.tsv"),
+        ("a.de,a.fr", "old.tsv", "nowhere/b.tsv", "nowhere/b.tsv: No such file"),
         ("a.de", "old.tsv", None, "does not look like pairs"),
     ],
 )

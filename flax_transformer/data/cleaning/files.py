@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from flax_transformer.data.cleaning.filters import without_noise
-from flax_transformer.data.corpus import Source, open_corpus
+from flax_transformer.data.corpus import Corpus, Source, open_corpus
 from flax_transformer.data.pairs import reading_config
 from flax_transformer.data.readers.sources import local_paths
 from flax_transformer.errors import InputError, note
+
+Writer = Callable[[Sequence[Any]], object]  # takes one row
+Examples = dict[str, list[dict[str, Any]]]
 
 EXAMPLES = 3  # for each reason
 _BREAKS = re.compile("[\t\r\n]")
@@ -27,7 +30,7 @@ class Cleaning:
     read: int
     kept: int
     dropped: dict[str, int]
-    examples: dict[str, list[dict[str, Any]]]
+    examples: Examples
 
 
 def clean(
@@ -39,24 +42,34 @@ def clean(
     `columns="en,de"`. A file is TSV, unless its name ends in `.csv` or `.jsonl`.
     """
     config = reading_config(settings)
-    _check_destinations(
-        source, [Path(path).expanduser() for path in (out, rejected) if path is not None]
-    )
-    with _rows_to(out) as keep, _rows_to(rejected or os.devnull) as reject:
-        corpus = open_corpus([source], config)
-        note("\n".join(corpus.stores[0].layout.lines()))
-        corpus = without_noise(corpus)
-        examples: dict[str, list[dict[str, Any]]] = {}
-        for line, reason, pair in corpus.entries():
-            if reason is None:
-                keep(pair)
-                continue
-            reject([line, reason.value, *pair])
-            if len(shown := examples.setdefault(reason.value, [])) < EXAMPLES:
-                shown.append({"line": line, "source": pair[0], "target": pair[1]})
+    paths = [Path(path).expanduser() for path in (out, rejected) if path is not None]
+    _check_destinations(source, paths)
+    try:
+        with _rows_to(out) as keep, _rows_to(rejected or os.devnull) as reject:
+            corpus = open_corpus([source], config)
+            note("\n".join(corpus.stores[0].layout.lines()))
+            corpus = without_noise(corpus)
+            examples = _write(corpus, keep, reject)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {' or '.join(map(str, paths))}: {error.strerror}; "
+            "mend that, or name another file"
+        ) from error
     summary = corpus.summary
     dropped = {reason.value: count for reason, count in summary.dropped.items()}
     return Cleaning(summary.read, summary.kept, dropped, examples)
+
+
+def _write(corpus: Corpus, keep: Writer, reject: Writer) -> Examples:
+    examples: Examples = {}
+    for line, reason, pair in corpus.entries():
+        if reason is None:
+            keep(pair)
+            continue
+        reject([line, reason.value, *pair])
+        if len(shown := examples.setdefault(reason.value, [])) < EXAMPLES:
+            shown.append({"line": line, "source": pair[0], "target": pair[1]})
+    return examples
 
 
 def _check_destinations(source: Source, paths: Sequence[Path]) -> None:
@@ -71,7 +84,7 @@ def _check_destinations(source: Source, paths: Sequence[Path]) -> None:
 
 
 @contextmanager
-def _rows_to(name: str | Path) -> Iterator[Callable[[Sequence[Any]], object]]:
+def _rows_to(name: str | Path) -> Iterator[Writer]:
     """Gives a function that writes a row. A file is replaced only once all its rows are written."""
     path = Path(name).expanduser()
     is_file = path.is_file() or not path.exists()  # and no pipe or device
@@ -88,8 +101,6 @@ def _rows_to(name: str | Path) -> Iterator[Callable[[Sequence[Any]], object]]:
                 )
         if is_file:
             partial.replace(path.resolve())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}; give another file") from error
     finally:
         if is_file:
             partial.unlink(missing_ok=True)
