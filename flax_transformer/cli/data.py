@@ -14,7 +14,7 @@ from flax_transformer.config import (
     Request,
     settings_of,
 )
-from flax_transformer.errors import InputError, note
+from flax_transformer.errors import InputError, note, warn
 
 if TYPE_CHECKING:
     from flax_transformer.data.corpus import Corpus
@@ -47,6 +47,7 @@ def command(
 ) -> None:
     """Show a corpus as training would see it: how it is read, what is dropped, and why."""
     from flax_transformer import runs
+    from flax_transformer.data.checks import check_enough_left
     from flax_transformer.data.splitting import split_validation
     from flax_transformer.jobs.pairs import encode_corpus
     from flax_transformer.jobs.vocabulary import learn_tokenizer
@@ -59,6 +60,10 @@ def command(
     tokenizer, _ = learn_tokenizer(split.training, request)
     text = encode_corpus(split, tokenizer, max_length)
     kept = text.usable
+    try:
+        check_enough_left(kept)
+    except InputError as error:
+        warn(f"`train` will refuse this: {str(error).splitlines()[0]}")
     held_out = len(kept) - (len(split.training) - len(text.too_long))
     facts = _facts(kept, text.pairs) | {
         "training": len(text.pairs),

@@ -41,7 +41,9 @@ def directions_of(corpus: Corpus) -> list[Direction]:
     """One for each of `corpus.parts`, as it is read: from --languages, or else from its names."""
     config, named = corpus.config, [store.layout.direction for store in corpus.stores]
     if not config.is_mixture:
-        return named[:1] if len(set(named)) == 1 else [Direction()]
+        # A corpus that names no language runs the same way as those that it is joined to.
+        sides = (set(side) - {None} for side in zip(*named, strict=True))
+        return [Direction(*(side.pop() if len(side) == 1 else None for side in sides))]
     directions = [Direction(*each.split(":")) for each in config.languages or ()] or named
     several = config.both_ways or len({each for each in directions if each.name}) > 1
     for store, direction in zip(corpus.stores, directions, strict=True):

@@ -57,6 +57,11 @@ def test_json_accounts_for_every_pair(data, messy):
     assert [places[0]["number"] for places in facts["first_dropped"].values()] == [7, 8, 9]
 
 
+def test_it_says_that_training_will_refuse_a_corpus_that_loses_most_pairs(data, messy):
+    status, _, err = data(messy, "--max-length", 3)
+    assert status == 0 and "`train` will refuse this" in err and "--max-length" in err
+
+
 def test_a_dump_holds_the_pairs_that_fit(data, messy):
     assert len(data(messy, "--dump")[1].splitlines()) == 6
     assert len(data(messy, "--dump", "--max-length", 2000)[1].splitlines()) == 7

@@ -8,7 +8,7 @@ import pytest
 from flax_transformer.config import DataConfig
 from flax_transformer.data.checks import check_enough_left
 from flax_transformer.data.corpus import open_corpus
-from flax_transformer.data.directions import Direction, open_test_set
+from flax_transformer.data.directions import Direction, directions_of, open_test_set
 from flax_transformer.data.splitting import split_validation
 from flax_transformer.data.tokenizing.tokenizer import FastTokenizer, build_tokenizer
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs, tokenize, usable_pairs
@@ -138,6 +138,11 @@ def test_sources_that_disagree_on_their_direction_are_refused(read, as_valid):
         split("a.tsv", "c.tsv")
     with pytest.raises(InputError, match="runs the other way"):
         split([("Yes.", "是。")], [("不。", "No.")])
+
+
+def test_a_corpus_with_no_names_takes_the_direction_of_one_that_it_is_joined_to(read):
+    read("a.tsv", raw([("de", "fr"), *PAIRS]))
+    assert directions_of(open_corpus([numbered(9), "a.tsv"], DataConfig())) == [("de", "fr")]
 
 
 def test_a_test_set_is_read_in_the_direction_of_the_model(read):

@@ -117,6 +117,10 @@ BROKEN = {
     "one_key.jsonl": (lines({"text": it} for it in GERMAN), "only one column"),
     "three.tmx": (tmx({"de": "Ja.", "fr": "Oui.", "en": "Yes."}), "--columns de,fr"),
     "long.tmx.gz": (gzip.compress(tmx({"de": "a " * 10**6}).encode()), "unit 1 is over the limit"),
+    "scripts.tmx": (
+        tmx({"de": "Tor.", "zh-Hans": "门。"}, {"de": "Pferd.", "zh-Hant": "馬。"}),
+        "3 columns",
+    ),
     "cut.tmx": (tmx(*RECORDS)[:-20], "as TMX: .* line 5"),
     "entities.tmx": (tmx(*RECORDS, start='<!DOCTYPE tmx [<!ENTITY a "b">]>'), "entities"),
     "page.html": ("<!DOCTYPE html><html><p>a,b</p></html>", "an HTML page"),

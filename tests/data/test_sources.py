@@ -134,7 +134,10 @@ def test_a_password_or_token_reaches_no_message_and_no_file(read, server, own_ca
         ("https://me:a@b,c@host/x.zip?k=1,2#a,b", "https://***@host/x.zip?***#a,b"),
         ("http://token@host/a?k=1,http://host/b?k=2", "http://***@host/a?***,http://host/b?***"),
         ("https://host?mail=a@b&k=1", "https://host?***"),
-        ("https://host:8080/set@v2/a.tsv", "https://host:8080/set@v2/a.tsv"),
+        ("https://bob:1234/abc@host/x", "https://***@host/x"),
+        ("https://me@corp.com:pw/x@host/x", "https://***@host/x"),
+        ("https://host:80/x?mail=a@b&k=1", "https://***@***"),
+        ("https://host/set@v2/a.tsv", "https://host/set@v2/a.tsv"),
     ],
 )
 def test_a_url_is_recorded_without_its_secrets(read, source, recorded):

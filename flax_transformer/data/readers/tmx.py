@@ -17,6 +17,7 @@ _GAP, _BAD_BYTE = "\0", "\ufdd0"  # no real text holds these
 # One that stands alone, such as a line break, may be all that separates two words.
 _INLINE_CODES = {"bpt": "", "ept": "", "it": "", "ph": _GAP, "ut": _GAP, "x": _GAP}
 _MARKUP = re.compile(r"[<>\\]|&#?\w+;")  # unlike a program's placeholder, such as {name} or %s
+_SCRIPTED = re.compile(r"zh-|\w+-[a-z]{4}\b")  # such as zh-TW or sr-Latn
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff\uff00-\uffef"  # Thai to Burmese, Khmer, CJK
 _GAP_BETWEEN_WORDS = re.compile(
     f"\0(?<=[^\\s\0(\\[{{„«‘'’/{_UNSPACED}-]\0)\0*(?=[\\w(„«¿¡{{%])(?![{_UNSPACED}])"
@@ -96,7 +97,7 @@ def _columns(tags: tuple[str, ...], source: str, wanted: tuple[str, ...]) -> lis
     """Each tag of a unit with the name of its column, the source's first.
 
     Tools spell one language as EN, en-US or en-GB, so these share a column. They stay apart in a
-    unit that holds two of them, and where --columns names one.
+    unit that holds two of them, where --columns names one, and where they may differ in script.
     """
     language = {tag: tag.partition("-")[0] for tag in (*tags, source)}
     variants = Counter(language[tag] for tag in tags)
@@ -104,6 +105,6 @@ def _columns(tags: tuple[str, ...], source: str, wanted: tuple[str, ...]) -> lis
     columns = []
     for tag in sorted(tags, key=lambda tag: (tag != source, language[tag] != language[source])):
         names = [name.lower() for name in wanted if find_column(name, [tag])]
-        stays_apart = variants[language[tag]] > 1 or language[tag] in asked
+        stays_apart = variants[language[tag]] > 1 or language[tag] in asked or _SCRIPTED.match(tag)
         columns.append((tag, max(names, key=len, default=tag if stays_apart else language[tag])))
     return columns

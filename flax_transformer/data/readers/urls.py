@@ -3,9 +3,7 @@
 import re
 
 HIDDEN = "***"
-# A password that was typed without escapes may hold a slash, but `host:8080/` is no password.
-_USER_INFO = re.compile(r"(?<=://)(?:(?![^/@]*:\d+[/?])[^/?@:]*:(?:(?!://).)*?)?[^/?]*@")
-_QUERY = re.compile(r"(://[^?]*?\?)(?:(?!,\s*\w+://)[^#])+")
+_AFTER_SCHEME = re.compile(r"(?<=://)(?:(?!,\s*\w+://).)+", re.DOTALL)
 
 
 def is_url(name: str) -> bool:
@@ -14,7 +12,15 @@ def is_url(name: str) -> bool:
 
 def without_secrets(source: str) -> str:
     """SRC with the user name, password and query of each URL in it shown as `***`."""
-    return _QUERY.sub(rf"\1{HIDDEN}", _USER_INFO.sub(f"{HIDDEN}@", source))
+    return _AFTER_SCHEME.sub(lambda found: _hidden(found[0]), source)
+
+
+def _hidden(address: str) -> str:
+    """A password typed without escapes may hold anything, so all up to the last @ may be one."""
+    if "@" in address and re.match(r"[^/?]*[:@]", address):
+        before, _, after = address.rpartition("@")
+        address = f"{HIDDEN}@{HIDDEN if '?' in before else after}"  # that @ may be in a query
+    return re.sub(r"\?[^#]+", f"?{HIDDEN}", address)
 
 
 def lacks_secrets(source: str) -> bool:
