@@ -18,7 +18,8 @@ from flax_transformer.text.spans import Found, Span
 # Terms are matched unit by unit. A unit is a whole word or number, a run of white space, or else
 # one character: a sign, or a letter of a script that has no spaces. So don't is not don, nor C++ C.
 UNIT = regex.compile(
-    rf"\d++(?:[.,]\d++)++|[\w--[{UNSPACED}]]++(?:['’]t\b|[+#]++(?![a-z\d]))?|\s++|\X", regex.V1
+    rf"\d++(?:[.,]\d++)++|[\w--[{UNSPACED}\u200c]]++(?:['’]t\b|[+#]++(?![a-z\d]))?|\s++|\X",
+    regex.V1,
 )
 
 Key = tuple[str, ...]
@@ -98,7 +99,8 @@ def read_terms(path: Path, languages: Sequence[str | None]) -> list[Pair]:
     rows = [(number, row) for number, row in enumerate(table, 1) if "".join(row).strip()]
 
     columns = [0, 1]
-    labels = [label_of(cell) for cell in rows[0][1]] if rows else []
+    names = [cell.strip().lower() for cell in rows[0][1]] if rows else []
+    labels = [label_of("source" if name == "term" else name) for name in names]
     named = [label.language or label.role if label.certain else None for label in labels]
     if len(named) > 1 and all(label.is_side for label in labels[:2]) and None not in named[:2]:
         if named[0] != named[1]:

@@ -5,19 +5,22 @@ only where it is allowed, and one that is lacking is offered only the places whe
 """
 
 from collections.abc import Sequence
-from itertools import chain, pairwise, takewhile
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import regex
 
 from flax_transformer.data.tokenizing.stand_ins import StandIns
 from flax_transformer.data.variation import UNSPACED
-from flax_transformer.text.spans import SLOT_OF, SLOTS, Masked, Span, nesting
+from flax_transformer.text.spans import SLOT_OF, SLOTS, WORD, Masked, Span, nesting
 from flax_transformer.text.splitting import STOP
 
 MOST_PLACES = 24  # that are offered for one stand-in
 
-NEIGHBOURS = regex.compile(f"[{SLOTS}]+")
+# Spans that touch, or have only a sign between them, as in {dir}/{name}.txt.
+NEIGHBOURS = regex.compile(
+    rf"(?:[{SLOTS}]|(?<={WORD})[/\\.:_|\-]{{1,3}}(?={WORD})|(?<={WORD})\.[a-z]{{2,4}}\b)+"
+)
 UNSPACED_LETTER = regex.compile(f"[{UNSPACED}]")
 # What a stand-in may stand beside, but never inside: a number, a word, or an unspaced letter.
 UNIT = (
@@ -35,8 +38,8 @@ class Group(NamedTuple):
     after: str
 
     @property
-    def is_markup(self) -> bool:
-        return bool(nesting(self.spans))
+    def opens(self) -> bool:
+        return self.spans[-1].kind == "open"
 
     @property
     def clings_left(self) -> bool:
@@ -44,7 +47,7 @@ class Group(NamedTuple):
 
     @property
     def clings_right(self) -> bool:
-        return self.spans[-1].kind == "open" and not self.after.isspace()
+        return self.opens and not self.after.isspace()
 
 
 def count_groups(sentence: Masked) -> int:
@@ -63,13 +66,14 @@ class Placing:
             name = stand_ins.names[len(self.groups)]
             start, end = run.span()
             before, after = text[max(start - 1, 0) : start], text[end : end + 1]
-            self.groups[name] = Group([next(spans) for _ in run[0]], before, after)
+            own = [next(spans) if each in SLOTS else Span(each) for each in run[0]]
+            self.groups[name] = Group(own, before, after)
             left = " " if stand_ins.is_word and before.isalnum() else ""
             right = " " if stand_ins.is_word and after.isalnum() else ""
             return left + name + right
 
         self.source = NEIGHBOURS.sub(stand_in, text)
-        self._markup = [name for name, group in self.groups.items() if group.is_markup]
+        self._markup = [name for name, group in self.groups.items() if nesting(group.spans)]
         self._after_stop = self._pattern.findall(self.source, self._final_stop(self.source))
 
     def without_stand_ins(self, text: str) -> str:
@@ -88,8 +92,8 @@ class Placing:
             may_follow_stop = name in self._markup or name in self._after_stop
             if name in self.groups and (match.start() < stop or may_follow_stop):
                 kept.setdefault(name, match)
-        for name in self._misnested([kept[name] for name in kept if name in self._markup]):
-            del kept[name]
+        if not self._is_nested([kept[name] for name in kept if name in self._markup]):
+            kept = {name: kept[name] for name in kept if name not in self._markup}
 
         starts = {match.start() for match in kept.values()}
         for match in reversed([*self._pattern.finditer(text)]):
@@ -99,27 +103,32 @@ class Placing:
         return text.strip()
 
     def insertions(self, text: str, name: str) -> list[str]:
-        """`text`, which is `allowed`, with this stand-in at each of the places where it may go."""
-        group, stop = self.groups[name], self._final_stop(text)
-        present = {match[0]: match for match in self._pattern.finditer(text)}
-        units = regex.finditer(f"{self._pattern.pattern}|{UNIT}", text[:stop], flags=regex.V1)
+        """`text`, which is `allowed`, with the first `lacking` stand-in at each place for it."""
+        words = text[: self._final_stop(text)]
+        units = list(regex.finditer(f"{self._pattern.pattern}|{UNIT}", words, flags=regex.V1))
         places = sorted({place for unit in units for place in unit.span()}) or [0]
-        if group.is_markup:  # in the source's order, markup is sure to be nested
-            index = self._markup.index(name)
-            earlier = [present[it].end() for it in self._markup[:index] if it in present]
-            later = [present[it].start() for it in self._markup[index:] if it in present]
-            low, high = max(earlier, default=0), min(later, default=len(text))
-            # A pair should hold something, and so should those that are still to be placed.
-            unplaced = takewhile(lambda it: it not in present, self._markup[index:])
-            if group.spans[0].kind == "close":
-                places = [place for place in places if text[low:place].strip()]
-            if any(self.groups[it].spans[-1].kind == "open" for it in unplaced):
-                places = [place for place in places if text[place : min(high, stop)].strip()]
-            places = [place for place in places if low <= place <= high] or [
-                max(low, min(high, stop))
-            ]
+        if name in self._markup:
+            starts = [unit.start() for unit in units if unit[0] not in self._markup]
+            places = self._places_for_markup(text, name, places, starts)
         found = list(dict.fromkeys(self._inserted(text, place, name) for place in places))
         return found[:: len(found) // MOST_PLACES + 1]
+
+    def _places_for_markup(
+        self, text: str, name: str, places: list[int], words: list[int]
+    ) -> list[int]:
+        """Markup is placed in the source's order, so it is sure to be nested.
+
+        If there are enough `words`, which are where each begins, every pair gets some.
+        """
+        index = self._markup.index(name)
+        previous = self._markup[index - 1] if index else ""
+        low = text.index(previous) + len(previous)
+        places = [place for place in places if place >= low] or [low]
+        if previous and self.groups[previous].opens:
+            places = [it for it in places if any(low <= word < it for word in words)] or places
+        needed = sum(self.groups[later].opens for later in self._markup[index:])
+        roomy = [place for place in places if sum(word >= place for word in words) >= needed]
+        return roomy or places[:1]
 
     def restored(self, text: str) -> Masked:
         """`text`, which holds each stand-in once, with the spans in their places."""
@@ -134,40 +143,27 @@ class Placing:
                 left, right = _spaced(left[::-1])[::-1], right.lstrip()
             # A span must not run into a word, as it then would be another URL or name.
             first, last = group.spans[0], group.spans[-1]
-            previous = left or (groups[index - 1].spans[-1].text if index else "")
-            if _runs_into(previous, first.text) and not _runs_into(group.before, first.text):
-                left += " " if first.kind == "word" else ""
-            if _runs_into(last.text, right) and not _runs_into(last.text, group.after):
-                right = " " + right if last.kind == "word" else right
+            previous = groups[index - 1].spans[-1] if index and not left else None
+            if previous and previous.kind == first.kind == "word":
+                left = "" if UNSPACED_LETTER.search(previous.text[-1:] + first.text[:1]) else " "
+            elif first.kind == "word" and _joins(left, first.text):
+                left += "" if _joins(group.before, first.text) else " "
+            if last.kind == "word" and _joins(last.text, right):
+                right = right if _joins(last.text, group.after) else " " + right
             between[index : index + 2] = left, right
         slots = ["".join(SLOT_OF[span.kind] for span in group.spans) for group in groups]
         text = "".join(chain(*zip(between, [*slots, ""], strict=True)))
         return Masked(text, [span for group in groups for span in group.spans])
 
-    def _misnested(self, markup: list[regex.Match]) -> list[str]:
-        """Nothing, if the markup is whole and nested. Else those out of the source's order."""
-        names = [match[0] for match in markup]
-        empty = [
-            match[0]
-            for one, other in pairwise(markup)
-            if self.groups[one[0]].spans[-1].kind == "open"
-            and self.groups[other[0]].spans[0].kind == "close"
-            and not one.string[one.end() : other.start()].strip()
-            for match in (one, other)
-        ]
-        written, given = (
-            nesting(span for name in order for span in self.groups[name].spans)
-            for order in (names, self._markup)
-        )
-        if written == given and not empty:
-            return []
-        misnested, last = [], -1
-        for name in names:
-            if name in empty or self._markup.index(name) < last:
-                misnested.append(name)
-            else:
-                last = self._markup.index(name)
-        return misnested
+    def _is_nested(self, markup: list[regex.Match]) -> bool:
+        """Whether all of the markup is there, nested as in the source, and with no pair empty."""
+        for one, other in pairwise(markup):
+            is_pair = self.groups[one[0]].opens and self.groups[other[0]].spans[0].kind == "close"
+            if is_pair and not one.string[one.end() : other.start()].strip():
+                return False
+        written = [span for match in markup for span in self.groups[match[0]].spans]
+        given = [span for name in self._markup for span in self.groups[name].spans]
+        return nesting(written) == nesting(given)
 
     def _inserted(self, text: str, place: int, name: str) -> str:
         left, right, group = text[:place], text[place:], self.groups[name]
@@ -191,5 +187,5 @@ def _spaced(text: str) -> str:
     return " " + text if text[:1].isalnum() and not UNSPACED_LETTER.match(text) else text
 
 
-def _runs_into(left: str, right: str) -> bool:
+def _joins(left: str, right: str) -> bool:
     return JOINS.fullmatch(left[-1:] + right[:1]) is not None

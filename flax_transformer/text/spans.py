@@ -87,7 +87,7 @@ HINT = regex.compile(
     r"[{}<>%&`/\\@$_0-9\uFE0F\p{Extended_Pictographic}\p{Regional_Indicator}]|[.:][\w/]|--"
 )
 DIGIT = regex.compile(r"\d")
-NUMBER = regex.compile(r"(?:(?<![\w.\-−])[\-−])?\d++(?:[.,:]\d++)*+")
+NUMBER = regex.compile(r"(?:(?<![\p{LC}\d.\-−])[\-−])?\d++(?:[.,:]\d++)*+")
 GROUPING = regex.compile(r"(?<=\d)[.,\s'’](?=\d{3}(?!\d))")  # 1,000 and 1.000 are both 1000
 
 
@@ -169,7 +169,7 @@ def find_spans(text: str) -> list[Found]:
     found = []
     for index, match in enumerate(matches):
         kind: Kind = "mark" if match["tag"] else "emoji" if match["emoji"] else "word"
-        found.append(Found(*match.span(), Span(match[0], paired.get(index, kind))))
+        found.append(Found(match.start(), match.end(), Span(match[0], paired.get(index, kind))))
     return found
 
 

@@ -61,7 +61,7 @@ def _best(spellings: list[str], tokenizer: Tokenizer) -> str:
     if len(spellings) == 1:
         return spellings[0]
     encoded = zip(spellings, tokenizer.encode(spellings), strict=True)
-    return min(encoded, key=lambda it: (_is_damaged(*it, tokenizer), len(it[1])))[0]
+    return min(encoded, key=lambda it: (_is_damaged(it[0], it[1], tokenizer), len(it[1])))[0]
 
 
 def _recased(text: str, tokenizer: Tokenizer) -> str:
@@ -80,7 +80,7 @@ def _is_spellable(text: str, tokenizer: Tokenizer) -> bool:
         return True
     spellings = _spellings(text)
     encoded = zip(spellings, tokenizer.encode(spellings), strict=True)
-    return not all(_is_damaged(*each, tokenizer) for each in encoded)
+    return not all(_is_damaged(each, ids, tokenizer) for each, ids in encoded)
 
 
 def _is_damaged(text: str, ids: list[int], tokenizer: Tokenizer) -> bool:

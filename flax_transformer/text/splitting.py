@@ -10,12 +10,14 @@ from flax_transformer.data.readers.labels import LANGUAGE_OF
 from flax_transformer.errors import require
 from flax_transformer.text.spans import CLOSE, EMOJI, MARKUP, OPEN, WORD
 
+# These tell a model which way to translate: >>de<<, <2de>, deu_Latn and T5's prefix. So do __de__
+# and <de> before a sentence, unless that is HTML's tag or a placeholder, such as <id>.
 CODE = "|".join(name for name in LANGUAGE_OF if len(name) == 2 and name.isascii())
-# >>de<<, <2de>, __de__, [de], deu_Latn, T5's `translate English to German:`, and <de> unless it
-# is HTML's.
 LANGUAGE_TAG = regex.compile(
-    rf"(?:(?:>>\S+?<<|<(?:2|to_)[\w\-]+>|__(?:{CODE})__|\[(?:{CODE})\]|[a-z]{{3}}_[A-Z][a-z]{{3}}\b"
-    rf"|translate \w+ to \w+:|<(?!br|hr|li|ol|t[hrt])({CODE})>(?!.*</\1>))\s*+){{1,3}}(?=\S)"
+    r"(?:(?:>>\S+?<<|<(?:2|to_)[\w\-]+>|[a-z]{3}_(?:Latn|Cyrl|Arab|Deva|Han[stg]|Jpan)\b"
+    r"|translate \w+ to \w+:"
+    rf"|(?:__(?:{CODE})__|<(?!br|hr|id|li|ol|t[hrt])({CODE})>(?!.*</\1>))(?!\s*\p{{Ll}})"
+    r")\s*+){1,3}(?=\S)"
 )
 STOP = r"[\p{Sentence_Terminal}…។]"
 INNER_END = regex.compile(rf"(?:{STOP}|\p{{Greek}};)[^\w{WORD}]*+(*SKIP)[\w{WORD}]")
@@ -27,6 +29,7 @@ FOR_SPLITTER = str.maketrans(WORD + "។" + MARKUP + EMOJI, "字।    ")
 LAST_OF_INITIALS = regex.compile(r"\.(?<=\b\p{LC}\.\p{LC}\.)(?= )")  # 9 a.m. Monday
 ORDINAL = regex.compile(r"\.(?<=\p{L},? \d{1,3}\.)(?= )")  # im 3. Stock
 DOTTED_ORDINALS = "bs cs da de et fi hr hu is lv nb nn no pl sk sl sr tr".split()  # noqa: SIM905
+ESCAPED_QUOTE = regex.compile("&(?:quot|apos);")  # which would pass for a word
 QUOTATION = regex.compile(r'["“„«「(（]([^"“”«»「」()（）]++)["”“»」)）]')
 BLOCK_END = regex.compile(r"(?:\t|\n\r?\n)\s*+(*SKIP)(?=\S)")
 WINDOW = 4000  # characters that the splitter gets at once, since its time grows faster than they do
@@ -64,6 +67,7 @@ def _sentences(text: str, language: str | None) -> list[str]:
     require("sentencex", "splitting a line into sentences, unless with --no-split,")
     language = language or LANGUAGE_OF_SCRIPT.get(script_of([text]) or "", "en")
     plain = LAST_OF_INITIALS.sub("-", text.translate(FOR_SPLITTER))
+    plain = ESCAPED_QUOTE.sub(lambda quote: " " * len(quote[0]), plain)
     if language in DOTTED_ORDINALS:
         plain = ORDINAL.sub("-", plain)
     starts = set(_later_starts(plain, language))

@@ -257,7 +257,7 @@ def _assembled(line: Line, rank: int) -> Translation:
 
 
 def _matches(pattern: regex.Pattern, text: str) -> list[Found]:
-    return [Found(*match.span(), Span(match[0])) for match in pattern.finditer(text)]
+    return [Found(it.start(), it.end(), Span(it[0])) for it in pattern.finditer(text)]
 
 
 def _text_of(piece: str | Span) -> str:

@@ -49,6 +49,7 @@ class Sentence:
     seed: int
     warnings: list[str]
     no_repeat_ngram: int | None = None
+    beam: int = 1
     quotas: dict[int, int] = field(default_factory=dict)
     drafts: list[Draft] = field(default_factory=list)
 
@@ -65,13 +66,14 @@ def translate_sentences(
     names = stand_ins_for(tokenizer).names
     reserved = {name: vocabulary[name] for name in names if name in vocabulary}
     for sentence in sentences:
+        sentence.beam = search.beam
         sentence.no_repeat_ngram = _sparing_numbers(search.no_repeat_ngram, sentence, tokenizer)
         if sentence.translates or sentence.placing:
             sentence.quotas = {id: int(name in sentence.text) for name, id in reserved.items()}
 
     waiting = list(sentences)
-    while waiting:  # this ends, since a sentence only comes back with a ban that it did not have
-        found = _search(engine, waiting, replace(search, n_best=search.beam))
+    while waiting:  # a sentence only comes back with a new ban, or once for a wider beam
+        found = _search(engine, waiting, search)
         waiting = [it for it in waiting if not _choose(it, found[it], tokenizer, search, text)]
     _place_lacking(engine, tokenizer, sentences, search)
 
@@ -81,13 +83,14 @@ def _search(
 ) -> dict[Sentence, list[Hypothesis]]:
     groups = defaultdict(list)
     for sentence in sentences:
-        groups[sentence.no_repeat_ngram].append(sentence)
+        groups[sentence.no_repeat_ngram, sentence.beam].append(sentence)
     found: dict[Sentence, list[Hypothesis]] = {}
-    for ngram, group in groups.items():
+    for (ngram, beam), group in groups.items():
         sources = [sentence.ids for sentence in group]
         quotas = [it.quotas for it in group] if any(it.quotas for it in group) else []
         seeds = [sentence.seed for sentence in group] if search.sampling else []
-        results = engine.search(sources, replace(search, no_repeat_ngram=ngram), quotas, seeds)
+        own = replace(search, no_repeat_ngram=ngram, beam=beam, n_best=beam)
+        results = engine.search(sources, own, quotas, seeds)
         found.update(zip(group, results, strict=True))
     return found
 
@@ -99,15 +102,20 @@ def _choose(
     search: SearchConfig,
     config: TextConfig,
 ) -> bool:
-    """Take the best drafts and return true, or else add a ban to the sentence and return false."""
+    """Take the best drafts and return true, or change the sentence's search and return false."""
     can_ban_loops = not sentence.no_repeat_ngram or sentence.no_repeat_ngram > LOOP_NGRAM
     if can_ban_loops and _loops(hypotheses[0], sentence, tokenizer):
         sentence.no_repeat_ngram = LOOP_NGRAM
         return False
 
     numbers = numbers_of(sentence.text) if sentence.translates else []
-    if numbers and config.copies_numbers:
-        hypotheses = _copies_first(hypotheses, numbers, tokenizer, search.length_penalty)
+    checked = [number for number in numbers if len(number) > 1]  # one digit is as good as a word
+    if checked and config.copies_numbers:
+        copies = _likely_copies(hypotheses, numbers, tokenizer, search.length_penalty)
+        if not copies and 1 < sentence.beam == search.beam:
+            sentence.beam *= 2
+            return False
+        hypotheses = copies + [each for each in hypotheses if each not in copies]
 
     placing, count = sentence.placing, search.n_best
     complete: list[Draft] = []
@@ -123,8 +131,7 @@ def _choose(
             draft.warnings.append("a character is missing, since the model's vocabulary lacks it")
         if not text:
             draft.warnings.append("the model wrote nothing")
-        # One digit is as good as a word.
-        if lost := [it for it in numbers if len(it) > 1 and it not in numbers_of(text)]:
+        if lost := [it for it in checked if it not in numbers_of(text)]:
             draft.warnings.append(f"check the number {excerpt(lost[0])}, which was not copied")
         if config.copies_spans and (invented := _invented(draft.text, sentence)):
             draft.warnings.append(f"the model made up {excerpt(invented[0])}")
@@ -145,18 +152,17 @@ def _choose(
     return not bans
 
 
-def _copies_first(
+def _likely_copies(
     hypotheses: list[Hypothesis], numbers: list[str], tokenizer: Tokenizer, penalty: float
 ) -> list[Hypothesis]:
     """A length penalty favours 18666 over 1866, so a likely hypothesis with these numbers wins."""
     totals = [each.score * len(each.ids) ** penalty for each in hypotheses]
-    copies = [
+    return [
         each
         for each, total in zip(hypotheses, totals, strict=True)
         if total >= totals[0] - NUMBER_MARGIN
         and numbers_of(written(tokenizer, each.ids)) == numbers
     ]
-    return copies + [each for each in hypotheses if each not in copies]
 
 
 def _invented(text: str, sentence: Sentence) -> list[str]:

@@ -55,14 +55,15 @@ def test_a_model_of_another_job_takes_a_glossary_too(scripted):
         ("a.tsv", "tea\t乌龙茶", "utf-16"),
         ("a.tsv", "tea\t乌龙茶\ta drink\n\ncat\t猫\n", "utf-8"),
         ("a.csv", 'source,target\r\n"a, b",甲\r\ntea,乌龙茶\r\n', "utf-8-sig"),
+        ("a.csv", "Term,Translation\ntea,乌龙茶\nin,in", "utf-8"),
         ("a.csv", "zh;en\n乌龙茶;tea\n", "utf-8"),
     ],
 )
 def test_a_file_is_read_as_people_save_it(scripted, tmp_path, name, content, encoding):
     (tmp_path / name).write_bytes(content.encode(encoding))
     translator = scripted(str.lower, language_pair="en:zh")
-    expected = "my 乌龙茶 in " + ("JAX" if "JAX" in content else "jax")
-    assert translator.translate(["My tea in Jax"], glossary=tmp_path / name) == [expected]
+    expected = "my 乌龙茶 term in " + ("JAX" if "JAX" in content else "jax")
+    assert translator.translate(["My tea term in Jax"], glossary=tmp_path / name) == [expected]
 
 
 @pytest.mark.parametrize("terms", [{"tea": ""}, {"tea": 1}, {"a b": "x", "a  b": "y"}, ["tea"]])

@@ -32,6 +32,7 @@ def bracketed(source):
         ["А. С. Пушкин жил в г. Москве.", "Да."],
         ['"I am hungry.', "It is late.", 'Is it?"', "He left."],
         ['"Why?" he asked.', "No."],
+        ["it says &quot; 93 . &quot;"],
         ["See {0}.", "Then go.", "{0} is here."],
         300 * ['"It is late."', '"Go home."'],
     ],

@@ -76,6 +76,9 @@ def test_prose_and_numbers_are_no_spans():
         ("I am 12.", ["我{0}岁", "20}", "<b>", "12 🙂", "我12岁"], "我12岁"),
         ("I am 12.", "我{12}岁🙂", "我12岁"),
         ("It is } 100%sure.", ["0} 0}", "%s }", "b }"], "b }"),
+        ("See `a` `b` now.", "看{0}{1}。", "看`a` `b`。"),
+        ("Open {dir}/{name}.txt now.", "开{0}。", "开{dir}/{name}.txt。"),
+        ("<id> is foo_Barr.", "是{0}。", "<id> 是foo_Barr。"),
         ("It is < 5.", "a < 5.", "a < 5."),
         ("It is 5%.", "%5 oldu.", "%5 oldu."),
     ],
@@ -92,6 +95,7 @@ def test_the_models_own_places_are_used_if_they_are_sound(scripted, source, writ
         ("Hi, {name}!", "Ja.", ". {0}", "{name} Ja."),
         ("Pay %s now.", "Es sind 1.5 da.", "1.{0}", "%s Es sind 1.5 da."),
         ("He <b>ran</b> off.", "Er {1}lief{0} weg.", "{0}Er", "<b>Er</b> lief weg."),
+        ("A <b>b</b> <i>c</i>.", "我{0}喜欢{1}。", "欢{1}", "<b>我</b><i>喜</i>欢。"),
         ("He <b>ran</b> off.", "Er lief {0}{1} weg.", "{0}lief", "Er <b>lief</b> weg."),
     ],
 )
@@ -106,6 +110,7 @@ def test_a_lacking_span_goes_where_the_model_likes_it(scripted, source, written,
         ("at 7:30 pm", "um 19:30 Uhr", True),
         ("1.5 dollars", "15美元", True),
         ("It is -15", "15度", True),
+        ("It is -15", "是-15度", False),
         ("1,000 of 1.5", "1.000 von 1,5", False),
         ("in 1987, 2 men", "عام ١٩٨٧", False),
     ],
@@ -121,6 +126,7 @@ def test_a_copied_number_wins_only_if_the_corpus_converts_none(scripted, copies,
     assert translator.translate(["In 1866."], length_penalty=0) == [expected]
     unlikely = scripted(lambda _: ["18666", "a", "b", "1866"], copies_numbers=copies)
     assert unlikely.translate(["In 1866."], length_penalty=0) == ["18666"]
+    assert [search.beam for search in unlikely.engine.searches] == ([4, 8] if copies else [4])
 
 
 def test_the_ban_on_repeats_spares_the_sources_numbers(scripted):
