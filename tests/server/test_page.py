@@ -1,8 +1,10 @@
 """The page at /, in a browser."""
 
 import shutil
+from pathlib import Path
 
 import pytest
+import requests
 from playwright.sync_api import expect, sync_playwright
 
 import flax_transformer as ft
@@ -57,8 +59,11 @@ def test_text_and_files_are_translated_by_keyboard_on_a_phone(serve, visit):
     assert page.evaluate("document.documentElement.scrollWidth") == 320
 
 
-def test_a_run_links_to_the_explanation_of_its_translation(serve, visit, tiny_run):
-    page = visit(serve(ft.load(tiny_run))[0])
+def test_a_run_links_to_the_explanation_of_its_translation(serve, visit):
+    url, _ = serve(ft.load(Path(__file__).parents[1] / "compatibility/format_2/finished"))
+    for route in ("translate", "explain"):  # so that the browser waits for no compile
+        assert requests.post(f"{url}/{route}", {"q": "I read.", "source": "en", "target": "zh"}).ok
+    page = visit(url)
     page.keyboard.type("I read.")
     with page.expect_popup() as popup:
         page.get_by_text("Explain this translation").click()
