@@ -212,7 +212,7 @@ def main(arguments: list[str] | None = None) -> int:
         )
         rows.append({"case": name, **row, "CPU seconds": f"{time.process_time() - began:.0f}"})
         lost += [f"{name}: not true that {what}" for what, holds in properties.items() if not holds]
-        note(" | ".join(rows[-1].values()))
+        note(" | ".join([*rows[-1].values(), "ok" if all(properties.values()) else "FAILED"]))
         jax.clear_caches()
     header = list(dict.fromkeys(column for row in rows for column in row))
     print(table(header, [[row.get(it, "") for it in header] for row in rows]), *lost, sep="\n")

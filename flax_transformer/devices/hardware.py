@@ -48,7 +48,7 @@ class Hardware:
         """Whether the factors of products are bf16 while the activations are not."""
         return self.precision(precision) == "bf16" and self.on_cpu
 
-    def has_cudnn(self, precision: str, head_dim: int) -> bool:
+    def has_cudnn(self, precision: Precision, head_dim: int) -> bool:
         """Whether cuDNN's attention takes heads of this size and precision here."""
         suits = self.dtype(precision) == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128
         return suits and self.has_bf16

@@ -5,6 +5,7 @@ call of a module's method, and it swaps three things for faster forms: `Linear.m
 `MultiHeadAttention.attend` with its `scores`, and the way a layer is differentiated.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -64,7 +65,8 @@ class FastPaths:
         return method(*args, **kwargs)
 
     def _multiply(self, linear: Linear, x: Array) -> Array:
-        kernel, shape = linear.get_variable("params", "kernel"), (x.shape[-1], linear.features)
+        kernel: Array = linear.get_variable("params", "kernel")
+        shape = x.shape[-1], linear.features
         if self.transposed or kernel.shape == shape:
             return self.product(x, kernel)
 
@@ -79,7 +81,7 @@ class FastPaths:
 
 def _run_layer(layer: Any, *args: Any) -> Array:
     """The layer's method without Flax's wrapper, through which it would be intercepted again."""
-    return type(layer).__call__.__wrapped__(layer, *args)
+    return inspect.unwrap(type(layer).__call__)(layer, *args)
 
 
 class FastTransformer(Transformer):

@@ -124,6 +124,18 @@ def first_step(hardware, params):
     )
 
 
+def test_a_large_models_state_leaves_the_devices_for_a_validation_and_comes_back(random_params):
+    config = TrainConfig()
+    stepper = Stepper(MODEL.config, config, detect(), init_state(random_params(MODEL), config))
+    ready = next(stepper.feed(PAIRS, PaddedBatches(PAIRS.lengths, 4, 0), Position()))
+    first = stepper.step(ready, 0.5)
+    stepper.hardware = replace(stepper.hardware, memory=1000)
+    stepper.fetch()
+    assert all(isinstance(each, np.ndarray) for each in jax.tree.leaves(stepper.state))
+    assert stepper.step(ready, 0.5).loss < first.loss
+    assert stepper.state.step == 2
+
+
 def test_training_falls_back_when_cudnn_does_not_work(random_params, capsys, monkeypatch):
     model = FAST.clone(dtype=jnp.bfloat16, fast=FastPaths("cudnn"))  # heads of 4 never suit it
     monkeypatch.setattr("flax_transformer.fast.training.stepper.training_model", lambda *_: model)

@@ -85,7 +85,7 @@ def kernel_works(kernel: Kernel, config: ModelConfig, queries: int, keys: int) -
     arrays: list[Any] = [jnp.asarray(rng.normal(size=shape), jnp.bfloat16) for shape in shapes]
     relative = config.positions == "relative"
     arrays.append(rng.normal(size=(heads, queries, keys)) if relative else None)
-    mask = rng.random((2, queries, keys)) < 0.5
+    mask = jnp.asarray(rng.random((2, queries, keys)) < 0.5)
 
     @partial(jax.jit, static_argnames="kernel")
     @jax.grad

@@ -120,11 +120,13 @@ def gradients_on_devices(
         """The gradient of `gather` has already added up those of the shards."""
         return gradient if AXIS in spec else jax.lax.psum(gradient, AXIS)
 
-    def on_device(shards: Params, frozen_shards: Params, *rest: Any) -> Gradients:
+    def on_device(
+        shards: Params, frozen_shards: Any, batch: Batch, key: Array, tokens: Array
+    ) -> Gradients:
         trained, to_shards = jax.vjp(lambda shards: usable(shards, params, not lora), shards)
         fixed = usable(frozen_shards, frozen, True) if frozen else None
         device = jax.lax.axis_index(AXIS)
-        loss, gradients = summed_gradients(plan, trained, fixed, *rest, device=device)
+        loss, gradients = summed_gradients(plan, trained, fixed, batch, key, tokens, device)
         return jax.lax.psum(loss, AXIS), jax.tree.map(total, *to_shards(gradients), specs)
 
     rows, everywhere = PartitionSpec(AXIS), PartitionSpec()

@@ -58,6 +58,7 @@ class Stepper:
         self.state = self.placement.put_state(state or blank_state(model, config))
         self._read_frozen = frozen if frozen and state else lambda: blank_weights(model)
         self._frozen: Params | None = None
+        self._on_host = False
 
     def feed(
         self,
@@ -71,7 +72,7 @@ class Stepper:
 
     def compile(self, shape: Shape) -> None:
         """`step` does this by itself for a shape that is new."""
-        self._load_frozen()
+        self._load()
         self._announce("compile", *shape)
         model = training_model(self.hardware, self.model.config, self.config)
         if kernel := model.fast.kernel:
@@ -87,7 +88,7 @@ class Stepper:
 
     def step(self, ready: Ready, progress: float) -> StepMetrics:
         """On a GPU, this returns as soon as the step is queued."""
-        self._load_frozen()
+        self._load()
         if ready.shape not in self.compiled:
             self.compile(ready.shape)
         self._announce("step", progress, *ready.after)
@@ -97,7 +98,7 @@ class Stepper:
 
     def fetch(self) -> tuple[TrainState, Params]:
         """The state and the model's whole weights, as NumPy arrays."""
-        self._load_frozen()
+        self._load()
         self._announce("fetch")
         with spare_memory() if self.config.lora else nullcontext():
             state = to_host(self.state)
@@ -105,6 +106,9 @@ class Stepper:
                 to_host(weights_of(self.state, self._frozen)) if self._frozen else state.params
             )
             self._frozen = None  # a validation leaves no room for both sets of weights
+        # Validation puts all weights on one device, so a large model's state makes way for them.
+        if sum(each.nbytes for each in jax.tree.leaves(weights)) > self.hardware.memory / 2:
+            self.state, self._on_host = state, True
         return state, weights
 
     def finish(self) -> None:
@@ -114,8 +118,10 @@ class Stepper:
         """In every process but the first: do as that one does, until it finishes."""
         while True:
             match self._exchange(()):
+                case ["state"]:
+                    self._put_state_back()
                 case ["load"]:
-                    self._load_frozen()
+                    self._load()
                 case ["compile", *shape]:
                     self.compile(Shape(*shape))
                 case ["step", progress, *after]:
@@ -125,13 +131,20 @@ class Stepper:
                 case ["finish"]:
                     return
 
-    def _load_frozen(self) -> None:
+    def _load(self) -> None:
+        """Put on the devices whatever `fetch` took off them."""
+        if self._on_host:
+            self._announce("state")
+            self._put_state_back()
         if self.config.lora and not self._frozen:
             with spare_memory():
                 weights = self._read_frozen()
                 self._announce("load")
                 self._frozen = self.placement.put_state(weights, donated=False)
                 del weights
+
+    def _put_state_back(self) -> None:
+        self.state, self._on_host = self.placement.put_state(self.state), False
 
     def _announce(self, *order: Any) -> None:
         if jax.process_index() == 0:
