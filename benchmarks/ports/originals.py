@@ -139,7 +139,7 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         logits, chosen = self.router(x).topk(2)
-        shares = torch.zeros(*x.shape[:-1], 4).scatter(-1, chosen, logits.softmax(-1))
+        shares = x.new_zeros(*x.shape[:-1], 4).scatter(-1, chosen, logits.softmax(-1))
         outputs = torch.einsum("btd,edh->bteh", x, self.experts).relu().square()
         return (shares[..., None] * outputs).sum(2).clamp(-5, 5)
 
