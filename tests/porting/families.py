@@ -124,7 +124,7 @@ FAULTS = {
     "no padding mask": Fault("bert", ("attention_mask > 0", "attention_mask > -1"), "encoder.layer.0.attention.self", "namely the padding"),
     "mask polarity": Fault("bert", ("attention_mask > 0", "attention_mask < 1"), "encoder.layer.0.attention.self", "polarity"),
     "no embedding scale": Fault("gemma", (" * (self.config.hidden_size**0.5)", ""), "model.layers.0.input_layernorm", "by 5.65685"),
-    "extra embedding scale": Fault("bart", {"scale_embedding": True}, "model.encoder.layernorm_embedding", "5.657 (√32)"),
+    "extra embedding scale": Fault("bart", {"scale_embedding": True}, "model.encoder.layernorm_embedding", "times 5.657"),
     "w for 1 + w": Fault("gemma", ("(1 + self.weight)", "self.weight"), "model.layers.0.input_layernorm", "input_layernorm.weight by 1"),
     "1 + w for w": Fault("llama", ("self.weight * ", "(1 + self.weight) * "), "model.layers.0.input_layernorm", "PyTorch's plus 1"),
     "centred norm": Fault("t5", ("variance = jnp", "hidden_states -= hidden_states.mean(-1, keepdims=True); variance = jnp"), "encoder.block.0.layer.0.layer_norm", "less its mean"),

@@ -44,9 +44,11 @@ class BlockPort(nn.Module):
 
     @nn.compact
     def __call__(self, x, train):
-        key = jax.random.key(0) if self.fault == "one key" else None
+        shared = self.make_rng("dropout") if self.fault == "one key" else None
+        seeds = iter(range(9))
 
         def drop(h):
+            key = jax.random.key(next(seeds)) if self.fault == "fixed keys" else shared
             return nn.Dropout(0.3, deterministic=not train)(h, rng=key)
 
         # Dropout before a ReLU is the same as after it.
@@ -65,6 +67,7 @@ class BlockPort(nn.Module):
         ("missing", "drop", "rate is 0 in the port but 0.3"),
         ("twice", "(model)", "rate is 0.3 in the port but 0"),
         ("one key", "(model)", "two masks from one random key"),
+        ("fixed keys", "(model)", "fixed random key"),
     ],
 )
 def test_dropout_of_the_right_rate_may_still_be_wrong(fault, place, cause):

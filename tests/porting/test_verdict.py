@@ -268,3 +268,31 @@ def test_a_random_key_may_be_an_argument(make_key):
     state = transfer_weights(model, port, X, **own)
     compare_modules(model, port, state, X, **own).assert_ok()
     trained(model, port, state, **own).assert_ok()
+
+
+def dense(x):
+    return nn.Dense(WIDTH)(x)
+
+
+ZEROS = np.zeros_like(X)
+HIDDEN_FAULTS = {
+    "equal inputs": (lambda y, h, c: y * h + c, lambda y, h, c: y * c + h, (X, ZEROS, ZEROS)),
+    "zeros that are no mask": (lambda y, b: y + b, lambda y, b: y + 2 * b, (X, ZEROS)),
+    "a positive input": (lambda y, z: y + z.relu(), lambda y, z: y + z, (X, np.abs(MEMORY))),
+    "outputs in another order": (lambda y: (y, -y, y[0]), lambda y: (-y, y), (X,)),
+    "the second output alone": (lambda y: (y.softmax(-1), y), lambda y: y, (X,)),
+    "a number for an output": (lambda y: (y, y.mean()), lambda y: (y, 0.0), (X,)),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_FAULTS)
+def test_a_fault_that_the_example_hides_fails(name):
+    theirs, mine, inputs = HIDDEN_FAULTS[name]
+    model = Model(lambda m, x, *rest: theirs(m.dense(x), *rest), dense=linear())
+    assert not compared(model, lambda _, x, *rest: mine(dense(x), *rest), *inputs).ok
+
+
+def test_an_input_that_must_stay_positive_does_and_one_that_cannot_vary_is_named():
+    model = Model(lambda m, x, offset: m.dense(x.log()) + offset, dense=linear())
+    report = compared(model, lambda _, x, __: dense(jnp.log(x)), np.abs(X), np.array(0))
+    assert report.ok and report.warnings == ["Input 1 was not varied, so it may hide a fault."]

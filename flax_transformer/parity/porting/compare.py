@@ -8,7 +8,7 @@ import flax.linen as nn
 import torch
 
 from flax_transformer.errors import InputError
-from flax_transformer.parity.porting.diagnosis.explain import explain
+from flax_transformer.parity.porting.diagnosis.locating import explain
 from flax_transformer.parity.porting.tracing.original import Original, is_batch_norm
 from flax_transformer.parity.porting.tracing.port import Port, is_function, open_ports
 from flax_transformer.parity.porting.verdict.judge import GIVEN, Settings, Verdict

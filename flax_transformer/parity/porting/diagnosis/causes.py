@@ -135,10 +135,6 @@ def _layer_causes(step: Step, segment: Segment) -> Iterator[Hypothesis]:
     elif step.name == "layer_norm" and "eps" in step.kwargs:
         tries["the port's norm divides its variance by n - 1, not n"] = partial(_norm, True)
         tries["the port's norm is RMSNorm, and PyTorch's LayerNorm"] = partial(_norm, False)
-    elif step.name == "softmax":
-        for axis in range(step.args[0].ndim):
-            cause = f"the port takes the softmax along axis {axis}, and PyTorch along another"
-            yield segment.suppose(cause, {step.outputs[0]: to_numpy(step.args[0].softmax(axis))})
     yield from (Hypothesis(cause, {step.site: override}) for cause, override in tries.items())
 
 

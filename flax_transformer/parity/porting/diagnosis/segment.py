@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flax_transformer.parity.porting.diagnosis.layers import Layer
-from flax_transformer.parity.porting.diagnosis.matching import Values, varies
+from flax_transformer.parity.porting.diagnosis.matching import Layer, Values, varies
 from flax_transformer.parity.porting.tracing.axes import (
     best_order,
     distance,

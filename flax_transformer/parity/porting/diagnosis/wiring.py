@@ -1,6 +1,5 @@
 """General causes: one value is altered in a simple way, or a connection is."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -51,10 +50,7 @@ def relation(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> str 
 
     factor = (actual * expected).sum() / ((expected**2).sum() or 1)
     if fits(expected * factor):
-        width = expected.shape[-1]
-        forms = {f" (√{width})": width**0.5, f" (1/√{width})": width**-0.5}
-        known = [form for form, x in forms.items() if math.isclose(x, factor, rel_tol=1e-4)]
-        return f"times {factor:.4g}{''.join(known[:1])}"
+        return f"times {factor:.4g}"
     if fits(expected + (offset := (actual - expected)[shown].mean())):
         return f"plus {offset:.4g}"
     if fits(expected - expected.mean(-1, keepdims=True)):

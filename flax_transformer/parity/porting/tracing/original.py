@@ -45,6 +45,8 @@ class Original:
             trace = self._trace_channels_first(error)
         if not trace.outputs:
             raise InputError("the PyTorch module returns no tensor, so there is nothing to compare")
+        # One array may be passed as several arguments. The trials vary them, so note that now.
+        self.contents = [hash(array.tobytes()) for array in self.inputs]
         names = {step.name for step in trace.ops}
         self.has_channels = any(word in name for name in names for word in _CHANNELS_FIRST)
 
@@ -117,6 +119,8 @@ class Original:
                 stack.enter_context(child.register_forward_hook(partial(finish, name)))
             with suppress(Stop), trace:
                 result = self.module(*args, **kwargs)
+                if type(result) is tuple:  # a plain number is an output too
+                    result = tuple(torch.tensor(x) if type(x) is float else x for x in result)
                 for path, array in named_arrays(loss(result) if loss else result):
                     # The copy makes a weight that is returned as it is count as used.
                     trace.outputs[path] = array.clone() if torch.is_tensor(array) else array

@@ -18,6 +18,7 @@ from flax_transformer.parity.porting.tracing.original import Original, is_image
 from flax_transformer.parity.porting.tracing.primitives import is_inexact, is_key
 from flax_transformer.parity.record import is_array, named_arrays, to_numpy
 
+SEEDS = (190_001, 190_002)  # of the keys that Linen is given; unlike any that a port would make
 _TRAINING = {"train": True, "training": True, "is_training": True, "deterministic": False}
 _STATISTICS = ("mean", "var", "running_mean", "running_var")
 
@@ -50,7 +51,7 @@ class Port:
     ) -> None:
         self.module, self.training = module, training
         self.moved = moved  # the inputs whose channels go to the last axis
-        self._arguments = Arrays(arguments)
+        self.arguments = Arrays(arguments)
         self.inputs = self.to_inputs(arguments)
         self._nnx = sys.modules["flax.nnx"] if _is_nnx(module) else None
         if self._nnx:
@@ -92,7 +93,7 @@ class Port:
         ]
 
     def _call_arguments(self, inputs: list[Any]) -> tuple[tuple, dict[str, Any]]:
-        args, kwargs = self._arguments.tree(inputs)
+        args, kwargs = self.arguments.tree(inputs)
         plain = is_function(self.module)
         signature = inspect.signature(self.module if plain else self.module.__call__)
         for parameter in list(signature.parameters.values())[len(args) + plain :]:
@@ -122,10 +123,11 @@ class Port:
     def apply(self, leaves: list[Any], inputs: list[Any]) -> list[Any]:
         result = self.call(leaves, inputs)[0]
         named = dict(named_arrays(result))
-        # An array in a container of the port's own making is an output too.
+        # A plain number is an output too, and so is an array in a container of the port's own.
+        known = set(map(id, named.values()))
         for path, leaf in jax.tree.leaves_with_path(result):
-            if is_array(leaf) and not any(leaf is known for known in named.values()):
-                named[jax.tree_util.keystr(path)] = leaf
+            if isinstance(leaf, jax.Array | float) and id(leaf) not in known:
+                named[jax.tree_util.keystr(path)] = jnp.asarray(leaf)
         outputs = {name: array for name, array in named.items() if not is_key(array)}
         self.output_names = list(outputs)
         return list(outputs.values())
@@ -236,7 +238,7 @@ def _kind(path: str, leaf: Any) -> str:
 
 def _keys() -> dict[str, Any]:
     # Linen falls back on "params" for any stream that it is not given.
-    return {"params": jax.random.key(0), "dropout": jax.random.key(1)}
+    return {"params": jax.random.key(SEEDS[0]), "dropout": jax.random.key(SEEDS[1])}
 
 
 def _is_data(leaf: Any) -> bool:

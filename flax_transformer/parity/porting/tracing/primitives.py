@@ -94,8 +94,6 @@ def _in_numpy(name: str, params: Mapping[str, Any], arrays: tuple[np.ndarray, ..
             return x.reshape(params["new_sizes"])
         case "transpose", [x]:
             return x.transpose(params["permutation"])
-        case "squeeze", [x]:
-            return x.squeeze(tuple(params["dimensions"]))
         case "broadcast_in_dim", [x]:
             lengths = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
             spread = x.reshape([lengths.get(axis, 1) for axis in range(len(params["shape"]))])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,6 @@ _TOLERANCE = 1e-4  # of a loss; the verdict has already held the models themselv
 _VARIANCE = "PyTorch's running variance divides by n - 1 and Flax's by n, which was allowed for."
 
 
-class Side(NamedTuple):
-    loss: Callable[[Any, Any], Any]
-    kwargs: dict[str, Any]
-
-
 def read_batch(batch: Any) -> tuple[tuple, dict[str, Any], Any]:
     """The positional inputs, the keywords and the target."""
     if not isinstance(batch, tuple | list) or len(batch) != 2:
@@ -46,14 +41,14 @@ def read_batch(batch: Any) -> tuple[tuple, dict[str, Any], Any]:
 class Passes:
     """Both models' current weights. After `run`, it also holds the port's gradients."""
 
-    def __init__(self, verdict: Verdict, torch_side: Side, flax_side: Side) -> None:
+    def __init__(self, verdict: Verdict, losses: tuple[Callable, Callable], kwargs: tuple) -> None:
         self.port, self.link = verdict.port, verdict.weights
         if self.link.derived:
             raise InputError(
                 f"the port's variables hold no copy of {', '.join(sorted(self.link.derived))}; to "
                 "train alike, both models must store the same parameters in the same form"
             )
-        self.torch_side, self.flax_side = torch_side, flax_side
+        (self.torch_loss, self.flax_loss), (self.torch_kwargs, self.flax_kwargs) = losses, kwargs
         self.tolerance = verdict.settings.tolerance or _TOLERANCE
         self.excused = verdict.settings.excused
         self.weights, self.leaves = dict(self.link.original.weights), list(self.link.leaves)
@@ -63,7 +58,7 @@ class Passes:
 
     def run(self, batch: Any) -> list[Check]:
         args, kwargs, target = read_batch(batch)
-        arguments = (args, kwargs | self.flax_side.kwargs)
+        arguments = (args, kwargs | self.flax_kwargs)
         form = str(jax.tree.map(lambda x: x.shape if is_array(x) else x, batch))
         if form not in self.graphs:
             self.graphs[form] = self._trace(arguments, Arrays(target))
@@ -74,10 +69,10 @@ class Passes:
 
         dropout = SharedDropout(Run(port.graph, self.leaves, inputs), port, training=True)
         module = self.link.original.module
-        original = Original(module, args, kwargs | self.torch_side.kwargs, training=True)
+        original = Original(module, args, kwargs | self.torch_kwargs, training=True)
         original = original.but(weights=self.weights, draw=dropout.draw)
         target = jax.tree.map(lambda x: to_tensor(x) if is_array(x) else x, target)
-        trace = original.run(gradients=True, loss=lambda out: self.torch_side.loss(out, target))
+        trace = original.run(gradients=True, loss=lambda out: self.torch_loss(out, target))
         total: Any = trace.outputs.get("")
         if total is None or total.ndim or not getattr(total, "requires_grad", False):
             raise InputError("torch_loss must give one number, as a tensor that has a gradient")
@@ -98,7 +93,7 @@ class Passes:
 
         def loss(leaves: list[Any], arrays: list[Any]) -> tuple[Any, list[Any]]:
             result, after = port.call(leaves, arrays[:count])
-            value = self.flax_side.loss(result, target.tree(arrays[count:]))
+            value = self.flax_loss(result, target.tree(arrays[count:]))
             if jnp.shape(value) != ():
                 raise InputError(f"flax_loss must give one number, but gives {list(value.shape)}")
             changed = Arrays(after)

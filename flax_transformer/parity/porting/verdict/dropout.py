@@ -10,7 +10,7 @@ from flax_transformer.parity.porting.tracing.axes import best_order, distance, r
 from flax_transformer.parity.porting.tracing.graph import Run
 from flax_transformer.parity.porting.tracing.original import ROOT, without_dropout
 from flax_transformer.parity.porting.tracing.patches import constant_operands, random_values
-from flax_transformer.parity.porting.tracing.port import Port
+from flax_transformer.parity.porting.tracing.port import SEEDS, Port, is_function
 from flax_transformer.parity.porting.tracing.primitives import is_inexact
 from flax_transformer.parity.porting.tracing.trace import Dropout
 from flax_transformer.parity.report import Check
@@ -33,8 +33,7 @@ class SharedDropout:
     """
 
     def __init__(self, run: Run, port: Port, training: bool) -> None:
-        self.free, keys = _draws(run, port) if training else ([], [])
-        self.repeats_a_key = len(set(keys)) < len(keys)
+        self.free, self.key_fault = _draws(run, port) if training else ([], None)
         self.masks: list[np.ndarray] = []
         self.pairs: list[tuple[Dropout, Draw | None]] = []
         self.misplaced: list[int] = []  # the dropouts whose input the port does not drop
@@ -94,8 +93,8 @@ class SharedDropout:
                 )
         if self.free:
             return _failure(ROOT, _rates(1 - self.free[0].share, 0))
-        if self.repeats_a_key and self.pairs:
-            return _failure(ROOT, "the port draws two masks from one random key", "dropout mask")
+        if self.key_fault:
+            return _failure(ROOT, self.key_fault, "dropout mask")
         return [Check(ROOT, 0, _ROUNDING, "dropout masks")] if self.pairs else []
 
 
@@ -121,8 +120,8 @@ def _failure(name: str, cause: str, what: str = "dropout rate") -> list[Check]:
     return [Check(name, math.inf, _ROUNDING, what, cause)]
 
 
-def _draws(run: Run, port: Port) -> tuple[list[Draw], list[bytes]]:
-    """Each comparison of uniform numbers with a constant, and the keys behind those numbers."""
+def _draws(run: Run, port: Port) -> tuple[list[Draw], str | None]:
+    """Each comparison of uniform numbers with a constant, and what is wrong with their keys."""
     graph = run.graph
     arguments = zip(graph.variables + graph.inputs, port.leaves + port.inputs, strict=True)
     data = graph.descendants(value for value, array in arguments if is_inexact(array))
@@ -135,6 +134,12 @@ def _draws(run: Run, port: Port) -> tuple[list[Draw], list[bytes]]:
             share = limit if op.name in ("lt", "le") else 1 - limit
             draws.append(Draw(run[op.outputs[0]], share, run[min(dropped)]))
             used += op.outputs
-    keys = (run[op.inputs[0]] for op in graph.ancestors(used) if op.name == "random_bits")
-    rows = (row for key in keys for row in np.asarray(jax.random.key_data(key.ravel())))
-    return draws, [row.tobytes() for row in rows]
+    keys = [op.inputs[0] for op in graph.ancestors(used) if op.name == "random_bits"]
+    rows = [bytes(row) for v in keys for row in np.asarray(jax.random.key_data(run[v].ravel()))]
+    if len(set(rows)) < len(rows):
+        return draws, "the port draws two masks from one random key"
+    seeds = [op.inputs[0] for op in graph.ops if op.name == "random_seed"]
+    given = graph.variables + graph.inputs + [value for value in seeds if run[value] in SEEDS]
+    if not is_function(port.module) and not graph.descendants(given).issuperset(keys):
+        return draws, "the port makes a fixed random key, so it drops the same entries at each step"
+    return draws, None

@@ -6,6 +6,7 @@ ones of three sizes, because ones, zeros and small activations hide faults.
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -66,7 +67,7 @@ class Verdict:
         self.port, self.settings = port, settings
         self.tolerance = settings.tolerance or TOLERANCE
         self.weights = Weights(original, port)
-        self.inputs = Inputs(original, port)
+        self.inputs = Inputs(original, port, settings.own_inputs)
         self.outputs: list[Output] = []
         self.padded: dict[str, np.ndarray] = {}
         self.failed: list[GradientPair] = []
@@ -81,8 +82,8 @@ class Verdict:
                 rival = worst.setdefault((check.name, check.what), check)
                 if check.error / check.tolerance > rival.error / rival.tolerance:
                     worst[check.name, check.what] = check
-        for position in self.inputs.unpadded():
-            self.warnings[f"Input {position} hides nothing, so padding was not checked."] = None
+        for position in self.inputs.unvaried():
+            self.warnings[f"Input {position} was not varied, so it may hide a fault."] = None
         self.checks = [*worst.values(), *self._unpaired_outputs()]
 
     @property
@@ -108,14 +109,23 @@ class Verdict:
             return checks
         return checks + self._gradient_checks(trial, expected, actual)
 
+    def _redraw(self, name: str) -> tuple[Original, list, list]:
+        """Random signs if PyTorch can take them; a logarithm or a square root cannot."""
+        random = np.random.default_rng(list(SIZES).index(name))
+        for signed in (True, False):
+            torch_inputs, inputs = self.inputs.redraw(SIZES[name], random, signed)
+            weights, leaves = self.weights.redraw(SIZES[name], random, signed)
+            original = self.weights.original.but(weights=weights, inputs=torch_inputs)
+            with suppress(RuntimeError, ValueError, IndexError, AssertionError):
+                has_nan = any(np.isnan(to_numpy(x)).any() for x in original.trace.outputs.values())
+                if not (signed and has_nan):
+                    return original, leaves, inputs
+        self.warnings[f"PyTorch fails on the {name} weights and inputs."] = None
+        return self.weights.original, self.weights.leaves, self.port.inputs
+
     def _prepare(self, name: str) -> Trial:
-        original, leaves = self.weights.original, self.weights.leaves
-        inputs = self.port.inputs
-        if name != GIVEN:
-            random = np.random.default_rng(list(SIZES).index(name))
-            torch_inputs, inputs = self.inputs.redraw(SIZES[name], random)
-            weights, leaves = self.weights.redraw(SIZES[name], random)
-            original = original.but(weights=weights, inputs=torch_inputs)
+        given = self.weights.original, self.weights.leaves, self.port.inputs
+        original, leaves, inputs = given if name == GIVEN else self._redraw(name)
         run = Run(self.port.graph, leaves, inputs)
         self.dropout = SharedDropout(run, self.port, original.training)
         original = original.but(draw=self.dropout.draw) if original.training else original
@@ -132,7 +142,9 @@ class Verdict:
             expected = to_numpy(trial.original.trace.outputs[output.name])
             actual = output.arrange(trial.run.outputs[output.position], expected.shape)
             skip = self._left_out(trial, output.name, expected)
-            check = Check(ROOT, error(actual, expected, skip), self.tolerance, output.label)
+            check = Check(
+                ROOT, error(actual, expected, skip), self.tolerance, f"output{output.name}"
+            )
             if not check.ok and actual.shape == expected.shape:
                 rounding = error(to_numpy(in_float32()[output.name]), expected, skip)
                 check = _allowing_for(rounding, check, trial)
@@ -186,11 +198,16 @@ class Verdict:
         pairs += self.inputs.gradient_pairs(expected, actual[len(trial.leaves) :])
         for pair in pairs:
             skip = pair.skip | (trial.name != GIVEN) & ~np.isfinite(pair.expected)
-            gap = error(pair.actual, pair.expected, skip, floor)
+            # A tiny gradient may be the only sign of a fault, so it is judged at its own scale.
+            gap = error(pair.actual, pair.expected, skip, 1e-6 * floor)
             check = tensor_check(pair.name, "gradient", gap, GRADIENT_FACTOR * self.tolerance)
-            if not check.ok and pair.keys:
-                rounded = np.sum([in_float32()[key] for key in pair.keys], axis=0)
-                check = _allowing_for(error(rounded, pair.expected, skip, floor), check, trial)
+            if not check.ok:
+                rounded = sum((in_float32()[key] for key in pair.keys), 0 * pair.expected)
+                rounding = error(rounded, pair.expected, skip)
+                if rounding > 0.1 or not pair.expected.any():  # it is zero but for rounding
+                    check = replace(check, error=error(pair.actual, pair.expected, skip, floor))
+                    rounding = error(rounded, pair.expected, skip, floor)
+                check = _allowing_for(rounding, check, trial)
             if pair.lacking is None:
                 checks.append(check)
             elif not check.ok:  # a weight with no partner is harmless only if it has no effect

@@ -1,7 +1,6 @@
 """Which of the port's outputs stands for which of PyTorch's, and which entries are padding."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from flax_transformer.parity.porting.tracing.graph import Run
 from flax_transformer.parity.porting.tracing.masks import error
 from flax_transformer.parity.porting.tracing.original import Original
 from flax_transformer.parity.porting.tracing.port import Port
-from flax_transformer.parity.porting.tracing.trace import Attention, Trace, replacing
+from flax_transformer.parity.porting.tracing.trace import Attention, replacing
 from flax_transformer.parity.record import to_numpy
 
 
@@ -20,10 +19,6 @@ class Output(NamedTuple):
     position: int  # among the port's outputs
     axes: tuple[int, ...]  # these put the port's axes in PyTorch's order
     squeezed: bool  # whether axes of length 1 may differ
-
-    @property
-    def label(self) -> str:
-        return f"output{self.name}"
 
     def arrange(self, array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         """The port's output in PyTorch's layout."""
@@ -37,8 +32,10 @@ class Output(NamedTuple):
 
 
 def pair_outputs(original: Original, port: Port, run: Run, own_inputs: bool) -> list[Output]:
-    """Pair outputs by path where the two results have the same form, and else by their values."""
+    """Pair outputs by their names or their order, and where neither tells, by their values."""
     expected = {name: to_numpy(tensor) for name, tensor in original.trace.outputs.items()}
+    # Outputs with no names keep their order, unless the first already shows another convention.
+    keeps_order = run.outputs[0].size == next(iter(expected.values())).size
     ranked: list[tuple] = []
     for rank, (name, wanted) in enumerate(expected.items()):
         ignored: list[Any] = [False, *original.padding.layouts(wanted.shape)]
@@ -50,11 +47,14 @@ def pair_outputs(original: Original, port: Port, run: Run, own_inputs: bool) -> 
                 orders.append((1, 0, *range(2, array.ndim)))
             # PyTorch's pooling leaves an image's height and width behind as axes of length 1.
             squeezed = own_inputs or (original.has_channels and array.ndim < wanted.ndim)
-            is_named = "'" in name or list(expected) == port.output_names
-            renamed = not (is_named and name == port.output_names[position])
+            other = port.output_names[position]
+            is_namesake = name == other and ("'" in name or list(expected) == port.output_names)
+            in_order = rank == position and "'" not in name + other
             for axes in orders:
                 output = Output(name, position, axes, squeezed)
                 gap = min(error(output.arrange(array, wanted.shape), wanted, i) for i in ignored)
+                fits = output.arrange(array, wanted.shape).shape == wanted.shape
+                renamed = not (is_namesake or (in_order and fits and keeps_order))
                 ranked.append((renamed, gap, abs(rank - position), len(ranked), output))
     pairs: dict[str, Output] = {}
     for renamed, gap, *_, output in sorted(ranked):
@@ -71,7 +71,7 @@ def padded_positions(original: Original) -> dict[str, np.ndarray]:
     such queries flow into it and no other query does. So a mean over all tokens is never padding.
     """
     trace, padding = original.trace, original.padding
-    own = {a: hidden for a, hidden in padding.hidden.items() if _is_self_attention(trace, a)}
+    own = {a: hidden for a, hidden in padding.hidden.items() if _is_self_attention(original, a)}
     if not own:
         return {}
 
@@ -82,7 +82,7 @@ def padded_positions(original: Original) -> dict[str, np.ndarray]:
             shape = trace.shapes[attention.softmax.outputs[0]]
             is_padded = own[attention].reshape(*shape[:-1], 1) if attention in own else False
             weights = np.random.default_rng(0).random(shape) * np.where(is_padded, padded, real)
-            overrides[attention.softmax.site] = partial(_returning, weights)
+            overrides[attention.softmax.site] = lambda *_, w=weights, **__: torch.tensor(w)
             # Some models zero the weights of a query that sees no key, after the softmax.
             fed = trace.descendants(attention.softmax.outputs)
             operand = next(value for value in attention.mix.inputs if value in fed)
@@ -105,12 +105,10 @@ def padded_positions(original: Original) -> dict[str, np.ndarray]:
     return found
 
 
-def _returning(array: np.ndarray, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return torch.tensor(array)
-
-
-def _is_self_attention(trace: Trace, attention: Attention) -> bool:
+def _is_self_attention(original: Original, attention: Attention) -> bool:
     """Whether the queries and the keys come from one sequence, under a mask that is not fixed."""
+    trace = original.trace
+    contents = dict(zip(trace.inputs, original.contents, strict=True))
     mixed = {other.mix.outputs[0] for other in trace.attentions}
 
     def upstream(value: int, stop: set[int]) -> set[int]:
@@ -118,8 +116,7 @@ def _is_self_attention(trace: Trace, attention: Attention) -> bool:
 
     def sources(value: int) -> set[Any]:
         read = upstream(value, mixed)
-        # An input is known by its contents, since one array may be passed as two arguments.
-        return read & mixed | {trace[v].tobytes() for v in read.intersection(trace.inputs)}
+        return read & mixed | {contents[value] for value in read & contents.keys()}
 
     queries, keys = attention.scores.inputs[-2:]
     *_, rows, columns = trace.shapes[attention.softmax.outputs[0]]

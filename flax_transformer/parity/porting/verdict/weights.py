@@ -30,12 +30,12 @@ class Weights:
         self.learned = [
             n
             for n, (leaf, kind) in enumerate(zip(port.leaves, port.kinds, strict=True))
-            if kind in ("params", "batch_stats") and is_inexact(leaf) and leaf.size
+            if kind not in ("rngs", "cache") and is_inexact(leaf) and leaf.size
         ]
         self.leaves = [widen(leaf) for leaf in port.leaves]
         for half in {port.leaves[n].dtype for n in self.learned}.intersection(HALF_TYPES):
             # The port's variables were rounded when they were stored, so round all weights alike.
-            for n in self.learned:
+            for n in (n for n in self.learned if port.kinds[n] in ("params", "batch_stats")):
                 self.leaves[n] = widen(self.leaves[n].astype(half))
             names = [n for n in original.weights if n in original.parameters or is_statistic(n)]
             rounded = {name: widen(original.weights[name].astype(half)) for name in names}
@@ -135,30 +135,41 @@ class Weights:
         self.links = [] if self.merged or self.derived else self.links
         return not self.links
 
-    def redraw(self, size: float, random: np.random.Generator) -> tuple[dict, list]:
+    def redraw(self, size: float, random: np.random.Generator, signed: bool) -> tuple[dict, list]:
         """Other weights for PyTorch, and the same for the port. Those with no partner are kept."""
         given = self.original.weights
         flat = self.flat(self.leaves)
-        names = [n for n in self.offsets if n in self.original.parameters or is_statistic(n)]
+        # Other buffers are tables or masks, which have a meaning only as they are.
+        names = [n for n in given if n in self.offsets and self._is_free(n)]
+
+        def drawn(name: str) -> np.ndarray:
+            # A matrix is scaled to keep its input's size, and a vector to be 0.5 or more.
+            array, shape = given[name], given[name].squeeze().shape
+            scale = (shape[0] / array.size) ** 0.5 if shape[1:] else max(0.5, np.abs(array).mean())
+            return redrawn(array, size * scale, random, signed and not name.endswith("var"))
 
         def store(name: str, array: np.ndarray) -> None:
             offsets = self.offsets[name]
             flat[offsets[offsets >= 0]] = array[offsets >= 0]
 
         for name in names:
-            store(name, _redrawn_weight(given[name], size, random))
+            store(name, drawn(name))
         for link in self.links:
             flat[link.tied] = flat[link.leaders]
         weights = dict(given)
         for name in names:
             weights[name] = np.where(self.offsets[name] >= 0, flat[self.offsets[name]], given[name])
         if self.derived:
-            weights |= {n: _redrawn_weight(given[n], size, random) for n in sorted(self.derived)}
+            weights |= {n: drawn(n) for n in sorted(self.derived)}
             trace = self.original.but(weights=weights).trace
             for key, tensor in _derived_values(trace, self.derived):
                 store(key, to_numpy(tensor))
         parts = self._split(flat)
         return weights, [parts.get(n, leaf) for n, leaf in enumerate(self.leaves)]
+
+    def _is_free(self, name: str) -> bool:
+        is_constant = not np.ptp(self.original.weights[name].real)
+        return name in self.original.parameters or is_statistic(name) or is_constant
 
     def _split(self, flat: np.ndarray) -> dict[int, np.ndarray]:
         parts = split(flat, [self.leaves[n] for n in self.learned])
@@ -225,18 +236,13 @@ def _padding_row(trace: Trace, name: str) -> np.ndarray | bool:
     return False
 
 
-def _redrawn_weight(array: np.ndarray, size: float, random: np.random.Generator) -> np.ndarray:
-    """A matrix is scaled to keep its input's size, and a vector to be about 0.5 or more."""
-    shape = array.squeeze().shape
-    if len(shape) > 1:
-        return redrawn(array, size * (shape[0] / array.size) ** 0.5, random)
-    return redrawn(array, size * max(0.5, float(np.abs(array).mean())), random)
-
-
-def redrawn(array: np.ndarray, scale: float, random: np.random.Generator) -> np.ndarray:
-    """Random numbers of this root mean square. They keep the array's signs, as a variance needs."""
+def redrawn(
+    array: np.ndarray, scale: float, random: np.random.Generator, signed: bool
+) -> np.ndarray:
+    """Random numbers of this root mean square, with the array's signs unless `signed`."""
     if not np.isfinite(array).all():
         return array
     noise = random.standard_normal(array.shape)
     drawn = array * np.exp(0.3 * noise) if array.any() else noise
+    drawn = drawn * random.choice([-1, 1], array.shape) if signed else drawn
     return np.asarray(drawn * (scale * drawn.size**0.5 / (np.linalg.norm(drawn) or 1)))
