@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_transformer.config import BEAM, SearchConfig
+from flax_transformer.config import SearchConfig
 from flax_transformer.decoding.bans import Bans
 from flax_transformer.explaining.stages import quick_jit
 from flax_transformer.fast.model import FastTransformer
@@ -37,7 +37,7 @@ def follow_search(
     limit = search.output_limit(model.config, len(source))
     ids, most = np.array([*quotas.items()], np.int32).reshape(-1, 2).T
     request = Request(*map(jnp.array, ([limit], np.zeros(1, np.uint32), [ids], [most])))
-    rows, cache = _start(model, params, np.array([source]), request, limit)
+    rows, cache = _start(model, params, np.array([source]), request, limit, search.beam)
 
     def listed(found: Hypotheses, penalty: float) -> list[dict[str, Any]]:
         length = len(steps) + 1
@@ -53,18 +53,23 @@ def follow_search(
         # Only an ending's score has been divided by its length.
         step = {"kept": listed(kept, 0), "continued": listed(continued, 0)}
         steps.append(step | {"ended": listed(ended, search.length_penalty)})
-    return {"steps": steps, "beam": BEAM, "limit": limit, "length_penalty": search.length_penalty}
+    return {
+        "steps": steps,
+        "beam": search.beam,
+        "limit": limit,
+        "length_penalty": search.length_penalty,
+    }
 
 
-@partial(quick_jit, static_argnames=("model", "limit"))
+@partial(quick_jit, static_argnames=("model", "limit", "beam"))
 def _start(
-    model: FastTransformer, params: Params, src: Any, request: Request, limit: int
+    model: FastTransformer, params: Params, src: Any, request: Request, limit: int, beam: int
 ) -> tuple[Rows, Cache]:
-    cache = empty_cache(model, 1, src.size, limit * BEAM)._replace(
+    cache = empty_cache(model, 1, src.size, limit * beam)._replace(
         sources=read_source(model, params, src, jnp.ones_like(src)),
         source_mask=jnp.ones((1, *src.shape), bool),
     )
-    return start_rows(model, request, BEAM, n_best=BEAM, room=limit), cache  # as `translate` asks
+    return start_rows(model, request, beam, n_best=beam, room=limit), cache  # as `translate` asks
 
 
 @partial(quick_jit, static_argnames=("model", "search"))
@@ -83,7 +88,7 @@ def _step(
         return beam_step(model, params, before, cache, search.length_penalty, Bans.of(search))
 
     # The first case has the whole beam. All cases share one pass through the decoder.
-    cases = np.vstack([np.ones(BEAM, bool), np.eye(BEAM, dtype=bool)])
+    cases = np.vstack([np.ones(search.beam, bool), np.eye(search.beam, dtype=bool)])
     results, next_cache = jax.vmap(step_with, out_axes=(0, None))(cases)
     after = jax.tree.map(lambda x: x[0], results)
     kept = jax.tree.map(lambda x: x[0], after.alive)

@@ -67,7 +67,9 @@ def explain_sentence(
     ((translation,),) = results = pipeline.translate([line])
     report(results)
     followed, winner = searched[0].ids, searched[0].drafts[0].hypothesis.ids
-    search = replace(pipeline.search, no_repeat_ngram=searched[0].no_repeat_ngram)
+    search = replace(
+        pipeline.search, no_repeat_ngram=searched[0].no_repeat_ngram, beam=searched[0].beam
+    )
     # A target belongs to the whole text, so the model reads that as `score` does.
     source, written = (typed, given) if given else (followed, winner)
     read = [model.config.start_id, *written[:-1]]
