@@ -133,15 +133,12 @@ def with_choices(
     valid_pairs: int | None,
 ) -> TrainConfig:
     """Finish `config`: share out `valid_pairs` among the sets, and pick the score to keep by."""
-    if "valid_pairs" in chosen:
-        each_set = final_pairs = chosen.get("valid_pairs")
-    else:
-        each_set = config.valid_pairs
-        if valid_pairs:
-            share = valid_pairs // max(len(corpus.valid_sets), 1)
-            each_set = max(share, min(valid_pairs, FEWEST_SCORED))
-        affordable = int(FINAL_SCORE_COST / count_parameters(model))
-        final_pairs = max(each_set, min(affordable, MOST_SCORED))
+    each_set = config.valid_pairs
+    if valid_pairs and "valid_pairs" not in chosen:
+        share = valid_pairs // max(len(corpus.valid_sets), 1)
+        each_set = max(share, min(valid_pairs, FEWEST_SCORED))
+    affordable = int(FINAL_SCORE_COST / count_parameters(model))
+    final_pairs = max(each_set, min(affordable, MOST_SCORED))
     scored = sum(min(len(each.pairs), each_set) for each in corpus.valid_sets)
     metric = keep_by(scored, len(corpus.pairs))
     defaults = replace(config, valid_pairs=each_set, final_pairs=final_pairs, keep_by=metric)

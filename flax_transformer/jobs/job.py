@@ -29,6 +29,9 @@ class Job:
     initial_weights: Callable[[], Params]  # made only if there is no checkpoint to go on from
     seen_before: Sentences | None = None  # what those weights have trained on
 
+    def __post_init__(self) -> None:
+        _ = self.corpus.draws, self.concatenation  # each refuses settings that cannot be met
+
     @property
     def model(self) -> ModelConfig:
         return self.settings.model

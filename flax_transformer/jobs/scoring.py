@@ -78,7 +78,7 @@ def _sets(job: Job, saved: runs.SavedModel) -> list[SetToScore]:
     width = min(
         max((len(ids) for each in sources for ids in each), default=0), job.model.max_length
     )
-    block = min(math.ceil(BLOCK / max(len(chosen), 1)), job.train.valid_pairs)
+    block = min(math.ceil(BLOCK / max(len(chosen), 1)), max(job.train.valid_pairs, FEWEST_TO_FIT))
     return [
         SetToScore(Translator.from_saved(saved._replace(tokenizer=tokenizer), width), pairs, block)
         for tokenizer, pairs in chosen

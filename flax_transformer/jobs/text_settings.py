@@ -22,8 +22,9 @@ def text_config(corpus: EncodedCorpus, base: TextConfig | None = None) -> TextCo
     first, *others = directions = list(corpus.tokenizers)
     training = corpus.split.training
     pairs = training.sample(SAMPLE)
-    two_languages = any(each.name and each != each.back for each in directions)
-    is_translator = not base or base.translates or two_languages or is_translation(pairs)
+    named = [each for each in directions if each.name]
+    two_languages = any(each != each.back for each in named) if named else is_translation(pairs)
+    is_translator = not base or base.translates or two_languages
     # A base may have learnt to convert numbers, and a small corpus cannot show that it never does.
     may_convert = not base.copies_numbers if base else len(training) < LEAST_PAIRS
     return TextConfig(

@@ -25,6 +25,7 @@ def gpu_check(out, *checks):
     return json.loads(out.read_text()), done.stderr
 
 
+@pytest.mark.slow
 def test_the_gpu_check_passes_without_the_optional_packages(tmp_path):
     result, errors = gpu_check(tmp_path / "check.json", "learning", "attention")
     assert "report.html is skipped" in errors

@@ -81,10 +81,10 @@ def test_the_flops_of_an_epoch_are_those_of_the_pairs_as_they_are_fed():
 
 
 def test_no_pair_grows_past_the_length_that_the_model_takes():
-    job = job_with(concatenation=0.9, max_length=24)
+    job = job_with(concatenation=0.9, max_length=32)
     batches = [ready.batch for ready in fed(job, Position(), 9)]
     sources = [ids for batch in batches for ids in sentences(batch.src, batch.src_segments)]
-    assert job.batches.shapes[0].source > max(map(len, sources)) == 24
+    assert job.batches.shapes[0].source > max(map(len, sources)) == 32
 
 
 def test_a_resumed_run_concatenates_the_same_pairs():
@@ -105,7 +105,7 @@ def test_by_default_only_translations_that_are_often_repeated_are_concatenated()
 @pytest.mark.parametrize(
     ("chosen", "cause"),
     [
-        ({"batch_pairs": 8}, "--batch-pairs"),
+        ({"batch_pairs": 8, "batch_tokens": None}, "--batch-pairs"),
         ({"prefix": "to Chinese: "}, "a prefix"),
         ({"both_ways": True, "languages": ["en:zh"]}, "language tags"),
     ],

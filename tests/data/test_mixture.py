@@ -196,7 +196,7 @@ def test_sets_of_one_direction_are_named_by_their_files(corpus, tmp_path):
         ("de fr", "plain", {"weight": [1, 1]}, "c.tsv could be for more than one of en:de, en:fr"),
         ("de", "fr", {"both_ways": True}, "is en:fr, but the corpora are en:de"),
         ("de de", "", {"weight": [1, 1], "drop_duplicates": True}, "filters leave no pair of a.en"),
-        ("de fr", "", {"weight": [1, 1], "max_length": 2}, "every pair of a.en,a.de is longer"),
+        ("de fr", "", {"weight": [1, 1], "max_length": 2}, "a.en,a.de loses 30 of its 30"),
     ],
 )
 def test_bad_input_is_named(corpus, data, valid, settings, message):

@@ -72,7 +72,9 @@ def assert_round_trip(cli, run, to, folder):
     assert runs.read_tokenizer(back).encode(texts) == runs.read_tokenizer(run).encode(texts)
 
 
-@pytest.mark.parametrize("to", ["torch", "transformers", "ctranslate2"])
+@pytest.mark.parametrize(
+    "to", [pytest.param("torch", marks=pytest.mark.slow), "transformers", "ctranslate2"]
+)
 def test_an_export_imports_to_the_same_bytes(cli, family_run, to, tmp_path):
     assert_round_trip(cli, family_run[1], to, tmp_path)
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import unicodedata
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -233,7 +234,8 @@ def test_marians_scores_are_renormalized_as_in_transformers(cli, make_marian, tm
     model.final_logits_bias[0, tokenizer.pad_token_id] = 5
     model.save_pretrained(folder)
     translator = ft.load(imported(cli, folder, tmp_path))
-    ((best,),) = translator.search(["I read."], beam=1)
+    greedy = replace(translator.search_config, beam=1)  # `translate` would stop its loop
+    ((best,),) = translator.engine.search(translator.tokenizer.encode(["I read."]), greedy)
     output = model.generate(
         **tokenizer(["I read."], return_tensors="pt"),
         **GREEDY,

@@ -17,7 +17,8 @@ import torch_reference
 from flax_transformer.config import TrainConfig
 from flax_transformer.data import batches_of, read_pairs, train_tokenizer
 from flax_transformer.training import create_optimizer, mean_loss
-from flax_transformer.training.step import init_state, train_step
+from flax_transformer.training.state import init_state
+from flax_transformer.training.step import train_step
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_loop.py"
 

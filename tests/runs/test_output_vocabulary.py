@@ -50,18 +50,13 @@ def test_a_trained_model_gives_sources_tokens_no_chance_but_can_score_their_text
     assert -1000 < translator.score([(SOURCES[0], SOURCES[0])])[0] < 0
 
 
-def test_a_label_that_is_never_written_costs_what_the_logits_say(
-    random_params, capsys, monkeypatch
-):
+def test_a_label_that_is_never_written_costs_what_the_logits_say(random_params, capsys):
     model = ft.create_model(9, 9, embed_dim=4, num_layers=1, num_heads=1, output_vocab_size=6)
     params, ids, ones = random_params(model), np.array([[0, 4]]), np.ones((1, 2), int)
     batch = Batch(ids, ids, np.array([[4, 7]]), ones, ones)
     log_probs = jax.nn.log_softmax(jax.jit(model.apply)({"params": params}, ids, ids))[0]
     loss = jax.jit(lambda params: mean_loss(model, params, batch, 0))(params)
     np.testing.assert_allclose(loss, -(log_probs[0, 4] + log_probs[1, 7]) / 2, atol=1e-3)
-    monkeypatch.setattr(
-        "flax_transformer.training.loss.batch_loss", lambda *_: 0
-    )  # slow outside jit
     mean_loss(model, params, batch, 0)
     assert "target=True" in capsys.readouterr().err
 
