@@ -3,12 +3,13 @@
 import asyncio
 import json
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -26,6 +27,7 @@ from flax_transformer.server.batching import Batcher
 from flax_transformer.server.guard import Guard, error_response
 from flax_transformer.server.languages import Languages, name_of
 from flax_transformer.text.documents import SUFFIXES, Document, decode
+from flax_transformer.text.glossary import Glossary, read_terms
 from flax_transformer.translator import Translator
 from flax_transformer.translator.pipeline import Pipeline
 
@@ -45,13 +47,22 @@ class Server:
         self.translator, self.languages, self.key = translator, languages, key
         self.is_run = hasattr(translator.engine, "params")
         self.downloads: dict[str, bytes] = {}
+        # The file is read now, so that no client meets its faults, its name or a later version.
+        compiled = cache(Glossary)
+        glossaries = {
+            direction: compiled(tuple(read_terms(glossary, direction)))
+            for targets in languages.directions.values()
+            for direction in targets.values()
+            if glossary
+        }
 
         @lru_cache(maxsize=64)
         def pipeline_for(options: tuple[Direction, int]) -> Pipeline:
             direction, n_best = options
             batch_size = JAX_BATCH if self.is_run else None
             directed = translator.directed(*direction)
-            return directed.pipeline(n_best=n_best, glossary=glossary, batch_size=batch_size)
+            terms = glossaries.get(direction)
+            return directed.pipeline(n_best=n_best, glossary=terms, batch_size=batch_size)
 
         self.pipeline_for = pipeline_for
         # With a second thread, one batch's text is prepared while CTranslate2 searches another's.
@@ -175,10 +186,14 @@ class Server:
     async def _fields(self, request: Request) -> AsyncIterator[Fields]:
         """The parameters, from JSON, a form or the URL. An upload is deleted when this ends."""
         try:
-            if "json" in request.headers.get("content-type", "").lower():
-                fields = _json_object(await request.body())
+            content_type = request.headers.get("content-type", "").lower()
+            fields = _form(request.query_params.multi_items())
+            if content_type.startswith("multipart/"):
+                fields |= _form((await request.form(max_part_size=2**31)).multi_items())
+            elif "json" in content_type:
+                fields |= _json_object(await request.body())
             else:
-                fields = {**request.query_params, **await request.form(max_part_size=2**31)}
+                fields |= _form(_url_decoded(await request.body()))
             given = str(fields.get("api_key", "")).encode(errors="replace")
             if self.key and not secrets.compare_digest(given, self.key.encode()):
                 raise HTTPException(403, "Invalid API key")
@@ -214,19 +229,49 @@ class Server:
         self, fields: Fields, documents: list[Document], n_best: int
     ) -> tuple[list[list[str]], list[dict]]:
         """Each document's distinct translations, best first, and its detected language."""
-        segments = [segment for document in documents for segment in document.segments]
-        prose = (piece for segment in segments for piece in segment if isinstance(piece, str))
-        direction, detected = self._direction(fields, " ".join(prose))
-        if direction is None:
-            return [[it.write(it.segments)] for it in documents], [detected] * len(documents)
-        results = iter(await self.batcher.translate((direction, n_best), segments))
+
+        def direction_of(document: Document) -> tuple[Direction | None, dict]:
+            prose = (it for segment in document.segments for it in segment if isinstance(it, str))
+            return self._direction(fields, " ".join(prose))
+
+        if fields.get("source") == "auto":
+            found = await asyncio.to_thread(list, map(direction_of, documents))
+        else:
+            found = [self._direction(fields, "")] * len(documents)
+        segments = defaultdict(list)
+        for document, (direction, _) in zip(documents, found, strict=True):
+            if direction is not None:
+                segments[direction] += document.segments
+        results = {
+            direction: iter(await self.batcher.translate((direction, n_best), its))
+            for direction, its in segments.items()
+        }
         ranked = []
-        for document in documents:
-            own = [next(results) for _ in document.segments]
+        for document, (direction, _) in zip(documents, found, strict=True):
+            if direction is None:
+                ranked.append([document.source])
+                continue
+            own = [next(results[direction]) for _ in document.segments]
             # A segment with fewer translations than the others repeats its last.
             texts = [document.write(it[: n + 1][-1].pieces for it in own) for n in range(n_best)]
             ranked.append(list(dict.fromkeys(texts)))
-        return ranked, [detected] * len(documents)
+        return ranked, [detected for _, detected in found]
+
+
+def _form(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A name that comes more than once gives a list."""
+    values = defaultdict(list)
+    for name, value in items:
+        values[name].append(value)
+    return {name: its if len(its) > 1 else its[0] for name, its in values.items()}
+
+
+def _url_decoded(body: bytes) -> list[tuple[str, str]]:
+    """`curl -d` sends UTF-8 unescaped, which Starlette would read as Latin-1."""
+    try:
+        return parse_qsl(body.decode(), keep_blank_values=True, errors="strict")
+    except UnicodeError:
+        raise InputError("Invalid request: the form is not UTF-8; send it as UTF-8") from None
 
 
 def _json_object(body: bytes) -> dict:

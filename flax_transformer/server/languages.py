@@ -51,7 +51,8 @@ class Languages:
 
     def find(self, name: str) -> str:
         """The code for `name`, so that zh-Hans and zh-CN both find zh."""
-        if not (code := find_language(name[:40], self.codes)):
+        code = find_language(name[:40], self.codes)
+        if not code or _in_other_script(name[:40], code):
             raise InputError(f"{name[:40]} is not supported")
         return code
 
@@ -74,6 +75,13 @@ def name_of(code: str) -> str:
     if not names:
         return code
     return f"{names[0].title()} ({variant})" if variant else names[0].title()
+
+
+def _in_other_script(name: str, code: str) -> bool:
+    """Whoever asks for zh-Hant does not want zh, which is written in Hans."""
+    if not (tag_is_valid(name) and tag_is_valid(code)):
+        return False
+    return Language.get(name).script not in (None, Language.get(code).maximize().script)
 
 
 @cache

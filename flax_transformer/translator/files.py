@@ -1,15 +1,12 @@
 """Translate a file. Its format's adapter is in text/documents/."""
 
 import shutil
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from flax_transformer.errors import InputError, warn
 from flax_transformer.text.documents import Document, decode, format_of
-
-Pipeline = Callable[[Sequence[Any]], list[list[Any]]]
+from flax_transformer.translator.pipeline import Pipeline
 
 SEGMENTS_AT_ONCE = 4096
 
@@ -45,7 +42,7 @@ def translated(pipeline: Pipeline, source: Path, format: str | None = None) -> b
     translations = []
     for start in range(0, len(document.segments), SEGMENTS_AT_ONCE):
         for best, *_ in pipeline(document.segments[start : start + SEGMENTS_AT_ONCE]):
-            translations.append(best.pieces)
             for warning in best.warnings:
-                warn(f"{source}: {warning}")
+                warn(f"{source}, line {document.lines[len(translations)]}: {warning}")
+            translations.append(best.pieces)
     return document.write(translations).encode()

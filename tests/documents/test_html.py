@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from lxml import html
 
+import flax_transformer as ft
 from flax_transformer.text.documents import decode
 
 PAGE = (Path(__file__).parent / "cases/page.html").read_text("utf-8")
@@ -23,7 +24,7 @@ def test_the_links_of_a_menu_are_not_one_sentence(segments):
 
 
 def test_a_model_that_copies_gives_the_same_page(rewrite):
-    assert rewrite(PAGE, "html", list) == PAGE
+    assert rewrite(PAGE, "html", list) == PAGE.replace("&nbsp;", "&#160;")
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,9 @@ def test_a_model_that_copies_gives_the_same_page(rewrite):
             "<div translate=NO>a<p translate=yes>B</p>c</div>D",
         ),
         ('<li class="x notranslate">a<li>b', '<li class="x notranslate">a<li>B'),
+        ("<p>a <?php echo $a->b; ?> c <%= d > e %>", "<p>A <?php echo $a->b; ?> C <%= d > e %>"),
+        ('<img alt="a <?= f("b") ?>"><?php\n$c->d;', '<img alt="A <?= f("b") ?>"><?php\n$c->d;'),
+        ("<p>a&#160;b ?c=1&copy=2 &copy 3", "<p>A&#160;B ?C=1&amp;COPY=2 © 3"),
         ("<p translate=no>a<p>b", "<p translate=no>a<p>B"),
         ("<b>a <i>b</b> c</i> d", "<b>A <i>B</b> C</i> D"),
         ("<a href=u>a<div>b</div>c</a>", "<a href=u>A<div>B</div>C</a>"),
@@ -81,3 +85,21 @@ def test_what_a_model_writes_never_becomes_markup(rewrite, hostile, seed):
 def test_a_declared_encoding_is_read_and_then_declared_as_utf8():
     page = '<meta http-equiv=content-type content="text/html; charset={}"><p>“café”'
     assert decode(page.format("ISO-8859-1").encode("cp1252"), "html") == page.format("UTF-8")
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("Press <button>Save</button> or <my-x>go</my-x>.", ["Press ·Save· or ·go·."]),
+        ("<button>Yes</button> <button>No</button> <a>Help</a>", ["Yes", "No", "Help"]),
+        ("<label>I accept <a>this</a></label><label>No</label>", ["I accept ·this·", "No"]),
+        ("I like <ruby>漢<rt>kan</rt></ruby> a lot.", ["I like ·漢·· a lot."]),
+    ],
+)
+def test_a_control_is_part_of_the_sentence_around_it(segments, source, expected):
+    assert segments(source, "html") == expected
+
+
+def test_choices_that_nest_without_end_are_refused(rewrite):
+    with pytest.raises(ft.InputError, match="nests more than 20"):
+        rewrite("{a, plural, " * 666, "html")

@@ -71,6 +71,26 @@ def test_a_sentence_is_whole_across_its_markup_and_wraps(segments):
         ("---\nsummary: >\n  a\n  b\ntags: [c]\n---\n", '---\nsummary: "A B"\ntags: [c]\n---\n'),
         ('+++\ntitle = "a"\n+++\nb', '+++\ntitle = "a"\n+++\nB'),
         ("---\nsome text\n\n---\n", "---\nSOME TEXT\n\n---\n"),
+        ("a https://b.de/Köln_Hbf?c=[2] d", "A https://b.de/Köln_Hbf?c=[2] D"),
+        ("---\nmy key: a\nlayout: b\n---\nc", "---\nmy key: a\nlayout: b\n---\nC"),
+        (
+            "a \\(x + y\\) \\[so be it\\]\n\n\\[ x = a \\]",
+            "A \\(x + y\\) \\[SO BE IT\\]\n\n\\[ x = a \\]",
+        ),
+        (
+            "a\n{% highlight c %}\nb\n\nc\n{% endhighlight %}\nd",
+            "A\n{% highlight c %}\nb\n\nc\n{% endhighlight %}\nD",
+        ),
+        (
+            "{{< highlight c >}}\nb\n{{< /highlight >}}\nd",
+            "{{< highlight c >}}\nb\n{{< /highlight >}}\nD",
+        ),
+        (
+            "import {\n a\n} from './a';\n\nimport tea from here",
+            "import {\n a\n} from './a';\n\nIMPORT TEA FROM HERE",
+        ),
+        ("a __init__.py <%= b %> <?php $c->d ?>", "A __init__.py <%= b %> <?php $c->d ?>"),
+        ("term\n: a\n  b\n: c", "TERM\n: A B\n: C"),
         ("", ""),
     ],
 )

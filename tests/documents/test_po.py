@@ -4,6 +4,7 @@ import polib
 import pytest
 
 import flax_transformer as ft
+from flax_transformer.text.documents import Document
 
 MESSAGES = (Path(__file__).parent / "cases/messages.po").read_text("utf-8")
 RUSSIAN = (
@@ -111,3 +112,40 @@ def test_what_a_model_writes_never_becomes_an_argument(rewrite, hostile, seed):
 def test_a_damaged_file_is_refused_with_its_line(rewrite):
     with pytest.raises(ft.InputError, match="line 4 "):
         rewrite('msgid "a"\nmsgstr ""\n\nmsgid "b\nmsgstr ""\n', "po")
+
+
+@pytest.mark.parametrize(
+    ("flag", "source", "read"),
+    [
+        ("python-format", r"Go <a href=\"%(url)s\">home</a>.", "Go ·home·."),
+        ("python-brace-format", r"Go <a href=\"{url}\">home</a>.", "Go ·home·."),
+        ("c-format", r"Open \"https://a.com/%s/b\" or %s.txt", 'Open "·" or ·'),
+        ("c-format", "Got %<PRIu64>, % d and %a", "Got ·, · and ·"),
+        ("qt-format", "Got %L1 of %n in %PATH%", "Got · of · in ·"),
+        ("other", "%B %d, %Y at %H:%M", "· ·, · at ·:·"),
+        ("other", "Sa&ve it", "Save it"),
+        ("other", "E_xit", "Exit"),
+        *(("other", it, it) for it in ("100% done", "R&D", "my_name", "a &amp; b", "a & b")),
+    ],
+)
+def test_the_model_reads_no_markup(rewrite, segments, flag, source, read):
+    assert segments(f'#, {flag}\nmsgid "{source}"\nmsgstr ""', "po") == [read]
+    assert message(rewrite, source, list, flag=flag) == source
+
+
+def test_arguments_keep_their_order_if_one_lies_in_a_tag():
+    document = Document('#, c-format\nmsgid "<a href=%s>go</a> to %s"\nmsgstr ""', "po")
+    assert [it.kind for it in document.segments[0] if not isinstance(it, str)] == ["mark"] * 3
+
+
+@pytest.mark.parametrize(
+    ("source", "written", "expected"),
+    [("Save &As...", "另存为...", "另存为(&A)..."), ("_Open", "Abrir todo", "Abrir t_odo")],
+)
+def test_a_translation_gets_the_accelerator(rewrite, source, written, expected):
+    assert message(rewrite, source, lambda pieces: [written]) == expected
+
+
+def test_a_long_run_of_spaces_is_kept(rewrite):
+    spaces = " " * 200_000
+    assert message(rewrite, f"a{spaces}b") == f"A{spaces}B"

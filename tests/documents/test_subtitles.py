@@ -45,6 +45,8 @@ def test_webvtt_keeps_its_notes_styles_voices_and_settings(rewrite):
         (f"\ufeff1\r\n{TIME}\r\na\r\n\r\n", f"\ufeff1\r\n{TIME}\r\nA\r\n\r\n"),
         (f"1\n{TIME}\na\n2\n{TIME}\nb", f"1\n{TIME}\nA\n2\n{TIME}\nB"),
         (f"1\n{TIME}\n\n2\n{TIME}\n42\n", f"1\n{TIME}\n\n2\n{TIME}\n42\n"),
+        (f"{TIME}\nTOM: a\nRENÉ: b", f"{TIME}\nTOM: A\nRENÉ: B"),
+        (f"{TIME}\n9:00 - 10:00 a", f"{TIME}\n9:00 - 10:00 A"),
         (f"1\n{TIME}\na\n\nb\n", f"1\n{TIME}\nA\n\nB\n"),
         (f"1\n{TIME}\n<i>- a\n- b</i>\n", f"1\n{TIME}\n<i>- A\n- B</i>\n"),
         (f'{TIME}\n<font color="red">a & b</font>', f'{TIME}\n<font color="red">A & B</font>'),
@@ -72,3 +74,18 @@ def test_an_empty_translation_leaves_the_source(rewrite):
 def test_a_file_of_another_kind_is_refused(rewrite, format):
     with pytest.raises(ft.InputError, match="check --format"):
         rewrite("Just a line.", format)
+
+
+def test_names_notes_and_forced_breaks_are_not_given_to_the_model(segments):
+    source = f"{TIME}\n{{\\an8}}TOM: I like\\Ntea.\n- MARY: Yes.\n♪ La la ♪"
+    assert segments(source, "srt") == ["I like·tea.", "Yes.", "· La la ·"]
+
+
+def test_a_cue_may_open_with_a_line_of_spaces(rewrite):
+    assert rewrite(f"WEBVTT\n\n{TIME}\n \na\n", "vtt") == f"WEBVTT\n\n{TIME}\n \nA\n"
+
+
+@pytest.mark.parametrize("bad", [TIME.replace("-->", "->"), TIME.replace(":", ";", 1)])
+def test_a_malformed_timing_is_refused_with_its_line(rewrite, bad):
+    with pytest.raises(ft.InputError, match="timing on line 6 "):
+        rewrite(f"1\n{TIME}\na\n\n2\n{bad}\nb\n", "srt")

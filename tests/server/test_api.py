@@ -60,6 +60,23 @@ def test_parameters_may_come_in_the_url_or_a_multipart_form(url):
         assert requests.post(f"{url}/translate", **how).json() == {"translatedText": "É & B"}
 
 
+def test_a_form_is_read_as_utf8_and_may_repeat_q(url):
+    def sent(body):
+        headers = {"Content-Type": "application/x-www-form-urlencoded"}
+        return requests.post(f"{url}/translate", body, params=EN_ZH, headers=headers).json()
+
+    assert sent("q=café&q=th%C3%A9".encode()) == {"translatedText": ["CAFÉ", "THÉ"]}
+    assert "not UTF-8" in sent("q=café".encode("latin-1"))["error"]
+    assert requests.post(f"{url}/translate", json={"q": "a"}, params=EN_ZH).ok
+
+
+def test_each_text_of_a_list_has_its_own_language(url):
+    chinese = "今天天气很好，我们去公园吧 ok。"
+    found = post(url, q=[chinese, "i like cats"], source="auto").json()
+    assert found["translatedText"] == [chinese, "I LIKE CATS"]
+    assert [each["language"] for each in found["detectedLanguage"]] == ["zh", "en"]
+
+
 def test_html_keeps_its_markup_and_its_escapes(url):
     found = post(url, q='<p>a <a href="u">b</a> &lt; <code>c</code></p>', format="html").json()
     assert found["translatedText"] == '<p>A <a href="u">B</a> &lt; <code>c</code></p>'
@@ -79,6 +96,7 @@ def test_text_that_is_in_the_target_language_comes_back_as_it_is(url):
         ({"q": "a", "target": ""}, 400, "Invalid request: missing target parameter"),
         ({"q": "a", "source": "fr"}, 400, "fr is not supported"),
         ({"q": "a", "source": "zh", "target": "en"}, 400, "English (en) is not available as a"),
+        ({"q": "a", "target": "zh-Hant"}, 400, "zh-Hant is not supported"),
         ({"q": "a", "format": "pdf"}, 400, "pdf format is not supported"),
         ({"q": "a", "alternatives": "x"}, 400, "alternatives parameter is not a number"),
         ({"q": ["a", 1]}, 400, "q parameter is not text"),
@@ -171,6 +189,7 @@ def test_waiting_requests_share_a_batch_and_more_are_refused(serve, monkeypatch,
 def test_the_glossary_applies(serve, tmp_path):
     (tmp_path / "terms.tsv").write_text("green tea\t绿茶\n", encoding="utf-8")
     url, _ = serve(glossary=tmp_path / "terms.tsv")
+    (tmp_path / "terms.tsv").unlink()  # it was read at the start
     assert "绿茶" in post(url, q="i like green tea").json()["translatedText"]
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from flax_transformer.errors import InputError
 from flax_transformer.text.documents import icu
 from flax_transformer.text.documents.parts import (
+    SERVER_CODE,
     TEMPLATE_TAG,
     Markup,
     Part,
@@ -28,10 +29,12 @@ def _names(names: str) -> set[str]:
 # Any other element ends a sentence.
 INLINE = _names(
     "a abbr acronym b bdi bdo big br cite code data del dfn em font i img ins kbd mark math nobr "
-    "q s samp small span strike strong sub sup svg time tt u var wbr"
+    "q rb rp rt ruby s samp small span strike strong sub sup svg time tt u var wbr"
 )
+# These, and custom elements, are inline only if there are words around them.
+CONTROLS = _names("button label output")
 VOID = _names("area base br col embed hr img input link meta param source track wbr")
-NOT_PROSE = _names("code kbd math pre samp script style svg textarea tt var")
+NOT_PROSE = _names("code kbd math pre rp rt samp script style svg textarea tt var")
 # These elements need no end tag if one of those named comes next.
 ENDED_BY = {
     "p": _names("blockquote dd div dl dt h1 h2 h3 h4 h5 h6 hr li ol p pre section table td tr ul"),
@@ -53,36 +56,48 @@ class Token(NamedTuple):
     kind: str  # text, open, close or mark
     name: str
     is_prose: bool
+    start: int = 0
 
 
 def html(text: str, elements: Elements | None = None) -> list[Part]:
     """`elements` carries the open ones from one block of HTML to the next, in Markdown."""
     tokens = tokenize(text, [] if elements is None else elements)
-    return list(_parts(tokens, INLINE))
+    custom = {token.name for token in tokens if "-" in token.name}
+    return list(_parts(tokens, INLINE | CONTROLS | custom))
 
 
 def tokenize(text: str, elements: Elements) -> list[Token]:
     parser = _Tokenizer(text, elements)
     try:
         # The parser takes quadratic time over tags that never end.
-        tags, bracket, rest = text.rpartition(">")
+        tags, bracket, rest = _without_code(text).rpartition(">")
         parser.feed(tags + bracket + rest.replace("<", " "))
         parser.close()
     except AssertionError as error:  # which is how this parser refuses a declaration
         raise InputError(f"line {parser.getpos()[0]} is not valid HTML; mend it") from error
     ends = [start for start, _ in parser.found[1:]] + [len(text)]
     found = zip(parser.found, ends, strict=True)
-    return [token._replace(source=text[start:end]) for (start, token), end in found if end > start]
+    return [
+        token._replace(source=text[start:end], start=start)
+        for (start, token), end in found
+        if end > start
+    ]
+
+
+def _without_code(text: str) -> str:
+    """A server runs its code before the page is parsed, so signs in that code are not HTML."""
+    return re.sub(SERVER_CODE, lambda code: re.sub(".", "_", code[0]), text)
 
 
 def span_of(token: Token) -> Markup:
     """A tag, with its alt and title texts to translate."""
     parts: list[Part] = []
     end = 0
-    for match in ATTRIBUTE.finditer(token.source if token.is_prose and token.name else ""):
+    tag = _without_code(token.source) if token.is_prose and token.name else ""
+    for match in ATTRIBUTE.finditer(tag):
         if match[1].lower() in ("alt", "title"):
             quote = match[2][0] if match[2][0] in "\"'" else ""
-            value = match[2].strip(quote)
+            value = token.source[match.start(2) : match.end()].strip(quote)
             segment = icu.prose(_text(value), escape)
             if has_letters(segment.pieces):
                 parts += [token.source[end : match.start(2)], quote or '"', segment, quote or '"']
@@ -96,9 +111,10 @@ def _parts(tokens: Sequence[Token], inline: set[str]) -> Iterator[Part]:
         run = list(group)
         if not is_inline or not _has_prose(run):
             for token in run:
+                yield token.start
                 yield from span_of(token).parts
-        elif "a" in inline and _is_only_links(run):
-            yield from _parts(run, inline - {"a"})
+        elif (names := (inline - INLINE) or (inline & {"a"})) and _lies_in(run, names | {"a"}):
+            yield from _parts(run, inline - names)
         else:
             yield from _segment(run)
 
@@ -108,13 +124,13 @@ def _has_prose(tokens: Sequence[Token]) -> bool:
     return any(has_letters(_text(text)) for text in texts)
 
 
-def _is_only_links(tokens: Sequence[Token]) -> bool:
-    """Links with no words between them, as in a menu, do not make a sentence."""
-    in_link = False
+def _lies_in(tokens: Sequence[Token], names: set[str]) -> bool:
+    """Links or buttons with no words between them, as in a menu, do not make a sentence."""
+    depth = 0
     for token in tokens:
-        if token.name == "a":
-            in_link = token.kind == "open"
-        elif not in_link and _has_prose([token]):
+        if token.name in names:
+            depth = max(depth + {"open": 1, "close": -1}.get(token.kind, 0), 0)
+        elif not depth and _has_prose([token]):
             return False
     return True
 
@@ -134,22 +150,30 @@ def _segment(tokens: list[Token]) -> list[Part]:
                 pieces += _text(token.source) if token.kind == "text" else [span_of(token)]
         else:
             pieces.append(Span("".join(token.source for token in group)))
-    return [before, icu.prose(paired(pieces), _escape), after]
+    start = tokens[0].start
+    end = start + len(source) - len(after)
+    return [start, before, start + len(before), icu.prose(paired(pieces), _escape), end, after]
 
 
 def _text(source: str) -> list[Piece]:
     def as_read(text: str) -> str:
+        text = re.sub(r"&(?=\w+=)", "&amp;", text)  # as in a URL's ?a=1&copy=2
         return unescape(re.sub(f"[{SPACE}]+", " ", text))
 
-    return (
-        [as_read(source)]
-        if icu.CHOICE.search(source)
-        else split_spans(TEMPLATE_TAG, source, as_read)
-    )
+    pieces: list[Piece] = []
+    for piece in split_spans(SERVER_CODE, source):
+        if isinstance(piece, Span):
+            pieces.append(Span(piece.text, "mark"))  # statements must keep their order
+        elif icu.CHOICE.search(piece):
+            pieces.append(as_read(piece))
+        else:
+            pieces += split_spans(TEMPLATE_TAG, piece, as_read)
+    return pieces
 
 
 def _escape(text: str) -> str:
-    return escape(text, quote=False).replace("\xa0", "&nbsp;")
+    """XHTML does not define &nbsp;, but every page can hold its number."""
+    return escape(text, quote=False).replace("\xa0", "&#160;")
 
 
 class _Tokenizer(HTMLParser):

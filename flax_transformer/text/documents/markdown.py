@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import yaml
 from markdown_it.token import Token
@@ -14,14 +14,15 @@ from flax_transformer.text.documents.parts import Part, Piece, Prose, concatenat
 
 FRONT_MATTER = re.compile(
     r"(?:---|\+\+\+) *\n"
-    r"(?=(?:#.*\n|\n)*[\w\"'.\[-]+ *[:=\]])"  # with no key, the dashes are a horizontal rule
+    # With no key, the dashes are a horizontal rule.
+    r"(?=(?:#.*\n|\n)*[\w\"'.\[-]+ *[:=\]]|(?:#.*\n)*[\w\"'].*:\s)"
     r"((?:.*\n)*?)(?:---|\+\+\+|\.\.\.) *$",
     re.M,
 )
 PROSE_KEYS = ("title", "subtitle", "description", "summary")
 # Site generators read these lines, which CommonMark takes for part of a paragraph.
 DIRECTIVE = re.compile(r"(:::|!!!|\?\?\?|=== \").*|\[!\w+\]|\[TOC\]|\{[%:].*\}|\{\{[<%].*\}\}")
-CHECKBOX = re.compile(r"\[[ xX]\] +")
+MARKER = re.compile(r"(?:\[[ xX]\]|:) +")  # a checkbox, or the colon that begins a definition
 ANCHOR = re.compile(r" ?\{[#.:][^{}]*\}$")
 
 Edit = tuple[int, int, list[Part]]  # the parts that take the place of text[start:end]
@@ -31,14 +32,19 @@ def md(text: str) -> list[Part]:
     front = FRONT_MATTER.match(text)
     start = front.end() if front else 0
     head = _edited(text[:start], _front_matter(front)) if front else []
-    return head + _edited(text[start:], _blocks(text[start:]))
+    return head + _moved(_edited(text[start:], _blocks(text[start:])), start)
+
+
+def _moved(parts: list[Part], start: int) -> list[Part]:
+    """The parts of a text that begins at `start` in a longer one."""
+    return [start, *(start + part if isinstance(part, int) else part for part in parts)]
 
 
 def _edited(text: str, edits: Iterator[Edit]) -> list[Part]:
     parts: list[Part] = []
     done = 0
     for start, end, replacement in edits:
-        parts += [text[done:start], *replacement]
+        parts += [text[done:start], *_moved(replacement, start), end]
         done = end
     return [*parts, text[done:]]
 
@@ -88,10 +94,17 @@ def _blocks(text: str) -> Iterator[Edit]:
             is_cell = previous.type in ("th_open", "td_open")
             content = token.content.replace("|", r"\|") if is_cell else token.content
             lines = list(_located(content, text, start, is_cell))
-            for is_directive, group in groupby(lines, lambda it: bool(DIRECTIVE.fullmatch(it[0]))):
-                if not is_directive:
-                    yield from _paragraph(list(group), text, references, is_cell)
+            for group in _paragraphs(lines):
+                yield from _paragraph(group, text, references, is_cell)
             done = lines[-1].end() if lines else done
+
+
+def _paragraphs(lines: list[re.Match]) -> Iterator[list[re.Match]]:
+    """A directive is left out and ends a paragraph, and a definition begins one."""
+    numbers = accumulate(bool(DIRECTIVE.fullmatch(it[0])) or it[0][:2] == ": " for it in lines)
+    for _, group in groupby(zip(numbers, lines, strict=True), lambda each: each[0]):
+        if prose := [line for _, line in group if not DIRECTIVE.fullmatch(line[0])]:
+            yield prose
 
 
 def _located(content: str, text: str, start: int, is_cell: bool) -> Iterator[re.Match]:
@@ -106,8 +119,8 @@ def _located(content: str, text: str, start: int, is_cell: bool) -> Iterator[re.
 
 def _paragraph(lines: list[re.Match], text: str, references: dict, is_cell: bool) -> Iterator[Edit]:
     start, end = lines[0].start(), lines[-1].end()
-    if checkbox := CHECKBOX.match(text, start, end):
-        start = checkbox.end()
+    if marker := MARKER.match(text, start, end):
+        start = marker.end()
     if anchor := ANCHOR.search(text, start, end):
         end = anchor.start()
     # Drop what each later line begins with, such as a quotation's >, but keep a hard break.

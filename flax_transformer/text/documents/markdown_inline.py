@@ -8,8 +8,10 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import regex
 from markdown_it import MarkdownIt
 from markdown_it.common.utils import unescapeAll
+from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from mdit_py_plugins.dollarmath import dollarmath_plugin
@@ -17,6 +19,7 @@ from mdit_py_plugins.footnote import footnote_plugin
 
 from flax_transformer.text.documents import html, icu
 from flax_transformer.text.documents.parts import (
+    SERVER_CODE,
     TEMPLATE_TAG,
     Markup,
     Part,
@@ -27,12 +30,22 @@ from flax_transformer.text.documents.parts import (
     paired,
     split_spans,
 )
-from flax_transformer.text.spans import Span
+from flax_transformer.text.spans import URL, Span
 
-BARE_URL = r"(?:https?://|www\.)(?:[!#-'+-;=?-Z_a-z~]|\([\w.-]*\))*(?:[A-Za-z0-9/=#]|\([\w.-]*\))"
-# Autolinks, templates, wiki links and emoji by name.
+# LaTeX's \(x + y\) and \[x + y\]. Around plain words, these are only escaped brackets.
+MATH = r"\\[(\[](?!(?:[^\W_]|[\s,.']){3,}+\\[)\]])(?:[^\\]|\\[^()\[\]])*+\\[)\]]"
+# Autolinks, templates, wiki links, emoji by name, and files such as __init__.py.
 VERBATIM = re.compile(
-    rf"<[\w+.-]+[:@][^\s<>]*>|{TEMPLATE_TAG}|\[\[[^\[\]\n]+\]\](?![(\[])|(?<!\w):[a-z][\w+-]*:(?!\w)"
+    rf"<[\w+.-]+[:@][^\s<>]*>|{TEMPLATE_TAG}|{SERVER_CODE}|{MATH}|\[\[[^\[\]\n]+\]\](?![(\[])"
+    r"|(?<!\w):[a-z][\w+-]*:(?!\w)|(?<!\w)__[a-z]+__\.[a-z]+"
+)
+# Jekyll's and Hugo's blocks of code, and MDX's imports and exports, which end at a blank line.
+CODE_BLOCK = re.compile(
+    r"\{(?:%-?|\{[<%]) *(highlight|comment)\b"
+    r"(?s:(?!\{(?:%-?|\{[<%]) *\1\b).)*?\{(?:%-? *end|\{[<%] */)\1"
+    r"""|(?:import (?:(?:[\w*, ]|\{[^{}]*\})+ from )?["'][^\s"']+["'];?$"""
+    r"|export (?:(?:const|let|var) \w+ *=|(?:default )?function \w*\(|default \w+;)).*(?:\n.+)*",
+    re.M,
 )
 TITLE = re.compile(r"""(?<=\s)(?:"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)')(?=\s*\)?\s*\Z)""")
 EMPHASIS = {"*": "em", "_": "em", "**": "strong", "__": "strong", "~~": "s"}
@@ -79,7 +92,7 @@ def _pieces(tokens: list[Token], references: dict) -> Iterator[Piece]:
             continue
         for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
             if is_text:
-                yield from split_spans(BARE_URL, concatenate(run), unescapeAll)
+                yield from split_spans(URL, concatenate(run), unescapeAll)
             else:
                 yield from run
 
@@ -155,7 +168,7 @@ def _joined(pieces: list[Piece]) -> str:
             text += " " if _needs_space(text, after, before) else ""
         elif text[-1:] == after == "`":
             text += " "
-        elif re.fullmatch(BARE_URL, text):  # it would take in whatever touches it
+        elif regex.fullmatch(URL, text, regex.V1):  # it would take in whatever touches it
             text = " " + text if before.isalnum() else text
             text += " " if after.isalnum() or not after.isascii() else ""
         result += text
@@ -174,6 +187,13 @@ def _verbatim(state: StateInline, silent: bool) -> bool:
         state.push("verbatim", "", 0).meta["source"] = match[0]
     state.pos = match.end()
     return True
+
+
+def _code_block(state: StateBlock, line: int, end: int, silent: bool) -> bool:
+    match = CODE_BLOCK.match(state.src, state.bMarks[line] + state.tShift[line])
+    if match and not silent:
+        state.line = min(line + match[0].count("\n") + 1, end)
+    return bool(match)
 
 
 def _keeping_source(rule: Callable, state: StateInline, silent: bool) -> bool:
@@ -202,7 +222,8 @@ def _parser() -> MarkdownIt:
     rules: dict[str, Any] = dict(zip(ruler.get_active_rules(), ruler.getRules(""), strict=True))
     for name in ("backticks", "link", "image", "footnote_ref", "math_inline"):
         ruler.at(name, partial(_keeping_source, rules[name]))
-    ruler.before("link", "verbatim", _verbatim)
+    ruler.before("escape", "verbatim", _verbatim)
+    parser.block.ruler.before("fence", "site_code", _code_block, {"alt": ["paragraph"]})
     return parser
 
 

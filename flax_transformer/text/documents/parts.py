@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import regex
+
 from flax_transformer.text.spans import Span
 
 Piece = str | Span  # a str is prose with its escapes undone, as a reader sees it
@@ -15,6 +17,7 @@ Escape = Callable[[str], str]
 
 LINE_BREAK_OR_CONTROL = re.compile(r"[\0-\x08\n-\x1f\x85\u2028\u2029]")
 TEMPLATE_TAG = r"\{\{[^{}]*\}\}|\{%[^{}]*%\}"  # as in Jekyll, Hugo and Django
+SERVER_CODE = r"(?s:<\?(?:php|=|\s).*?(?:\?>|\Z)|<%(?:(?!<%).)*?%>)"  # PHP, ERB and JSP
 
 
 def concatenate(pieces: Iterable[Piece]) -> str:
@@ -30,7 +33,7 @@ class Prose:
     join: Callable[[list[Piece]], str] = concatenate
 
 
-Part = str | Prose
+Part = str | Prose | int  # an int is the offset in the source of the parts that follow it
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +50,7 @@ def has_letters(pieces: Iterable[Piece]) -> bool:
 
 def split_spans(pattern: str, text: str, unescape: Escape = str) -> list[Piece]:
     """Each match of `pattern` as a span, and the text between them as prose."""
-    parts = re.split(f"({pattern})", text)
+    parts = regex.split(f"({pattern})", text, flags=regex.V1)
     return [Span(part) if index % 2 else unescape(part) for index, part in enumerate(parts) if part]
 
 
@@ -95,7 +98,8 @@ def render(parts: Iterable[Part], translations: Mapping[Prose, Sequence[Piece]])
                 pieces.append(piece)
         return prose.join([_escaped(piece, prose.escape) for piece in pieces])
 
-    return "".join(part if isinstance(part, str) else written(part) for part in parts)
+    texts = (part for part in parts if not isinstance(part, int))
+    return "".join(part if isinstance(part, str) else written(part) for part in texts)
 
 
 def _escaped(piece: Piece, escape: Escape) -> Piece:

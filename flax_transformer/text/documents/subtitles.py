@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from html import escape, unescape
 
+import regex
+
 from flax_transformer.errors import InputError
 from flax_transformer.text.documents.parts import (
     Escape,
@@ -18,16 +20,23 @@ from flax_transformer.text.documents.parts import (
 from flax_transformer.text.spans import Span
 
 TIMING = r"[ \t]*\d+:[\d:.,]+[ \t]*-->.*"
+TIME = r"\d++:\d\d[:.,]\d[\d:.,]*+"
+BAD_TIMING = re.compile(rf"^(?!{TIMING})(?:[^\w\n]*+{TIME}[^\w\n]++|.*--> *){TIME}", re.M)
 # A WebVTT cue ends at a blank line, since comments and styles may follow. Some SRT cues hold
 # blank lines, and others have none after them, so there only the next cue ends one.
-VTT_CUE = re.compile(rf"^({TIMING})((?:\n(?!{TIMING}).*\S.*)*)", re.M)
-SRT_CUE = re.compile(rf"^({TIMING})((?:\n(?!(?:[ \t]*\d+[ \t]*\n)?{TIMING}).*)*)", re.M)
+VTT_CUE = re.compile(rf"^({TIMING})((?:\n[^\S\n]+$)*(?:\n(?!{TIMING}).*\S.*)*)", re.M)
+SRT_CUE = re.compile(rf"^({TIMING})((?:\n(?!(?:[ \t\ufeff]*\d+[ \t]*\n)?{TIMING}).*)*)", re.M)
 TAG = r"</?[A-Za-z][^<>\n]*>|<\d[\d:.]*>|\{\\[^{}\n]*\}"
-# A turn begins a cue, follows a blank line, or begins a line with a dash or a voice's tag.
-TURN = re.compile(
-    rf"(\A\s+|\n\s*\n\s*|\n *(?=(?:{TAG})*(?:[-–—♪]|<v[ .]|>>|&gt;&gt;))|(?<!\s)\s+\Z)"
+MARK = r"\\[Nnh]|[♪♫]+"  # a forced break or space, or the notes around a song
+NAME = r"\p{Lu}[\p{Lu}\d .'-]{1,30}:(?=\s)"  # a speaker's, in capitals
+DASH = r"[-–—]|>>|&gt;&gt;"
+# A turn begins a cue, follows a blank line, or begins a line with a dash, a name or a voice's tag.
+TURN = regex.compile(
+    rf"(\A\s+|\n\s*\n\s*|\n *(?=(?:{TAG})*(?:{DASH}|{NAME}|[♪♫]|<v[ .]))|(?<!\s)\s+\Z)"
 )
-OPENING = re.compile(rf"(?:\{{\\[^{{}}\n]*\}})*(?:(?:{TAG})*(?:[-–—]|>>|&gt;&gt;) *)?")
+OPENING = regex.compile(
+    rf"(?:\{{\\[^{{}}\n]*\}})*(?:(?:{TAG})*(?:{DASH}) *)?(?:(?:{TAG})*{NAME}\s*)?"
+)
 LINE_LENGTH = 42  # the usual limit for a subtitle
 
 
@@ -44,11 +53,14 @@ def vtt(text: str) -> list[Part]:
 
 
 def _cues(cue: re.Pattern, text: str, read: Escape, write: Escape) -> Iterator[Part]:
-    for index, part in enumerate(cue.split(text)):
-        if index % 3 != 2:  # between two cues, or a timing
-            yield part
-            continue
-        for turn in TURN.split(part):
+    if bad := BAD_TIMING.search(text):
+        line = text.count("\n", 0, bad.start()) + 1
+        raise InputError(f"the timing on line {line} is not of the form START --> END; mend it")
+    done = 0
+    for match in cue.finditer(text):
+        yield text[done : match.start(2)]
+        done = match.start(2)
+        for turn in TURN.split(match[2]):
             start = OPENING.match(turn).end()  # type: ignore[union-attr]
             pieces = paired(_pieces(turn[start:], read))
             if has_letters(pieces):
@@ -56,10 +68,13 @@ def _cues(cue: re.Pattern, text: str, read: Escape, write: Escape) -> Iterator[P
                 yield Prose(pieces, write, _in_two_lines if "\n" in turn else concatenate)
             else:
                 yield turn
+            done += len(turn)
+            yield done
+    yield text[done:]
 
 
 def _pieces(turn: str, read: Escape) -> Iterator[Piece]:
-    for index, part in enumerate(re.split(f"({TAG})", turn)):
+    for index, part in enumerate(re.split(f"({TAG}|{MARK})", turn)):
         if index % 2 == 0:
             yield read(" ".join(map(str.strip, f".{part}.".split("\n")))[1:-1])
         elif tag := re.match(r"<(/?)([A-Za-z]+)", part):
