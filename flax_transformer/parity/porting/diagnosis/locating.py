@@ -92,6 +92,10 @@ class Locator:
                 check = self._explained(first if first in self.failed else layer, left, hypothesis)
                 name = first.after_dropout if hypothesis.cause == DROPOUT else None
                 return replace(check, name=name or first.name or ROOT)
+        # A table that is computed from no weights may just have another form in the port.
+        used = map(self.trace.weights.get, self._upstream([layer.value]))
+        if self.verdict.weights.trained.isdisjoint(used) and self._matched_before(layer):
+            layer = later
         return replace(self._check(layer), detail=f"{self._describe(layer)} {NO_CAUSE}".strip())
 
     def _explained(self, layer: Layer, left: float, hypothesis: Hypothesis) -> Check:
