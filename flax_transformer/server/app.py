@@ -238,7 +238,7 @@ class Server:
             found = await asyncio.to_thread(list, map(direction_of, documents))
         else:
             found = [self._direction(fields, "")] * len(documents)
-        segments = defaultdict(list)
+        segments: defaultdict[Direction, list] = defaultdict(list)
         for document, (direction, _) in zip(documents, found, strict=True):
             if direction is not None:
                 segments[direction] += document.segments

@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 
 from flax_transformer.errors import InputError, warn
 from flax_transformer.text.documents import Document, decode, format_of
+from flax_transformer.text.spans import Span
 from flax_transformer.translator.pipeline import Pipeline
 
 SEGMENTS_AT_ONCE = 4096
@@ -39,7 +40,7 @@ def translated(pipeline: Pipeline, source: Path, format: str | None = None) -> b
         document = Document(decode(source.read_bytes(), format), format)
     except InputError as error:
         raise InputError(f"cannot translate {source} as {format}: {error}") from error
-    translations = []
+    translations: list[list[str | Span]] = []
     for start in range(0, len(document.segments), SEGMENTS_AT_ONCE):
         for best, *_ in pipeline(document.segments[start : start + SEGMENTS_AT_ONCE]):
             for warning in best.warnings:
