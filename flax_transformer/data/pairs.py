@@ -9,7 +9,8 @@ from flax_transformer.config import READING, DataConfig, ModelConfig, TrainConfi
 from flax_transformer.data.batches import Batch, Position, fill_batch, make_batches, read_from
 from flax_transformer.data.corpus import open_corpus
 from flax_transformer.data.summary import Pair, excerpt
-from flax_transformer.data.tokenizing.tokenizer import Tokenizer, build_tokenizer
+from flax_transformer.data.tokenizing.loading import build_tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.data.tokenizing.tokens import encode_pairs
 from flax_transformer.errors import InputError, note, warn
 

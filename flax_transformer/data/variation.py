@@ -14,7 +14,6 @@ import regex
 
 from flax_transformer.data.corpus import Positions
 from flax_transformer.data.summary import Pair
-from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.stand_ins import StandIns, stand_ins_for
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.data.tokenizing.tokens import Ids, TokenizedPairs
@@ -186,7 +185,7 @@ def _encoded(texts: Sequence[Pair], tokenizer: Tokenizer) -> list[tuple[list[int
 
 def _texts(pairs: TokenizedPairs, indices: Sequence[int], tokenizer: Tokenizer) -> dict[int, Pair]:
     """Those of these pairs that are language, and that the tokenizer gives back unchanged."""
-    bare = tasks.bare(tokenizer)
+    bare = tokenizer.bare
     prefix = bare.decode(tokenizer.encode([""])[0]).strip()
     ids = [(source.tolist(), target.tolist()) for source, target in (pairs[i] for i in indices)]
     texts = [
@@ -276,7 +275,7 @@ def _lexicon(pairs: TokenizedPairs, sample: Sequence[int], tokenizer: Tokenizer)
     """
     from scipy.sparse import csr_array
 
-    bare, (prefix,) = tasks.bare(tokenizer), tokenizer.encode([""])
+    bare, (prefix,) = tokenizer.bare, tokenizer.encode([""])
 
     def holding(side: int) -> csr_array:
         rows = [list(set(pairs[index][side].tolist())) for index in sample]

@@ -124,7 +124,8 @@ def _read(source: str) -> tuple[runs.SavedModel, Verdict]:
             require(package, "importing a transformers checkpoint", "torch")
         checkpoint = from_transformers.Checkpoint(folder)
         config = from_transformers.read_config(checkpoint)
-        tokenizer = stock_tokenizers.read_tokenizer(folder, config, checkpoint.settings)
+        with stock.quietly():
+            tokenizer = stock_tokenizers.read_tokenizer(folder, config)
         download_weights(source, folder)
         saved = from_transformers.read(checkpoint, tasks.steered(config, tokenizer), tokenizer)
         verdict = self_check(saved, from_transformers.open_original(checkpoint))

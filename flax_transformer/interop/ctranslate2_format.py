@@ -8,7 +8,8 @@ import numpy as np
 
 from flax_transformer.config import BANNED_LOGIT, BEAM, ModelConfig, SavedConfig
 from flax_transformer.data.json_objects import read_json, write_json
-from flax_transformer.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from flax_transformer.data.tokenizing.loading import load_tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.interop import explicit
 from flax_transformer.interop.checkpoint import own_config

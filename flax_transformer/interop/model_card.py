@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from flax_transformer.data.tokenizing.tasks import prompted, task_of
 from flax_transformer.model.counts import count_parameters
 from flax_transformer.runs import SavedModel
 
@@ -86,7 +85,7 @@ def write(saved: SavedModel, to: str, score: Mapping[str, Any] | None, folder: P
 
 def usage(saved: SavedModel, to: str) -> str:
     """A program that prints a line for each of `texts`, with the export in `folder`."""
-    source = prompted(saved.tokenizer, "")
+    source = saved.tokenizer.task.prompted("")
     prefix = f"{source!r} + " if source else ""
     sources = f"[{prefix}text]"
     if saved.text.translates:  # such a model was trained on single sentences
@@ -106,7 +105,7 @@ def _scores(score: Mapping[str, Any]) -> str:
 
 
 def _languages(saved: SavedModel) -> str:
-    task = task_of(saved.tokenizer)
+    task = saved.tokenizer.task
     if saved.text.language_pair:
         return "It translates from `{}` to `{}`.".format(*saved.text.language_pair.split(":"))
     if task.layout == "typed" and task.tags:

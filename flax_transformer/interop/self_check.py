@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from flax_transformer.config import BANNED_LOGIT, ModelConfig
-from flax_transformer.data.tokenizing.tasks import prompted
 from flax_transformer.data.tokenizing.tokenizer import written
 from flax_transformer.devices.memory import spare_memory
 from flax_transformer.model import Transformer
@@ -90,7 +89,7 @@ def self_check(saved: SavedModel, copy: Copy) -> Verdict:
         lines.append(f"same text: {same} of {len(texts)}")
     if copy.encode:
         same = sum(
-            copy.encode(prompted(tokenizer, text)) == ids
+            copy.encode(tokenizer.task.prompted(text)) == ids
             for text, ids in zip(texts, encoded, strict=True)
         )
         ok &= same == len(texts)

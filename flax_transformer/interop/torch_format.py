@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from flax_transformer.data.json_objects import read_json, write_json
-from flax_transformer.data.tokenizing.tokenizer import load_tokenizer
+from flax_transformer.data.tokenizing.loading import load_tokenizer
 from flax_transformer.errors import InputError
 from flax_transformer.interop.checkpoint import own_config, read_tensors, write_tensors
 from flax_transformer.interop.self_check import Copy, Ids

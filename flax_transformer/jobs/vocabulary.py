@@ -11,12 +11,8 @@ from flax_transformer.data.corpus import Corpus
 from flax_transformer.data.mixture import Part, parts_of, sample_of
 from flax_transformer.data.summary import Pair
 from flax_transformer.data.tokenizing import extension, tasks
-from flax_transformer.data.tokenizing.tokenizer import (
-    SAMPLE_PAIRS,
-    FastTokenizer,
-    Tokenizer,
-    build_tokenizer,
-)
+from flax_transformer.data.tokenizing.loading import SAMPLE_PAIRS, build_tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.data.variation import LEAST_PAIRS, is_language
 from flax_transformer.errors import note, warn
 
@@ -54,8 +50,7 @@ def adapt_tokenizer(base: Tokenizer, training: Corpus) -> Tokenizer:
     """A base model's tokenizer for this corpus. It says how much of the text is unknown."""
     parts, extend = parts_of(training), training.config.extend_vocab
     pairs = sample_of(parts, CHECKED_PAIRS)
-    if isinstance(bare := tasks.bare(base), FastTokenizer):
-        base = tasks.rewrapped(base, bare.suited_to([target for _, target in pairs]))
+    base = extension.suited_to(base, [target for _, target in pairs])
     tokenizer = base
     if extend:
         needed = sample_of(parts, SAMPLE_PAIRS) + extension.covering(parts)

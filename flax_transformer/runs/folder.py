@@ -7,7 +7,6 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from flax_transformer.data.tokenizing.tokenizer import FastTokenizer
 from flax_transformer.errors import InputError
 from flax_transformer.runs import files, saved_model
 from flax_transformer.runs.files import LOCK, RECORD, locked
@@ -53,7 +52,7 @@ def claimed(out: str | Path | None, resume: bool = False) -> Iterator[Path]:
 def create_run(out: str | Path, saved: SavedModel) -> Path:
     """A run that holds only a model, as an import gives."""
     tokenizer = saved.tokenizer
-    if isinstance(tokenizer, FastTokenizer) and not saved.config.output_vocab_size:
+    if not saved.config.output_vocab_size:
         tokenizer = tokenizer.all_writable()  # or fine-tuning would narrow the model
     with claimed(out) as run:
         saved_model.write_architecture(run, saved.settings, tokenizer)

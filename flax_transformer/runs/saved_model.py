@@ -14,7 +14,8 @@ import numpy as np
 import safetensors
 
 from flax_transformer.config import ModelConfig, SavedConfig, SearchConfig, TextConfig
-from flax_transformer.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from flax_transformer.data.tokenizing.loading import load_tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.errors import InputError
 from flax_transformer.runs import files, migrate
 from flax_transformer.runs.files import CONFIG, FROZEN, WEIGHTS

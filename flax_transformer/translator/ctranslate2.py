@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from flax_transformer.config import ModelConfig, SavedConfig, SearchConfig
 from flax_transformer.data.json_objects import read_json
-from flax_transformer.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
+from flax_transformer.data.tokenizing.loading import load_tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.decoding.hypothesis import Cut, Hypothesis
 from flax_transformer.decoding.widths import next_power_of_2
 from flax_transformer.errors import InputError, require

@@ -19,7 +19,7 @@ from flax_transformer.config import SearchConfig, TextConfig
 from flax_transformer.data.summary import excerpt
 from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.stand_ins import stand_ins_for
-from flax_transformer.data.tokenizing.tokenizer import Tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Task, Tokenizer
 from flax_transformer.errors import InputError, warn
 from flax_transformer.text import spelling, splitting
 from flax_transformer.text.glossary import Glossary
@@ -75,7 +75,7 @@ class Pipeline:
 
     engine: Engine
     tokenizer: Tokenizer
-    task: tasks.Task
+    task: Task
     search: SearchConfig
     text: TextConfig
     language: str | None  # the source's, for its abbreviations
@@ -164,7 +164,7 @@ class Pipeline:
 
     def _spellable(self, masked: Masked, warnings: list[str]) -> Masked:
         """With the words that the vocabulary cannot spell as spans too."""
-        bare = tasks.bare(self.tokenizer)
+        bare = self.tokenizer.bare
         if bare.is_byte_level:
             return masked
         more = Masked.of(masked.pieces(), lambda text: spelling.find_unspellable(text, bare))
@@ -183,7 +183,7 @@ class Pipeline:
             placing = Placing(masked, stand_ins)
             text = placing.source
         if line.translates:
-            text = spelling.normalized(text, tasks.bare(self.tokenizer))
+            text = spelling.normalized(text, self.tokenizer.bare)
         (ids,) = self.tokenizer.encode([line.tag + text])
         if len(ids) > self.engine.config.max_length:
             return None

@@ -18,7 +18,7 @@ from flax_transformer.data.pairs import sides_of
 from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.summary import Pair, excerpt
 from flax_transformer.data.tokenizing import tasks
-from flax_transformer.data.tokenizing.tokenizer import Tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Task, Tokenizer
 from flax_transformer.errors import InputError, warn
 from flax_transformer.text.bleu import Evaluation, evaluate
 from flax_transformer.text.glossary import Glossary, read_terms
@@ -107,8 +107,8 @@ class Translator:
         return SavedConfig(self.engine.config, self.search_config, self.text_config)
 
     @cached_property
-    def task(self) -> tasks.Task:
-        return tasks.task_of(self.tokenizer)
+    def task(self) -> Task:
+        return self.tokenizer.task
 
     @property
     def direction(self) -> Direction:

@@ -10,7 +10,8 @@ from flax_transformer.data.checks import check_enough_left
 from flax_transformer.data.corpus import open_corpus
 from flax_transformer.data.directions import Direction, directions_of, open_test_set
 from flax_transformer.data.splitting import split_validation
-from flax_transformer.data.tokenizing.tokenizer import FastTokenizer, build_tokenizer
+from flax_transformer.data.tokenizing.fast import FastTokenizer
+from flax_transformer.data.tokenizing.loading import build_tokenizer
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs, tokenize, usable_pairs
 from flax_transformer.errors import InputError
 from tests.data.samples import (

@@ -10,8 +10,9 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from flax_transformer.config import DataConfig
 from flax_transformer.data.synthetic.corpora import builtin_pairs
-from flax_transformer.data.tokenizing import tokenizer as tokenizer_module
-from flax_transformer.data.tokenizing.tokenizer import build_tokenizer, load_tokenizer, written
+from flax_transformer.data.tokenizing import loading
+from flax_transformer.data.tokenizing.loading import build_tokenizer, load_tokenizer
+from flax_transformer.data.tokenizing.tokenizer import written
 from flax_transformer.errors import InputError
 
 TEXTS = [text for pair in builtin_pairs("en-zh", held_out=True) for text in pair]
@@ -49,9 +50,9 @@ def test_any_text_survives(ours, text):
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from([*" \t\0\u00a0.'s1我", " ", "the", "We", "</s>"])).map("".join))
-def test_remembering_words_changes_no_id(ours, text):
-    assert ours.encode([text]) == [ours._backend.encode(text).ids]
-    assert ours._words is not None
+def test_encoding_each_word_once_changes_no_id(ours, text):
+    assert ours.encode([text]) == [ours.backend.encode(text).ids]
+    assert ours._encodes_words_alone
 
 
 def test_half_a_character_is_left_out_but_a_real_replacement_sign_is_not(ours):
@@ -111,19 +112,20 @@ def test_learning_is_deterministic_and_cached(ours, tmp_path, monkeypatch):
         assert build_tokenizer(TEXTS, DataConfig(vocab_size=800)).encode(TEXTS) == ours.encode(
             TEXTS
         )
-        monkeypatch.setattr(tokenizer_module, "train_bpe", None)
+        monkeypatch.setattr(loading, "train_bpe", None)
 
 
 def test_the_sample_that_is_learnt_from_is_bounded(monkeypatch):
-    monkeypatch.setattr(tokenizer_module, "SAMPLE_BYTES", 5000)
-    assert 4000 < sum(len(text.encode()) for text in tokenizer_module._bounded(TEXTS)) < 6000
+    monkeypatch.setattr(loading, "SAMPLE_BYTES", 5000)
+    assert 4000 < sum(len(text.encode()) for text in loading._bounded(TEXTS)) < 6000
 
 
 def test_loading_imports_no_heavy_library(ours, tmp_path):
     ours.save(tmp_path)
     script = (
-        "import sys, pathlib, flax_transformer.data.tokenizing.tokens\n"
-        "flax_transformer.data.tokenizing.tokenizer.load_tokenizer(pathlib.Path(sys.argv[1]))\n"
+        "import sys, pathlib, flax_transformer.data.tokenizing.tokens, "
+        "flax_transformer.data.tokenizing.loading\n"
+        "flax_transformer.data.tokenizing.loading.load_tokenizer(pathlib.Path(sys.argv[1]))\n"
         "assert not {'transformers', 'torch', 'jax', 'datasets'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

@@ -8,7 +8,7 @@ import flax_transformer as ft
 from flax_transformer.config import DataConfig
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.data.synthetic.lexicon import NAMES
-from flax_transformer.data.tokenizing.tokenizer import build_tokenizer
+from flax_transformer.data.tokenizing.loading import build_tokenizer
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs
 from flax_transformer.data.variation import vary
 from flax_transformer.jobs.text_settings import copies_spans, is_translation

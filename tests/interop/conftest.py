@@ -20,7 +20,8 @@ from flax_transformer import runs
 from flax_transformer.cli import main
 from flax_transformer.config import DataConfig, SavedConfig
 from flax_transformer.data.synthetic.corpora import builtin_pairs
-from flax_transformer.data.tokenizing.tokenizer import build_tokenizer, written
+from flax_transformer.data.tokenizing.loading import build_tokenizer
+from flax_transformer.data.tokenizing.tokenizer import written
 from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.interop.twin import weight_table
 from flax_transformer.model import Transformer

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from flax_transformer import InputError
-from flax_transformer.data.tokenizing.tokenizer import load_tokenizer
+from flax_transformer.data.tokenizing.loading import load_tokenizer
 
 ODD = [
     "",

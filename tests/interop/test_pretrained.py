@@ -138,7 +138,7 @@ def test_a_multilingual_model_gets_its_tags(cli, make_multilingual, kind, our_gr
 def test_m2m100_gives_transformers_ids_on_decomposed_text(make_multilingual):
     folder, _, theirs = make_multilingual("M2M100")
     texts = [unicodedata.normalize("NFD", text) for text in ("Ẹ káàárọ̀", "한국어 Tiếng Việt")]
-    ours = tasks.bare(open_pretrained(folder).tokenizer).encode(texts)
+    ours = open_pretrained(folder).tokenizer.bare.encode(texts)
     assert ours == [ids[1:] for ids in theirs(texts).input_ids]
 
 
@@ -171,12 +171,12 @@ def test_a_slip_in_a_languages_name_gets_no_tag(make_multilingual):
 
 def test_a_prefix_stays_with_its_own_direction(t5):
     german = tasks.directed(open_pretrained(t5[0]).tokenizer, "en", "de")
-    assert tasks.prompted(tasks.for_directions(german, [("es", "bzd")], None), "a") == "a"
+    assert tasks.for_directions(german, [("es", "bzd")], None).task.prompted("a") == "a"
     unnamed = tasks.for_directions(open_pretrained(t5[0]).tokenizer, [(None, None)], "fix ")
-    assert tasks.prompted(tasks.directed(unnamed, "en", None), "fixed") == "fix fixed"
+    assert tasks.directed(unnamed, "en", None).task.prompted("fixed") == "fix fixed"
     both = tasks.for_directions(german, [("en", "de"), ("de", "en")], None)
-    assert tasks.prompted(both, "a") == ">>de<< translate English to German: a"
-    assert tasks.prompted(tasks.directed(both, "de", None), "a") == ">>en<< a"
+    assert both.task.prompted("a") == ">>de<< translate English to German: a"
+    assert tasks.directed(both, "de", None).task.prompted("a") == ">>en<< a"
     assert len(both.bare.encode([">>en<<"])[0]) == 2
 
 
@@ -204,7 +204,7 @@ def test_a_new_language_is_spelt_whole_and_exported(
     assert extension.unknown_rate(new, targets, True) == 0
     assert [new.decode(ids) for ids in new.encode(targets[:2], True)] == targets[:2]
     assert "▁ŋa̠" in new.vocabulary(True)
-    assert tasks.bare(new).encode(["I read."]) == tasks.bare(old).encode(["I read."])
+    assert new.bare.encode(["I read."]) == old.bare.encode(["I read."])
 
     larger, added = extension.resized(config, old, new)
     weights = extension.grown(params, old, new, larger)

@@ -10,7 +10,7 @@ import flax_transformer as ft
 from flax_transformer import runs
 from flax_transformer.config import Choices, ModelConfig, Request, TextConfig, TrainConfig
 from flax_transformer.data.synthetic.corpora import builtin_pairs
-from flax_transformer.data.tokenizing.tokenizer import FastTokenizer
+from flax_transformer.data.tokenizing.fast import FastTokenizer
 from flax_transformer.devices.hardware import detect
 from flax_transformer.jobs.fine_tuning import Base, fine_tuning_job, recipe
 from flax_transformer.jobs.resolve import record_of, resolve

@@ -10,7 +10,7 @@ import flax_transformer as ft
 from flax_transformer.config import DataConfig
 from flax_transformer.data import Batch
 from flax_transformer.data.synthetic.corpora import builtin_pairs
-from flax_transformer.data.tokenizing.tokenizer import build_tokenizer
+from flax_transformer.data.tokenizing.loading import build_tokenizer
 from flax_transformer.training import mean_loss
 
 PAIRS = builtin_pairs("en-zh", held_out=True)[:400]

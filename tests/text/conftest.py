@@ -14,7 +14,7 @@ from flax_transformer.config import ModelConfig, SavedConfig, SearchConfig, Text
 from flax_transformer.data import train_tokenizer
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.data.tokenizing.fast import ending_in_eos
-from flax_transformer.data.tokenizing.tokenizer import load_tokenizer
+from flax_transformer.data.tokenizing.loading import load_tokenizer
 from flax_transformer.decoding.hypothesis import Hypothesis
 
 

@@ -6,10 +6,10 @@ import pytest
 
 import flax_transformer as ft
 from flax_transformer.data import read_pairs
-from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.extension import extended
 from flax_transformer.data.tokenizing.languages import find_language
-from flax_transformer.data.tokenizing.tokenizer import load_tokenizer
+from flax_transformer.data.tokenizing.loading import load_tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Task
 
 NLLB = """aka_Latn twi_Latn nno_Latn nob_Latn pbt_Arab quy_Latn fuv_Latn por_Latn prs_Arab pes_Arab
 arz_Arab arb_Latn arb_Arab yue_Hant zho_Hans zho_Hant tgl_Latn ckb_Arab kmr_Latn""".split()  # noqa: SIM905
@@ -39,12 +39,12 @@ def test_a_macrolanguage_with_several_members_lists_them():
 @pytest.mark.parametrize(
     ("task", "told"),
     [
-        (tasks.Task(directions={"en:de": "translate English to German: "}), "summarize: I see."),
-        (tasks.Task(tags={"de": ">>de<<", "fr": ">>fr<<"}), ">>fr<< I see."),
+        (Task(directions={"en:de": "translate English to German: "}), "summarize: I see."),
+        (Task(tags={"de": ">>de<<", "fr": ">>fr<<"}), ">>fr<< I see."),
     ],
 )
 def test_a_model_that_needs_a_direction_asks_for_one(scripted, bpe, task, told):
-    tokenizer = tasks.TaskTokenizer(bpe, task, {})
+    tokenizer = bpe.with_task(task)
     translator = scripted(lambda _: "x", tokenizer=tokenizer, translates=bool(task.tags))
     with pytest.raises(ft.InputError, match="--to"):
         translator.translate(["I see."])

@@ -7,14 +7,18 @@ from collections.abc import Sequence
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
 
-from flax_transformer.data.tokenizing.fast import (
-    BYTE_OF,
-    SPECIALS,
-    FastTokenizer,
-    ending_in_eos,
-    pre_split,
-)
+from flax_transformer.data.tokenizing.fast import BYTE_OF, FastTokenizer, ending_in_eos, pre_split
 from flax_transformer.data.tokenizing.stand_ins import BRACES
+
+# In the order of RoBERTa's ids.
+SPECIALS = {
+    "bos_token": "<s>",
+    "pad_token": "<pad>",
+    "eos_token": "</s>",
+    "unk_token": "<unk>",
+    "mask_token": "<mask>",
+}
+MULTIPLE = 64  # of the number of writable tokens, which suits matrix products and `top_k`
 
 
 def train_bpe(texts: Sequence[str], vocab_size: int, for_copying: bool) -> FastTokenizer:
@@ -53,3 +57,25 @@ def _with_character_starts(backend: tokenizers.Tokenizer, text: str, size: int) 
     vocab = {token: id for id, token in enumerate(dict.fromkeys(tokens + joined))}
     merges = dict.fromkeys([*map(tuple, learnt["merges"]), *starts])
     return models.BPE(vocab, [pair for pair in merges if {*pair, "".join(pair)} <= vocab.keys()])
+
+
+def with_targets_first(tokenizer: FastTokenizer, targets: Sequence[str]) -> FastTokenizer:
+    """The same tokens, renumbered so that the output layer can skip those that only sources hold.
+
+    Single bytes stay writable, so any text can be spelt. So do numbers and signs, which get copied.
+    """
+    used = tokenizer.silent_ids.union(*tokenizer.encode(targets))
+    pieces = tokenizer.token_bytes(range(tokenizer.vocab_size))
+
+    def is_left_out(id: int) -> bool:
+        has_letters = any(map(str.isalpha, pieces[id].decode(errors="ignore")))
+        return has_letters and len(pieces[id]) > 1 and id not in used
+
+    order = sorted(range(len(pieces)), key=is_left_out)
+    size = sum(not is_left_out(id) for id in order)
+    size += -size % MULTIPLE
+    if size >= len(pieces):
+        return tokenizer
+    recipe, token_of = json.loads(tokenizer.backend.to_str()), tokenizer.backend.id_to_token
+    recipe["model"]["vocab"] = {token_of(old): new for new, old in enumerate(order)}
+    return FastTokenizer(tokenizers.Tokenizer.from_str(json.dumps(recipe)), SPECIALS, size)

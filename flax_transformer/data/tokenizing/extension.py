@@ -9,33 +9,39 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, pairwise
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from flax_transformer.config import ModelConfig
 from flax_transformer.data.mixture import Part
 from flax_transformer.data.summary import Pair
-from flax_transformer.data.tokenizing.tasks import bare, rewrapped, task_of
-from flax_transformer.data.tokenizing.tokenizer import Extensible, NewPiece, Tokenizer
+from flax_transformer.data.tokenizing.tokenizer import NewPieces, Tokenizer
 
 LEAST_COUNT = 40  # of a longer piece; a rarer one could not be learnt
 MOST_PIECES = 500
 COUNTED_WORDS = 20_000  # the most frequent
 RARE = -12.0  # the log-probability of a new character
 KINSHIP = 0.7  # below 1, so that a new token starts out less likely than its kin
+MOST_RESPELLING = 1.02  # how much longer targets may get for lack of the sources' tokens
 
 Word = tuple[str, ...]
 
 
 def unknown_rate(tokenizer: Tokenizer, texts: Sequence[str], target: bool) -> float:
     """The share of tokens, end tokens aside, that stand for text which the vocabulary lacks."""
-    plain = cast(Extensible, bare(tokenizer))
-    encoded, unknown = plain.encode(texts, target), plain.unknown_id(target)
-    return sum(id == unknown for id in chain(*encoded)) / max(
-        sum(len(ids) - 1 for ids in encoded), 1
-    )
+    encoded, unknown = tokenizer.bare.encode(texts, target), tokenizer.unknown_id(target)
+    count = sum(len(ids) - 1 for ids in encoded)
+    return sum(ids.count(unknown) for ids in encoded if unknown is not None) / max(count, 1)
+
+
+def suited_to(tokenizer: Tokenizer, targets: Sequence[str]) -> Tokenizer:
+    """With every token writable, if these targets need those that only sources held."""
+    widened = tokenizer.all_writable()
+    narrow, wide = (sum(map(len, it.encode(targets, target=True))) for it in (tokenizer, widened))
+    return tokenizer if narrow <= MOST_RESPELLING * wide else widened
 
 
 def extended(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Tokenizer:
@@ -43,14 +49,13 @@ def extended(tokenizer: Tokenizer, pairs: Sequence[Pair]) -> Tokenizer:
 
     A model can only write what its targets keep, so none of their characters is normalized away.
     """
-    original = cast(Extensible, bare(tokenizer))
-    written = {*unicodedata.normalize("NFC", "".join(target for _, target in pairs))}
-    plain = spared = original.sparing(written - {*string.whitespace})
+    kept = set(unicodedata.normalize("NFC", "".join(target for _, target in pairs)))
+    larger = base = tokenizer.with_rules(partial(_without_rules_for, kept - set(string.whitespace)))
     for target, texts in zip((False, True), zip(*pairs, strict=True), strict=True):
-        if missing := spared.missing(texts, target):
-            plain = plain.with_pieces([NewPiece((it,), RARE) for it in sorted(missing)], target)
-            plain = plain.with_pieces(_merges(_words(plain, texts, target), missing), target)
-    return tokenizer if plain is original else rewrapped(tokenizer, plain)
+        if missing := base.missing(texts, target):
+            larger = larger.with_pieces({(it,): RARE for it in sorted(missing)}, target)
+            larger = larger.with_pieces(_merges(_words(larger, texts, target), missing), target)
+    return tokenizer if larger is tokenizer else larger.with_task(tokenizer.task)
 
 
 def covering(parts: Sequence[Part]) -> list[Pair]:
@@ -89,8 +94,8 @@ def grown(params: dict[str, Any], old: Tokenizer, new: Tokenizer, config: ModelC
         kept = np.asarray(table)[: _count(old, target)]
         known = {token: id for token, id in old.vocabulary(target).items() if id < len(kept)}
         tokens = {id: token for token, id in new.vocabulary(target).items()}
-        old_tags = [known[tag] for tag in task_of(old).tags.values() if tag in known]
-        new_tags, mean = set(task_of(new).tags.values()), kept.mean(0)
+        old_tags = [known[tag] for tag in old.task.tags.values() if tag in known]
+        new_tags, mean = set(new.task.tags.values()), kept.mean(0)
 
         def start(token: str) -> np.ndarray:
             kin = old_tags if token in new_tags else _kin(token, known)
@@ -142,10 +147,10 @@ def _words(tokenizer: Tokenizer, texts: Sequence[str], target: bool) -> Counter[
     return Counter(map(tuple, words))
 
 
-def _merges(words: Counter[Word], missing: set[str]) -> list[NewPiece]:
+def _merges(words: Counter[Word], missing: set[str]) -> NewPieces:
     """Byte-pair encoding, carried on from the present tokens, for pairs that hold a new one."""
     total, new = sum(len(word) * count for word, count in words.items()), set(missing)
-    merges: list[NewPiece] = []
+    merges: dict[tuple[str, ...], float] = {}
     holding = Counter({word: count for word, count in words.items() if not new.isdisjoint(word)})
     counts = dict(holding.most_common(COUNTED_WORDS))
     while len(merges) < MOST_PIECES:
@@ -154,12 +159,12 @@ def _merges(words: Counter[Word], missing: set[str]) -> list[NewPiece]:
             for pair in pairwise(word):
                 if not new.isdisjoint(pair):
                     pairs[pair] += count
-        ranked = (it for it in pairs.most_common() if it[1] >= LEAST_COUNT and _is_letters(it[0]))
-        if not (best := next(ranked, None)):
+        best, count = next((it for it in pairs.most_common() if _is_letters(it[0])), (("", ""), 0))
+        if count < LEAST_COUNT:
             break
-        merges.append(NewPiece(best[0], math.log(best[1] / total)))
-        new.add("".join(best[0]))
-        counts = {_merged(word, best[0]): count for word, count in counts.items()}
+        merges[best] = math.log(count / total)
+        new.add("".join(best))
+        counts = {_merged(word, best): count for word, count in counts.items()}
     return merges
 
 
@@ -175,3 +180,26 @@ def _merged(word: Word, pair: tuple[str, str]) -> Word:
         else:
             merged.append(token)
     return tuple(merged)
+
+
+def _without_rules_for(characters: set[str], rules: bytes) -> bytes:
+    """SentencePiece's rules of normalization, such as ² → 2, without those for these characters.
+
+    No library can edit this "precompiled charsmap". It holds the size of a trie of UTF-8 bytes,
+    that trie as a double array of 32-bit units, and the replacements. A unit holds its byte, a flag
+    in bit 8 for a rule that ends there, and the offset of its children.
+    """
+    if not rules:
+        return rules
+    size = int.from_bytes(rules[:4], "little")
+    units = np.frombuffer(rules, "<u4", size // 4, 4).copy()
+    for character in characters:
+        place = 0
+        for byte in character.encode():
+            unit = int(units[place])
+            place ^= ((unit >> 10) << (8 if unit & 512 else 0)) ^ byte
+            if int(units[place]) & 0x800000FF != byte:
+                break
+        else:
+            units[place] = int(units[place]) & ~(1 << 8)
+    return rules[:4] + units.tobytes() + rules[4 + size :]

@@ -1,35 +1,22 @@
-"""Text to ids and back by the `tokenizers` library: our own BPE, or a Hugging Face model's."""
+"""The tokenizer that the `tokenizers` library runs: our own BPE, or a Hugging Face model's."""
 
-import base64
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from itertools import chain
-from operator import index
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors
 
-from flax_transformer.data.json_objects import write_json
-from flax_transformer.data.summary import excerpt
-from flax_transformer.data.tokenizing.normalization import without_rules_for
-from flax_transformer.data.tokenizing.output_vocabulary import respelt, targets_first
 from flax_transformer.data.tokenizing.stand_ins import BRACES
+from flax_transformer.data.tokenizing.tokenizer import NewPieces, Tokenizer
 from flax_transformer.errors import InputError
 
-# In the order of RoBERTa's ids.
-SPECIALS = {
-    "bos_token": "<s>",
-    "pad_token": "<pad>",
-    "eos_token": "</s>",
-    "unk_token": "<unk>",
-    "mask_token": "<mask>",
-}
-OUTPUT_SIZE = "output_vocab_size"  # in tokenizer_config.json
-MOST_RESPELLING = 1.02  # how much longer new targets may get for lack of the sources' tokens
 REMEMBERED_WORDS = 300_000
 
 # Byte-level BPE writes a visible byte as itself, and the others as the characters from U+0100 on.
@@ -39,15 +26,9 @@ BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 }
 
 
-class NewPiece(NamedTuple):
-    """A token to add: a character, or the two tokens that it joins."""
-
-    parts: tuple[str, ...]
-    score: float  # its log-probability, for a unigram model
-
-
-class FastTokenizer:
-    """A `tokenizers.Tokenizer`, and which of its tokens play the roles named in `SPECIALS`."""
+class FastTokenizer(Tokenizer):
+    # The files from which transformers builds M2M100's tokenizer. They cannot take new tokens.
+    m2m100_files: Mapping[str, bytes] = {}
 
     def __init__(
         self,
@@ -58,128 +39,48 @@ class FastTokenizer:
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True  # a literal </s> stays text; this is never saved
-        self._backend = backend
-        self._specials = dict(specials)
-        self._added = backend.get_added_tokens_decoder()
+        ids, added = backend.get_vocab(), backend.get_added_tokens_decoder()
+        super().__init__(ids, ids, specials)
+        self.backend, self.output_vocab_size = backend, output_vocab_size
         self.is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
-        self._vocabulary = vocabulary = backend.get_vocab()
-        self.vocab_size: int = max(vocabulary.values()) + 1
-        self.output_vocab_size = output_vocab_size
-        self.pad_id: int = vocabulary[specials["pad_token"]]
-        self.start_id: int = vocabulary[specials["bos_token"]]
-        self.eos_id: int = vocabulary[specials["eos_token"]]
-        self._silent = {id for id, token in self._added.items() if token.special}
-        self._silent |= {self.pad_id, self.start_id, self.eos_id}
+        self.silent_ids |= {id for id, token in added.items() if token.special}
+        self._added = {token.content for token in added.values()}
         self._has_rules = "Precompiled" in repr(backend.normalizer)
-        self._bytes: dict[int, bytes] = {}
-        self._words: dict[str, list[int]] | None = {} if self._is_ours() else None
-
-    def _is_ours(self) -> bool:
-        """Whether it is our own BPE, in which no token crosses a space."""
-        if not self.is_byte_level or self._backend.normalizer is not None:
-            return False
-        ours = [pre_split(single_digits).__getstate__() for single_digits in (False, True)]
-        return (
-            self._backend.pre_tokenizer.__getstate__() in ours
-            and all(it.special or it.content in BRACES.names for it in self._added.values())
-            and self._encode_whole([""], with_specials=True) == [[self.eos_id]]
+        self._known_words: dict[str, list[int]] = {}
+        own_splits = [pre_split(single_digits).__getstate__() for single_digits in (False, True)]
+        self._encodes_words_alone = (
+            backend.normalizer is None
+            and backend.pre_tokenizer is not None
+            and backend.pre_tokenizer.__getstate__() in own_splits
+            and all(it.special or it.content in BRACES.names for it in added.values())
+            and backend.encode("").ids == [self.eos_id]
         )
 
-    def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
-        check_texts(texts)
-        texts = self._composed(texts)
-        if self._words is None:
-            encoded = self._encode_whole(texts, with_specials=True)
-        else:
-            encoded = self._encode_by_word(texts, self._words)
+    def _encode(self, texts: Sequence[str], target: bool) -> list[list[int]]:
+        encode = self._encode_by_word if self._encodes_words_alone else self._encode_whole
+        encoded = encode(self._composed(texts))
         if target and (size := self.output_vocab_size):
-            return [respelt(ids, self._backend, size) for ids in encoded]
+            return [ids if max(ids) < size else self._respelt(ids, size) for ids in encoded]
         return encoded
 
-    def with_targets_first(self, targets: Sequence[str]) -> "FastTokenizer":
-        """The same tokens, renumbered so that those which only sources hold come last."""
-        used = {*chain.from_iterable(self.encode(targets))} | self._silent
-        pieces = self.token_bytes(range(self.vocab_size))
-        backend, size = targets_first(self._backend, pieces, used)
-        return FastTokenizer(backend, self._specials, size)
+    def _encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
+        try:
+            return [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts))]
+        except TypeError as error:
+            raise InputError("the text is not valid Unicode; save or send it as UTF-8") from error
 
-    def suited_to(self, targets: Sequence[str]) -> "FastTokenizer":
-        """With every token writable, if these targets need those that only sources held."""
-        spelt, whole = (sum(map(len, self.encode(targets, side))) for side in (True, False))
-        return self if spelt <= MOST_RESPELLING * whole else self.all_writable()
-
-    def all_writable(self) -> "FastTokenizer":
-        return FastTokenizer(self._backend, self._specials)
-
-    def vocabulary(self, target: bool = False) -> Mapping[str, int]:
-        return self._vocabulary
-
-    def unknown_id(self, target: bool) -> int | None:
-        return self._vocabulary.get(self._specials.get("unk_token", ""))
-
-    def missing(self, texts: Sequence[str], target: bool) -> set[str]:
-        """The characters that become the unknown token, if this kind of model can take more."""
-        if self.is_byte_level or not isinstance(self._backend.model, models.Unigram | models.BPE):
-            return set()
-        normalizer, unknown = self._backend.normalizer, self.unknown_id(target)
-        texts = self._composed(texts)
-        found = [*{*"".join(map(normalizer.normalize_str, texts) if normalizer else texts)}]
-        lacking = zip(found, self.encode(found), strict=True)
-        return {it for it, ids in lacking if unknown in ids and it not in self._vocabulary}
-
-    def sparing(self, characters: set[str]) -> "FastTokenizer":
-        normalizer = self._backend.normalizer
-        if not self._has_rules:
-            return self
-        changed = [it for it in characters if normalizer.normalize_str(it) != it]
-        if not changed:
-            return self
-        recipe = json.loads(self._backend.to_str())
-        for step in recipe["normalizer"].get("normalizers", [recipe["normalizer"]]):
-            if step["type"] == "Precompiled":
-                rules = without_rules_for(changed, base64.b64decode(step["precompiled_charsmap"]))
-                step["precompiled_charsmap"] = base64.b64encode(rules).decode()
-        return FastTokenizer(tokenizers.Tokenizer.from_str(json.dumps(recipe)), self._specials)
-
-    def with_pieces(self, pieces: Sequence[NewPiece], target: bool) -> "FastTokenizer":
-        """The new tokens come last. So that no id moves, the added ones join the model's own."""
-        recipe = json.loads(self._backend.to_str())
-        model, new = recipe["model"], {"".join(piece.parts): piece.score for piece in pieces}
-        tokens = [
-            self._backend.id_to_token(id) or f"<unused {id}>" for id in range(self.vocab_size)
-        ]
-        tokens += [token for token in new if token not in self._vocabulary]
-        if model["type"] == "Unigram":
-            model["vocab"] += [
-                [token, new.get(token, 0)] for token in tokens[len(model["vocab"]) :]
-            ]
-        else:
-            model["vocab"] = {token: id for id, token in enumerate(tokens)}
-            model["merges"] += [piece.parts for piece in pieces if len(piece.parts) == 2]
-        return FastTokenizer(tokenizers.Tokenizer.from_str(json.dumps(recipe)), self._specials)
-
-    def with_tags(self, tags: Sequence[str], typed: bool) -> "FastTokenizer":
-        """With a token for each tag. Only a `typed` one is found in text."""
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        added = [AddedToken(tag, normalized=False, rstrip=typed, special=not typed) for tag in tags]
-        backend.add_tokens(added)
-        return FastTokenizer(backend, self._specials, self.output_vocab_size)
-
-    def _composed(self, texts: Sequence[str]) -> Sequence[str]:
-        """SentencePiece's rules, as `tokenizers` applies them, drop marks that are not composed."""
-        return [unicodedata.normalize("NFC", it) for it in texts] if self._has_rules else texts
-
-    def _encode_by_word(self, texts: Sequence[str], known: dict[str, list[int]]) -> list[list[int]]:
-        """The same ids, sooner, since most words have been seen before."""
+    def _encode_by_word(self, texts: Sequence[str]) -> list[list[int]]:
+        """The same ids, sooner: in our own BPE no token crosses a space, and most words recur."""
         split = [
             text.replace(" ", "\0 ").split("\0")
             if text.isprintable() and "  " not in text
             else [text]
             for text in texts
         ]
-        new = [word for word in dict.fromkeys(chain.from_iterable(split)) if word not in known]
-        encoded = self._encode_whole(new, with_specials=False) if new else []
-        fresh = dict(zip(new, encoded, strict=True))
+        known = self._known_words
+        new = list({word for words in split for word in words if word not in known})
+        encoded = self._encode_whole(new) if new else []
+        fresh = {word: ids[:-1] for word, ids in zip(new, encoded, strict=True)}
         if len(known) < REMEMBERED_WORDS:  # a longer "word" is a whole sentence with no spaces
             known |= {word: ids for word, ids in fresh.items() if 0 < len(word.encode()) < 30}
         return [
@@ -187,48 +88,95 @@ class FastTokenizer:
             for words in split
         ]
 
-    def _encode_whole(self, texts: Sequence[str], with_specials: bool) -> list[list[int]]:
-        try:
-            encodings = self._backend.encode_batch_fast(
-                list(texts), add_special_tokens=with_specials
-            )
-        except TypeError as error:
-            raise InputError("the text is not valid Unicode; save or send it as UTF-8") from error
-        return [encoding.ids for encoding in encodings]
+    def _composed(self, texts: Sequence[str]) -> Sequence[str]:
+        """SentencePiece's rules, as `tokenizers` applies them, drop marks that are not composed."""
+        return [unicodedata.normalize("NFC", it) for it in texts] if self._has_rules else texts
 
-    def decode(self, ids: Sequence[int]) -> str:
-        spoken = [id for id in checked_ids(ids, self.vocab_size) if id not in self._silent]
+    def _respelt(self, ids: list[int], size: int) -> list[int]:
+        """The same text in ids below `size`. Any other token is cut into the longest that are."""
+        known, tokens, spelt = self._ids[True], self._tokens[True], []
+        for id in ids:
+            rest = tokens[id]
+            while rest:
+                end = next(n for n in range(len(rest), 0, -1) if known.get(rest[:n], size) < size)
+                spelt.append(known[rest[:end]])
+                rest = rest[end:]
+        return spelt
+
+    def _decode(self, ids: list[int]) -> str:
+        spoken = [id for id in ids if id not in self.silent_ids]
         if self.is_byte_level:
             return b"".join(self.token_bytes(spoken)).decode(errors="ignore")
-        return self._backend.decode(spoken).replace("\ufffd", "")
+        return self.backend.decode(spoken).replace("\ufffd", "")
 
-    def token_bytes(self, ids: Sequence[int], target: bool = False) -> list[bytes]:
-        known = self._bytes
-        return [known.get(id) or known.setdefault(id, self._bytes_of(id)) for id in map(int, ids)]
-
-    def _bytes_of(self, id: int) -> bytes:
-        token = self._backend.id_to_token(id) or ""  # a model's table may have spare rows
-        if id in self._added:
+    def _bytes_of(self, token: str) -> bytes:
+        if token in self._added:
             return token.encode()
-        if self.is_byte_level and all(character in BYTE_OF for character in token):
-            return bytes(BYTE_OF[character] for character in token)
-        if re.fullmatch("<0x[0-9A-F]{2}>", token):  # SentencePiece's spelling of a lone byte
-            return bytes.fromhex(token[3:5])
-        return token.replace("▁", " ").encode()
+        return _byte_level_bytes(token) if self.is_byte_level else super()._bytes_of(token)
 
-    def save(self, folder: Path) -> None:
+    def _save(self, folder: Path) -> dict[str, Any]:
+        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        for name, content in self.m2m100_files.items():
+            (folder / name).write_bytes(content)
+        task = self.task
         settings = {
-            # The generic class, since RobertaTokenizer would put its own pre-split back.
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "split_special_tokens": True,
-            "clean_up_tokenization_spaces": False,
+            # Else the generic class, since RobertaTokenizer would put its own pre-split back.
+            "tokenizer_class": task.stock_class or "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", "attention_mask"],
-            **self._specials,
-            **({OUTPUT_SIZE: self.output_vocab_size} if self.output_vocab_size else {}),
+            "output_vocab_size": self.output_vocab_size,
+            **self.specials,
         }
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
-        write_json(folder / "tokenizer_config.json", settings)
+        if task.stock_class:
+            settings["extra_special_tokens"] = list(task.tags.values())
+            for key, code in ("src_lang", task.source), ("tgt_lang", task.target):
+                settings[key] = code if self.m2m100_files else task.tags.get(code or "")
+        if task.stock_class == "M2M100Tokenizer" and not self.m2m100_files:
+            settings["tokenizer_class"] = "NllbTokenizer"  # the same layout, with any vocabulary
+        return settings
+
+    def missing(self, texts: Sequence[str], target: bool) -> set[str]:
+        if self.is_byte_level or not isinstance(self.backend.model, models.Unigram | models.BPE):
+            return set()
+        texts, unknown = self._composed(texts), self.unknown_id(target)
+        if normalizer := self.backend.normalizer:
+            texts = list(map(normalizer.normalize_str, texts))
+        characters = list(set("".join(texts)) - self.vocabulary().keys())
+        encoded = zip(characters, self._encode(characters, target), strict=True)
+        return {character for character, ids in encoded if unknown in ids}
+
+    def with_pieces(self, pieces: NewPieces, target: bool) -> Tokenizer:
+        """The new tokens come last. So that no id moves, the added ones join the model's own."""
+        recipe = json.loads(self.backend.to_str())
+        model, scores = recipe["model"], {"".join(parts): pieces[parts] for parts in pieces}
+        tokens = [self._tokens[target].get(id, f"<unused {id}>") for id in range(self.vocab_size)]
+        tokens += [token for token in scores if token not in self.vocabulary()]
+        if model["type"] == "Unigram":
+            model["vocab"] += [[it, scores.get(it, 0)] for it in tokens[len(model["vocab"]) :]]
+        else:
+            model["vocab"] = {token: id for id, token in enumerate(tokens)}
+            model["merges"] += [parts for parts in pieces if len(parts) == 2]
+        return self._from_recipe(recipe)
+
+    def with_tags(self, tags: Sequence[str]) -> Tokenizer:
+        typed = self.task.layout == "typed"  # only such a tag is found in text
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        added = [AddedToken(tag, normalized=False, rstrip=typed, special=not typed) for tag in tags]
+        backend.add_tokens(added)
+        return FastTokenizer(backend, self.specials, self.output_vocab_size)
+
+    def with_rules(self, edit: Callable[[bytes], bytes]) -> Tokenizer:
+        if not self._has_rules:
+            return self
+        recipe = json.loads(self.backend.to_str())
+        for step in recipe["normalizer"].get("normalizers", [recipe["normalizer"]]):
+            rules = b64decode(step.get("precompiled_charsmap") or "")
+            if edit(rules) != rules:
+                step["precompiled_charsmap"] = b64encode(edit(rules)).decode()
+                return self._from_recipe(recipe)
+        return self
+
+    def _from_recipe(self, recipe: dict[str, Any]) -> Tokenizer:
+        return FastTokenizer(tokenizers.Tokenizer.from_str(json.dumps(recipe)), self.specials)
 
 
 def pre_split(single_digits: bool) -> pre_tokenizers.PreTokenizer:
@@ -236,12 +184,8 @@ def pre_split(single_digits: bool) -> pre_tokenizers.PreTokenizer:
     number = r"\p{N}" if single_digits else r" ?\p{N}+"
     endings, letters, signs = "'s|'t|'re|'ve|'m|'ll|'d", r"\p{L}\p{M}", r"^\s\p{L}\p{M}\p{N}"
     word = rf"{endings}| ?[{letters}]+|{number}| ?[{signs}]+|\s+(?!\S)|\s+"
-    return pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(word), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(word), "isolated"), as_bytes])
 
 
 def keep_as_text(backend: tokenizers.Tokenizer, specials: Iterable[str]) -> None:
@@ -254,6 +198,7 @@ def keep_as_text(backend: tokenizers.Tokenizer, specials: Iterable[str]) -> None
 
 
 def ending_in_eos(backend: tokenizers.Tokenizer, specials: Mapping[str, str]) -> FastTokenizer:
+    """A tokenizer that gives a text's pieces, then the end token, and nothing else."""
     eos = specials["eos_token"]
     backend.post_processor = processors.TemplateProcessing(
         single=["$A", eos],
@@ -263,18 +208,6 @@ def ending_in_eos(backend: tokenizers.Tokenizer, specials: Mapping[str, str]) ->
     return FastTokenizer(backend, specials)
 
 
-def check_texts(texts: Sequence[str]) -> None:
-    if isinstance(texts, str):
-        raise InputError(f"encode takes a list of texts, such as [{excerpt(texts)}]")
-
-
-def checked_ids(ids: Sequence[int], vocab_size: int) -> list[int]:
-    try:
-        listed = list(map(index, ids.tolist() if hasattr(ids, "tolist") else ids))
-    except TypeError:
-        raise InputError(
-            f"decode takes the ids of one text, in one row; not {excerpt(ids)}"
-        ) from None
-    if outside := [id for id in listed if not 0 <= id < vocab_size]:
-        raise InputError(f"the vocabulary's ids are 0 to {vocab_size - 1}, not {outside[0]}")
-    return listed
+@cache
+def _byte_level_bytes(token: str) -> bytes:
+    return bytes(map(BYTE_OF.__getitem__, token)) if {*token} <= BYTE_OF.keys() else token.encode()

@@ -3,12 +3,11 @@
 Training teaches them and translating relies on them, so both take them from here.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import regex
 
-if TYPE_CHECKING:
-    from flax_transformer.data.tokenizing.tokenizer import Tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 
 
 class StandIns(NamedTuple):
@@ -24,5 +23,5 @@ BRACES = StandIns(tuple(f"{{{n}}}" for n in range(10)), regex.compile(r"\{[0-9]+
 NAMES = StandIns(tuple(f"X{n}" for n in range(1, 10)), regex.compile(r"X[0-9]+"), True)
 
 
-def stand_ins_for(tokenizer: "Tokenizer") -> StandIns:
+def stand_ins_for(tokenizer: Tokenizer) -> StandIns:
     return BRACES if tokenizer.is_byte_level else NAMES

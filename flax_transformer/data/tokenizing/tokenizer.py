@@ -1,183 +1,180 @@
-"""What a tokenizer offers, and how one is loaded, or made for a new run."""
+"""What every tokenizer does, and the prefix or tags that it adds to tell a model its task."""
 
-import hashlib
-import json
-import random
-from collections.abc import Mapping, Sequence
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import asdict, dataclass, field
+from operator import index
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, Protocol
+from typing import Any, Literal, Self
 
-import tokenizers
+from flax_transformer.data.json_objects import write_json
+from flax_transformer.data.summary import excerpt
+from flax_transformer.errors import InputError
 
-from flax_transformer.config import DataConfig
-from flax_transformer.data.cache import cache_key, cached
-from flax_transformer.data.tokenizing.bpe import train_bpe
-from flax_transformer.data.tokenizing.fast import (
-    OUTPUT_SIZE,
-    SPECIALS,
-    FastTokenizer,
-    NewPiece,
-    ending_in_eos,
-    keep_as_text,
-)
-from flax_transformer.errors import InputError, require
+TASK_FILE = "tokenizer_task.json"
+TYPED_TAG = re.compile(r">>(\S+?)<< *")
+LOOSE_SPACE = re.compile(r" ([.?!,]|n't|'(?:m|s|ve|re))| (') ")
 
-TASK_FILE = "tokenizer_task.json"  # see tasks.py
-SAMPLE_PAIRS = 200_000  # the most that callers need pass to `build_tokenizer`
-SAMPLE_BYTES = 12_000_000  # the most text that a vocabulary is learnt from
-SAMPLE_TEXT_CHARACTERS = 4000  # of each text; learning slows with the length of an unspaced run
+# Tokens to add, each as its one character or the two tokens that it joins, with a log-probability.
+NewPieces = Mapping[tuple[str, ...], float]
 
 
-class Tokenizer(Protocol):
-    vocab_size: int
-    output_vocab_size: int | None  # if set, a target is spelt with the ids below it
-    pad_id: int
-    start_id: int
-    eos_id: int
-    is_byte_level: bool  # and so can spell any text
+@dataclass(frozen=True)
+class Task:
+    """The direction in force, and the others that the model knows. The layouts of its tags are:
+
+    typed, as in Marian:        >>de<< source </s>    →  target </s>
+    first, as in NLLB, M2M100:  en source </s>        →  de target </s>
+    last, as in mBART:          source </s> en        →  target </s>, with de as the start token
+    """
+
+    source: str | None = None
+    target: str | None = None
+    prefix: str = ""
+    directions: Mapping[str, str] = field(default_factory=dict)  # en:de → its prefix
+    tags: Mapping[str, str] = field(default_factory=dict)  # a language → its token
+    layout: Literal["typed", "first", "last"] = "typed"
+    stock_class: str | None = None  # the tokenizer in transformers that writes this layout
+    tidy: bool = False  # drop spaces before punctuation, as transformers does until we train it
+
+    def prompted(self, text: str) -> str:
+        """The source as the model reads it. A prefix or tag that it has already is not added."""
+        tag = ""
+        if self.layout == "typed" and self.target in self.tags:
+            typed = TYPED_TAG.match(text)
+            tag = typed[0] if typed else f"{self.tags[self.target]} "
+            text = text.removeprefix(tag)
+        has_prefix = text.startswith(tuple(filter(None, [self.prefix, *self.directions.values()])))
+        return tag + text if has_prefix else tag + self.prefix + text
+
+
+NO_TASK = Task()
+
+
+class Tokenizer(ABC):
+    """Text to ids and back. A subclass cuts the text into pieces, and this adds the task."""
+
+    is_byte_level = False  # if so, it can spell any text
+    output_vocab_size: int | None = None  # if set, a target is spelt with the ids below it
+
+    def __init__(
+        self, source_ids: dict[str, int], target_ids: dict[str, int], specials: Mapping[str, str]
+    ) -> None:
+        """`specials` names the `bos_token`, `pad_token` and `eos_token`, and any `unk_token`."""
+        self._ids = source_ids, target_ids
+        self._tokens = [{id: token for token, id in ids.items()} for ids in self._ids]
+        self.specials = dict(specials)
+        self.vocab_size = max(map(max, self._tokens)) + 1
+        self.pad_id = source_ids[specials["pad_token"]]
+        self.start_id = source_ids[specials["bos_token"]]
+        self.eos_id = target_ids[specials["eos_token"]]
+        self.silent_ids = {self.pad_id, self.start_id, self.eos_id}  # which stand for no text
+        tags = filter(None, map(TYPED_TAG.fullmatch, source_ids))
+        self.task = Task(tags={tag[1]: tag[0] for tag in tags})
 
     def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
         """Each text's ids with its special tokens; never truncated. A target's end in `eos_id`."""
+        if isinstance(texts, str):
+            raise InputError(f"encode takes a list of texts, such as [{excerpt(texts)}]")
+        if not target and (self.task.prefix or self.task.target):
+            texts = list(map(self.task.prompted, texts))
+        encoded, tag = self._encode(texts, target), self.tag_ids(target)
+        if tag and self.task.layout == "first":
+            return [tag + ids for ids in encoded]
+        return [ids + tag for ids in encoded] if tag and not target else encoded
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens or unfinished characters."""
+        try:
+            listed = list(map(index, ids.tolist() if hasattr(ids, "tolist") else ids))
+        except TypeError:
+            found = excerpt(ids)
+            raise InputError(f"decode takes the ids of one text, in one row; not {found}") from None
+        if wrong := [id for id in listed if not 0 <= id < self.vocab_size]:
+            raise InputError(f"the vocabulary's ids are 0 to {self.vocab_size - 1}, not {wrong[0]}")
+        text = self._decode(listed)
+        return LOOSE_SPACE.sub(r"\1\2", text) if self.task.tidy else text
 
     def token_bytes(self, ids: Sequence[int], target: bool = False) -> list[bytes]:
-        """Each token's raw bytes, which may be part of a character."""
+        """Each token's raw bytes, which may be part of a character. A spare row has none."""
+        tokens = self._tokens[target]
+        return [self._bytes_of(tokens.get(int(id), "")) for id in ids]
 
     def vocabulary(self, target: bool = False) -> Mapping[str, int]:
-        """Each token's id."""
+        return self._ids[target]
 
-    def unknown_id(self, target: bool) -> int | None: ...
+    def unknown_id(self, target: bool) -> int | None:
+        return self._ids[target].get(self.specials.get("unk_token", ""))
+
+    def tag_ids(self, target: bool) -> list[int]:
+        """One side's tag, if the layout has one and its language is known."""
+        language = self.task.target if target else self.task.source
+        if self.task.layout == "typed" or not language:
+            return []
+        return [self.vocabulary()[self.task.tags[language]]]
+
+    def with_task(self, task: Task) -> Self:
+        other = copy(self)
+        other.task = task
+        return other
+
+    @property
+    def bare(self) -> Self:
+        """Without its prefix and tags."""
+        return self if self.task == NO_TASK else self.with_task(NO_TASK)
+
+    def all_writable(self) -> Self:
+        """With targets free to use every token."""
+        other = copy(self)
+        other.output_vocab_size = None
+        return other
 
     def save(self, folder: Path) -> None:
         """Write files that `load_tokenizer` and `transformers.AutoTokenizer` load."""
+        folder.mkdir(parents=True, exist_ok=True)
+        settings = self._save(folder) | {
+            "split_special_tokens": True,  # so that a literal </s> stays text
+            "clean_up_tokenization_spaces": self.task.tidy,
+        }
+        write_json(folder / "tokenizer_config.json", settings)
+        if self.task != NO_TASK:
+            write_json(folder / TASK_FILE, asdict(self.task))
 
+    def _bytes_of(self, token: str) -> bytes:
+        """SentencePiece writes a space as ▁, and a lone byte as <0x41>."""
+        if token.startswith("<0x") and re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace("▁", " ").encode()
 
-class Extensible(Tokenizer, Protocol):
-    """A tokenizer with no task, to which fine-tuning can add tokens."""
+    @abstractmethod
+    def _encode(self, texts: Sequence[str], target: bool) -> list[list[int]]: ...
 
-    def missing(self, texts: Sequence[str], target: bool) -> set[str]: ...
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
 
-    def sparing(self, characters: set[str]) -> "Extensible":
-        """With a normalizer that leaves these characters of a target as they are."""
+    @abstractmethod
+    def _save(self, folder: Path) -> dict[str, Any]:
+        """Write the vocabulary, and return the settings for tokenizer_config.json."""
 
-    def with_pieces(self, pieces: Sequence[NewPiece], target: bool) -> "Extensible": ...
+    # Fine-tuning extends a vocabulary by these. What they return has yet to be given its task.
 
-    def with_tags(self, tags: Sequence[str], typed: bool) -> "Extensible": ...
+    @abstractmethod
+    def missing(self, texts: Sequence[str], target: bool) -> set[str]:
+        """The parts of these texts that become the unknown token, and could be added."""
+
+    @abstractmethod
+    def with_pieces(self, pieces: NewPieces, target: bool) -> "Tokenizer": ...
+
+    @abstractmethod
+    def with_tags(self, tags: Sequence[str]) -> "Tokenizer": ...
+
+    @abstractmethod
+    def with_rules(self, edit: Callable[[bytes], bytes]) -> "Tokenizer":
+        """With SentencePiece's rules for normalizing a target edited; itself if none changes."""
 
 
 def written(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     """The text of a model's output. Its table may have spare rows, which stand for no text."""
     return tokenizer.decode([id for id in ids if id < tokenizer.vocab_size])
-
-
-def load_tokenizer(folder: Path) -> Tokenizer:
-    """The tokenizer saved in `folder`, just as it is. Only data is read from there."""
-    from flax_transformer.data.tokenizing.tasks import with_saved_task
-
-    bare = _load_bare(folder)
-    return with_saved_task(bare, folder) if (folder / TASK_FILE).exists() else bare
-
-
-def _load_bare(folder: Path) -> Tokenizer:
-    if (folder / "source.spm").exists():
-        from flax_transformer.data.tokenizing.marian import MarianTokenizer
-
-        return MarianTokenizer(folder)
-    file, settings_file = folder / "tokenizer.json", folder / "tokenizer_config.json"
-    try:
-        backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8"))
-        settings = json.loads(settings_file.read_bytes()) if settings_file.exists() else {}
-        named = {role: settings.get(role) or usual for role, usual in SPECIALS.items()}
-        named = {role: it["content"] if isinstance(it, dict) else it for role, it in named.items()}
-        specials = {role: it for role, it in named.items() if backend.token_to_id(it) is not None}
-    except Exception as error:  # `tokenizers` raises nothing narrower
-        raise InputError(
-            f"cannot read the tokenizer in {folder} ({error}); restore its tokenizer.json "
-            "and tokenizer_config.json"
-        ) from error
-    for role in ("bos_token", "pad_token", "eos_token"):
-        if role not in specials:
-            raise InputError(f"the tokenizer in {folder} has no {role}; restore {settings_file}")
-    return FastTokenizer(backend, specials, settings.get(OUTPUT_SIZE))
-
-
-def build_tokenizer(
-    texts: Sequence[str], config: DataConfig, targets: Sequence[str] = (), for_copying: bool = False
-) -> Tokenizer:
-    """The tokenizer that `config` asks for, learnt from a bounded sample of `texts` if need be.
-
-    Given those of them that are `targets`, our own BPE puts the tokens of those first. It is
-    made `for_copying` if the run will vary its pairs.
-    """
-    if config.tokenizer:
-        return _adapted(_pretrained(config.tokenizer, "--tokenizer"))
-    sample, targets = _bounded(texts), _bounded(targets)
-    name = config.retrain_tokenizer
-    base = _pretrained(name, "--retrain-tokenizer") if name else None
-
-    def learn(folder: Path) -> None:
-        if base is None:
-            learnt = train_bpe(sample, config.vocab_size, for_copying)
-            (learnt.with_targets_first(targets) if targets else learnt).save(folder)
-        else:
-            retrained = base.train_new_from_iterator(
-                [sample], config.vocab_size, show_progress=False
-            )
-            _adapted(retrained).save(folder)
-
-    text_digest = hashlib.sha256(json.dumps([sample, targets]).encode()).hexdigest()
-    recipe = None if base is None else base.backend_tokenizer.to_str()
-    key = cache_key(text_digest, config.vocab_size, for_copying, recipe, tokenizers.__version__)
-    return load_tokenizer(cached("tokenizers", key, learn))
-
-
-def files_of(tokenizer: Tokenizer) -> dict[str, str]:
-    """What it saves, in hexadecimal: enough to tell it from any other, and to make it again."""
-    with TemporaryDirectory() as folder:
-        tokenizer.save(Path(folder))
-        return {file.name: file.read_bytes().hex() for file in sorted(Path(folder).iterdir())}
-
-
-def _bounded(texts: Sequence[str]) -> list[str]:
-    sample = [text[:SAMPLE_TEXT_CHARACTERS] for text in texts]
-    size = sum(len(text.encode()) for text in sample)
-    if size <= SAMPLE_BYTES:
-        return sample
-    chance = random.Random(0)
-    return [text for text in sample if chance.random() < SAMPLE_BYTES / size]
-
-
-def _pretrained(name: str, option: str) -> Any:
-    require("transformers", option, "torch")
-    from transformers import AutoTokenizer
-
-    try:
-        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # the Hub, the file system and each parser have their own kinds
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise InputError(
-            f"cannot load the tokenizer {name!r}: {cause}\n"
-            f"{option} takes a model's name on the Hugging Face Hub, or a folder such as RUN/model"
-        ) from error
-    if not hasattr(loaded, "backend_tokenizer"):
-        raise InputError(f"{name} has no fast tokenizer; give {option} one with a tokenizer.json")
-    return loaded
-
-
-def _adapted(loaded: Any) -> FastTokenizer:
-    """A transformers tokenizer, made to give pieces and then eos, with any role it lacks added."""
-    backend = tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-    specials = {
-        "bos_token": loaded.bos_token or loaded.cls_token or "<s>",
-        "eos_token": loaded.eos_token or loaded.sep_token or "</s>",
-    }
-    own_pad = loaded.pad_token and loaded.pad_token not in specials.values()
-    specials["pad_token"] = loaded.pad_token if own_pad else "<pad>"
-    backend.add_special_tokens(list(specials.values()))
-    keep_as_text(backend, specials.values())
-    if loaded.unk_token and loaded.unk_token not in specials.values():
-        specials["unk_token"] = loaded.unk_token
-    return ending_in_eos(backend, specials)

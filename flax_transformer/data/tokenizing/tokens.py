@@ -5,17 +5,18 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, compress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flax_transformer.data.cache import cache_key, cached, map_array
+from flax_transformer.data.cache import cache_key, cached, folder_digest, map_array
 from flax_transformer.data.corpus import Corpus, Positions
 from flax_transformer.data.directions import turned
 from flax_transformer.data.progress import progress
 from flax_transformer.data.splitting import Split, restored
 from flax_transformer.data.summary import Drop, Pair
-from flax_transformer.data.tokenizing.tokenizer import Tokenizer, files_of
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 
 Ids = NDArray[np.integer]
 
@@ -101,11 +102,28 @@ def tokenize(
 ) -> TokenizedPairs:
     """`encode_pairs` for a whole corpus, by way of the cache. `backwards` swaps the sides."""
     dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.int32
-    key = cache_key(corpus.fingerprint, files_of(tokenizer), max_length, backwards)
+    with TemporaryDirectory() as saved:
+        tokenizer.save(Path(saved))
+        key = cache_key(corpus.fingerprint, folder_digest(Path(saved)), max_length, backwards)
 
     def write(folder: Path) -> None:
-        chunks = map(turned, _chunks(corpus)) if backwards else _chunks(corpus)
-        _write(folder, chunks, len(corpus), tokenizer, max_length, dtype)
+        position = written = 0
+        with (
+            (folder / "ids.bin").open("wb") as ids,
+            (folder / "starts.bin").open("wb") as starts,
+            (folder / "lengths.bin").open("wb") as lengths,
+            (folder / "skipped.bin").open("wb") as skipped,
+            progress("tokenizing", len(corpus), "pairs") as advance,
+        ):
+            for chunk in _chunks(corpus):
+                block = encode_pairs(turned(chunk) if backwards else chunk, tokenizer, max_length)
+                skipped.write((block.skipped + position).tobytes())
+                ids.write(block.ids.astype(dtype).tobytes())
+                starts.write((block.starts + written).tobytes())
+                lengths.write(block.lengths.tobytes())
+                written += len(block.ids)
+                position += len(chunk)
+                advance(len(chunk))
 
     folder = cached("tokens", key, write)
     return TokenizedPairs(
@@ -134,33 +152,6 @@ def encode_pairs(pairs: Sequence[Pair], tokenizer: Tokenizer, max_length: int) -
     fits = [len(source) <= max_length and len(label) <= max_length for source, label in both]
     skipped = np.flatnonzero(np.logical_not(fits))
     return replace(TokenizedPairs.from_ids(list(compress(both, fits))), skipped=skipped)
-
-
-def _write(
-    folder: Path,
-    chunks: Iterator[list[Pair]],
-    count: int,
-    tokenizer: Tokenizer,
-    max_length: int,
-    dtype: type,
-) -> None:
-    position = written = 0
-    with (
-        (folder / "ids.bin").open("wb") as ids,
-        (folder / "starts.bin").open("wb") as starts,
-        (folder / "lengths.bin").open("wb") as lengths,
-        (folder / "skipped.bin").open("wb") as skipped,
-        progress("tokenizing", count, "pairs") as advance,
-    ):
-        for chunk in chunks:
-            block = encode_pairs(chunk, tokenizer, max_length)
-            skipped.write((block.skipped + position).tobytes())
-            ids.write(block.ids.astype(dtype).tobytes())
-            starts.write((block.starts + written).tobytes())
-            lengths.write(block.lengths.tobytes())
-            written += len(block.ids)
-            position += len(chunk)
-            advance(len(chunk))
 
 
 def _chunks(corpus: Corpus) -> Iterator[list[Pair]]:

@@ -11,7 +11,7 @@ import jax
 
 from flax_transformer.config import DataConfig, ModelConfig, settings_of
 from flax_transformer.data.corpus import open_corpus
-from flax_transformer.data.tokenizing.tokenizer import build_tokenizer
+from flax_transformer.data.tokenizing.loading import build_tokenizer
 from flax_transformer.errors import note, warn
 from flax_transformer.parity.report import Check, Report
 from flax_transformer.parity.twin import subject as subjects
