@@ -56,7 +56,7 @@ def copies_spans(pairs: Sequence[Pair]) -> bool:
     """
 
     def differs(source: str, target: str) -> bool:
-        is_lost = any(found.span.text not in target for found in find_spans(source))
+        is_lost = any(found.text not in target for found in find_spans(source))
         return is_lost or bool(find_invented(target, source))
 
     return fmean(differs(*pair) for pair in pairs) < 0.25

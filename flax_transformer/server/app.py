@@ -1,15 +1,13 @@
 """LibreTranslate's routes, with its parameters and its form of answers and errors."""
 
 import asyncio
-import json
 import secrets
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, quote
+from urllib.parse import quote
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -24,20 +22,16 @@ from flax_transformer.config import BEAM
 from flax_transformer.data.directions import Direction
 from flax_transformer.errors import InputError
 from flax_transformer.server.batching import Batcher
-from flax_transformer.server.guard import Guard, error_response
-from flax_transformer.server.languages import Languages, name_of
+from flax_transformer.server.guard import Guard, refusal
+from flax_transformer.server.languages import Choice, Languages, name_of
+from flax_transformer.server.parameters import MOST_CHARACTERS, Parameters, Upload
 from flax_transformer.text.documents import SUFFIXES, Document, decode
 from flax_transformer.text.glossary import Glossary, read_terms
 from flax_transformer.translator import Translator
-from flax_transformer.translator.pipeline import Pipeline
+from flax_transformer.translator.pipeline import Pipeline, Translation
 
-MOST_CHARACTERS = 100_000  # in the texts of one request
-MOST_TEXTS = 2000
 MOST_DOWNLOADS, DOWNLOAD_SECONDS = 64, 600
-CERTAIN = 99  # percent
 JAX_BATCH = 4  # sentences; each larger batch would be another program to compile
-
-Fields = Mapping[str, Any]
 
 
 class Server:
@@ -47,39 +41,32 @@ class Server:
         self.translator, self.languages, self.key = translator, languages, key
         self.is_run = hasattr(translator.engine, "params")
         self.downloads: dict[str, bytes] = {}
+        # With a second thread, one batch's text is prepared while CTranslate2 searches another's.
+        self.batcher = Batcher(threads=1 if self.is_run else 2)
         # The file is read now, so that no client meets its faults, its name or a later version.
-        compiled = cache(Glossary)
+        compiled, directions = cache(Glossary), languages.directions.values()
         glossaries = {
-            direction: compiled(tuple(read_terms(glossary, direction)))
-            for targets in languages.directions.values()
-            for direction in targets.values()
-            if glossary
+            it: compiled(tuple(read_terms(glossary, it))) for it in directions if glossary
         }
 
         @lru_cache(maxsize=64)
-        def pipeline_for(options: tuple[Direction, int]) -> Pipeline:
-            direction, n_best = options
-            batch_size = JAX_BATCH if self.is_run else None
-            directed = translator.directed(*direction)
-            terms = glossaries.get(direction)
-            return directed.pipeline(n_best=n_best, glossary=terms, batch_size=batch_size)
+        def pipeline_for(direction: Direction, n_best: int) -> Pipeline:
+            terms, size = glossaries.get(direction), JAX_BATCH if self.is_run else None
+            return translator.pipeline(*direction, n_best=n_best, glossary=terms, batch_size=size)
 
         self.pipeline_for = pipeline_for
-        # With a second thread, one batch's text is prepared while CTranslate2 searches another's.
-        self.batcher = Batcher(pipeline_for, threads=1 if self.is_run else 2)
-        self.source = next(iter(languages.directions))
-        self.target = next(iter(languages.directions[self.source]))
 
     def warm_up(self) -> None:
         """JAX compiles a program for each shape of batch, so meet the usual ones now."""
-        pipeline = self.pipeline_for((self.languages.directions[self.source][self.target], 1))
+        pipeline = self.pipeline_for(next(iter(self.languages.directions.values())), 1)
         for words in (2, 20, 40):
             for count in (1, JAX_BATCH):
                 pipeline(["a " * words] * count)
 
     def app(self, local: bool) -> Starlette:
+        page = Path(__file__).with_name("page.html").read_bytes()
         routes = [
-            Route("/", self.page),
+            Route("/", lambda request: HTMLResponse(page)),
             Route("/health", lambda request: JSONResponse({"status": "ok"})),
             Route("/languages", lambda request: JSONResponse(self.languages.listing())),
             Route("/frontend/settings", self.settings),
@@ -89,235 +76,142 @@ class Server:
             Route("/download_file/{name}", self.download_file),
             Route("/explain", self.explain, methods=["GET", "POST"]),
         ]
-        middleware = [Middleware(Guard, local=local)]
-        if not local:  # the key keeps strangers out, so other sites' pages may call it
-            anyone: dict[str, Any] = {
-                f"allow_{it}": ["*"] for it in ("origins", "methods", "headers")
-            }
-            middleware.insert(0, Middleware(CORSMiddleware, **anyone))
-        handlers = dict.fromkeys([HTTPException, InputError, ClientDisconnect], _refusal)
+        # Beyond loopback the key keeps strangers out, so other sites' pages may call the server.
+        anyone: dict[str, Any] = {f"allow_{it}": ["*"] for it in ("origins", "methods", "headers")}
+        middleware = [] if local else [Middleware(CORSMiddleware, **anyone)]
+        middleware.append(Middleware(Guard, local=local))
+        errors = HTTPException, InputError, ClientDisconnect
+        handlers: dict[Any, Any] = dict.fromkeys(errors, lambda request, error: refusal(error))
         return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
-    async def page(self, request: Request) -> Response:
-        return HTMLResponse(Path(__file__).with_name("page.html").read_bytes())
-
     async def settings(self, request: Request) -> Response:
-        sides = {"source": self.source, "target": self.target}
-        return JSONResponse(
-            {
-                "charLimit": MOST_CHARACTERS,
-                "frontendTimeout": 500,
-                "apiKeys": bool(self.key),
-                "keyRequired": bool(self.key),
-                "suggestions": False,
-                "filesTranslation": True,
-                "supportedFilesFormat": list(SUFFIXES),
-                "language": {side: {"code": it, "name": name_of(it)} for side, it in sides.items()},
-                "explain": self.is_run,
-            }
-        )
+        sides = zip(("source", "target"), next(iter(self.languages.directions)), strict=True)
+        settings = {
+            "charLimit": MOST_CHARACTERS,
+            "frontendTimeout": 500,
+            "apiKeys": bool(self.key),
+            "keyRequired": bool(self.key),
+            "suggestions": False,
+            "filesTranslation": True,
+            "supportedFilesFormat": list(SUFFIXES),
+            "language": {side: {"code": code, "name": name_of(code)} for side, code in sides},
+            "explain": self.is_run,
+        }
+        return JSONResponse(settings)
 
     async def translate(self, request: Request) -> Response:
-        async with self._fields(request) as fields:
-            texts = _texts(fields)
-        format = _text(fields, "format", default="text")
+        given = await self._parameters(request)
+        texts, format = given.texts(), given.text("format", default="text")
         if format not in ("text", "html"):
             raise InputError(f"{format} format is not supported")
         try:
-            alternatives = max(int(fields.get("alternatives") or 0), 0)
+            alternatives = max(int(given.get("alternatives") or 0), 0)
         except (ValueError, TypeError, OverflowError):
             raise InputError("Invalid request: alternatives parameter is not a number") from None
 
-        documents = [Document(text, format) for text in texts]
-        # A wider beam could change the best translation.
-        ranked, detected = await self._translated(fields, documents, min(alternatives + 1, BEAM))
-        columns: dict[str, list] = {"translatedText": [best for best, *_ in ranked]}
-        if fields["source"] == "auto":
-            columns["detectedLanguage"] = detected
-        if alternatives:
-            columns["alternatives"] = [others for _, *others in ranked]
-        is_list = isinstance(fields["q"], list)
-        return JSONResponse({name: it if is_list else it[0] for name, it in columns.items()})
+        n_best = min(alternatives + 1, BEAM)  # a wider beam could change the best translation
+        answers = await self._answers(given, texts, format, n_best)
+        names = ["translatedText"]
+        names += ["detectedLanguage"] if given["source"] == "auto" else []
+        names += ["alternatives"] if alternatives else []
+        names += ["warnings"] if any(answer["warnings"] for answer in answers) else []
+        if isinstance(given["q"], list):
+            return JSONResponse({name: [answer[name] for answer in answers] for name in names})
+        return JSONResponse({name: answers[0][name] for name in names})
 
     async def detect(self, request: Request) -> Response:
-        async with self._fields(request) as fields:
-            return JSONResponse(self.languages.detect(" ".join(_texts(fields))))
+        text = " ".join((await self._parameters(request)).texts())
+        return JSONResponse(self.languages.detect(text))
 
     async def translate_file(self, request: Request) -> Response:
-        async with self._fields(request) as fields:
-            if not getattr(file := fields.get("file"), "filename", None):
-                raise InputError("Invalid request: missing file parameter")
-            path, content = Path(file.filename.replace("\\", "/")), await file.read()  # type: ignore[union-attr]
+        given = await self._parameters(request)
+        if not isinstance(file := given.get("file"), Upload):
+            raise InputError("Invalid request: missing file parameter")
+        path, target = Path(file.name), self.languages.find(given.text("target"))
         if not (format := SUFFIXES.get(path.suffix.lower())):
             known = " ".join(SUFFIXES)
             raise InputError(f"Invalid request: file format not supported; send one of {known}")
         try:
-            document = await asyncio.to_thread(lambda: Document(decode(content, format), format))
+            text = await asyncio.to_thread(decode, file.content, format)
+            (answer,) = await self._answers(given, [text], format, 1)
         except InputError as error:
             raise InputError(f"Cannot translate {path.name}: {error}") from error
-        ((text,),), _ = await self._translated(fields, [document], 1)
 
-        target = self.languages.find(fields["target"])
         name = f"{secrets.token_urlsafe()}.{path.stem}_{target}{path.suffix}"
         if len(self.downloads) == MOST_DOWNLOADS:
             del self.downloads[next(iter(self.downloads))]
-        self.downloads[name] = text.encode()
+        self.downloads[name] = answer["translatedText"].encode()
         asyncio.get_running_loop().call_later(DOWNLOAD_SECONDS, self.downloads.pop, name, None)
-        return JSONResponse({"translatedFileUrl": f"{request.base_url}download_file/{quote(name)}"})
+        link = {"translatedFileUrl": f"{request.base_url}download_file/{quote(name)}"}
+        return JSONResponse(link | {"warnings": answer["warnings"]} if answer["warnings"] else link)
 
     async def download_file(self, request: Request) -> Response:
         if (name := request.path_params["name"]) not in self.downloads:
             raise HTTPException(404, "There is no such file, or it has expired; translate it again")
         # As an attachment, a translated page is saved and never runs as one of this server's.
-        headers = {"Content-Disposition": _attachment(name.partition(".")[2])}
+        saved = quote(name.partition(".")[2])
+        headers = {"Content-Disposition": f"attachment; filename={saved}; filename*=utf-8''{saved}"}
         return Response(self.downloads[name], 200, headers, "application/octet-stream")
 
     async def explain(self, request: Request) -> Response:
-        async with self._fields(request) as fields:
-            text = _text(fields, "q")
+        given = await self._parameters(request)
+        text = given.text("q")
         if not self.is_run:
             raise HTTPException(404, "An export cannot explain itself; serve its run")
-        direction, _ = self._direction(fields, text)
-        directed = self.translator.directed(*direction) if direction else self.translator
-        explanation = await self.batcher.call(explain, directed, text)
-        return HTMLResponse(explanation._page)
+        choice = self.languages.choose(given.text("source"), given.text("target"), [text])
+        directed = self.translator.directed(*choice.direction)
+        async with self.batcher.threads:
+            return HTMLResponse((await asyncio.to_thread(explain, directed, text))._page)
 
-    @asynccontextmanager
-    async def _fields(self, request: Request) -> AsyncIterator[Fields]:
-        """The parameters, from JSON, a form or the URL. An upload is deleted when this ends."""
-        try:
-            content_type = request.headers.get("content-type", "").lower()
-            fields = _form(request.query_params.multi_items())
-            if content_type.startswith("multipart/"):
-                fields |= _form((await request.form(max_part_size=2**31)).multi_items())
-            elif "json" in content_type:
-                fields |= _json_object(await request.body())
-            else:
-                fields |= _form(_url_decoded(await request.body()))
-            given = str(fields.get("api_key", "")).encode(errors="replace")
-            if self.key and not secrets.compare_digest(given, self.key.encode()):
-                raise HTTPException(403, "Invalid API key")
-            yield fields
-        finally:
-            await request.close()
+    async def _parameters(self, request: Request) -> Parameters:
+        given = await Parameters.of(request)
+        key = str(given.get("api_key", "")).encode(errors="replace")
+        if self.key and not secrets.compare_digest(key, self.key.encode()):
+            raise HTTPException(403, "Invalid API key")
+        return given
 
-    def _direction(self, fields: Fields, text: str) -> tuple[Direction | None, dict]:
-        """The direction, or None if the text is in the target's language, and what was detected."""
-        source, directions = _text(fields, "source"), self.languages.directions
-        target = self.languages.find(_text(fields, "target"))
-        detected: dict[str, Any] = {}
-        if source == "auto":
-            ranked = self.languages.detect(text)
-            usable = (
-                it
-                for it in ranked
-                if target in directions.get(it["language"], ())
-                or (it["language"] == target and it["confidence"] >= CERTAIN)
-            )
-            detected = next(usable, ranked[0])
-            source = detected["language"]
-        source = self.languages.find(source)
-        direction = directions.get(source, {}).get(target)
-        if direction is None and source != target:
-            raise InputError(
-                f"{name_of(target)} ({target}) is not available as a target language from "
-                f"{name_of(source)} ({source})"
-            )
-        return direction, detected
+    async def _answers(
+        self, given: Parameters, texts: list[str], format: str, n_best: int
+    ) -> list[dict[str, Any]]:
+        source, target = given.text("source"), given.text("target")
 
-    async def _translated(
-        self, fields: Fields, documents: list[Document], n_best: int
-    ) -> tuple[list[list[str]], list[dict]]:
-        """Each document's distinct translations, best first, and its detected language."""
+        async def for_each_text(function: Callable, *arguments: Iterable) -> list:
+            """Parsing and detecting take a thread, so that other requests go on meanwhile."""
+            results = map(function, *arguments)
+            is_quick = format == "text" and source != "auto" and "file" not in given
+            return list(results) if is_quick else await asyncio.to_thread(list, results)
 
-        def direction_of(document: Document) -> tuple[Direction | None, dict]:
-            prose = (it for segment in document.segments for it in segment if isinstance(it, str))
-            return self._direction(fields, " ".join(prose))
+        def read(text: str) -> tuple[Document, Choice]:
+            document = Document(text, format)
+            return document, self.languages.choose(source, target, document.segments)
 
-        if fields.get("source") == "auto":
-            found = await asyncio.to_thread(list, map(direction_of, documents))
-        else:
-            found = [self._direction(fields, "")] * len(documents)
-        segments: defaultdict[Direction, list] = defaultdict(list)
-        for document, (direction, _) in zip(documents, found, strict=True):
-            if direction is not None:
-                segments[direction] += document.segments
-        results = {
-            direction: iter(await self.batcher.translate((direction, n_best), its))
-            for direction, its in segments.items()
-        }
-        ranked = []
-        for document, (direction, _) in zip(documents, found, strict=True):
-            if direction is None:
-                ranked.append([document.source])
-                continue
-            own = [next(results[direction]) for _ in document.segments]
+        def write(text: str, document: Document, choice: Choice) -> dict[str, Any]:
+            ranked = [[_copied(segment, source)] for segment in document.segments]
+            for index in choice.segments:
+                ranked[index] = next(found[choice.direction])
             # A segment with fewer translations than the others repeats its last.
-            texts = [document.write(it[: n + 1][-1].pieces for it in own) for n in range(n_best)]
-            ranked.append(list(dict.fromkeys(texts)))
-        return ranked, [detected for _, detected in found]
+            written = (document.write(it[: n + 1][-1].text for it in ranked) for n in range(n_best))
+            best, *others = dict.fromkeys(written) if choice.segments else [text]
+            lines = zip(document.lines, ranked, strict=True)
+            return {
+                "translatedText": best,
+                "detectedLanguage": choice.detected,
+                "alternatives": others,
+                "warnings": [f"line {n}: {it}" for n, its in lines for it in its[0].warnings],
+            }
+
+        documents, choices = zip(*await for_each_text(read, texts), strict=True)
+        segments, found = defaultdict(list), {}
+        for choice in filter(lambda choice: choice.segments, choices):
+            segments[choice.direction] += choice.segments.values()
+        for direction, its in segments.items():
+            pipeline = self.pipeline_for(direction, n_best)
+            found[direction] = iter(await self.batcher.translate(pipeline, its))
+        return await for_each_text(write, texts, documents, choices)
 
 
-def _form(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """A name that comes more than once gives a list."""
-    values = defaultdict(list)
-    for name, value in items:
-        values[name].append(value)
-    return {name: its if len(its) > 1 else its[0] for name, its in values.items()}
-
-
-def _url_decoded(body: bytes) -> list[tuple[str, str]]:
-    """`curl -d` sends UTF-8 unescaped, which Starlette would read as Latin-1."""
-    try:
-        return parse_qsl(body.decode(), keep_blank_values=True, errors="strict")
-    except UnicodeError:
-        raise InputError("Invalid request: the form is not UTF-8; send it as UTF-8") from None
-
-
-def _json_object(body: bytes) -> dict:
-    try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
-        raise InputError("Invalid JSON format")
-    return fields
-
-
-def _text(fields: Fields, name: str, default: str | None = None) -> str:
-    if not (value := fields.get(name) or default):
-        raise InputError(f"Invalid request: missing {name} parameter")
-    return _checked(value, name)
-
-
-def _texts(fields: Fields) -> list[str]:
-    q = fields.get("q")
-    texts = [_checked(it, "q") for it in q] if q and isinstance(q, list) else [_text(fields, "q")]
-    for size, limit in (len(texts), MOST_TEXTS), (sum(map(len, texts)), MOST_CHARACTERS):
-        if size > limit:
-            raise HTTPException(
-                413, f"Invalid request: request ({size}) exceeds text limit ({limit})"
-            )
-    return texts
-
-
-def _checked(value: Any, name: str) -> str:
-    """JSON can spell half of a surrogate pair, which is no character."""
-    if not isinstance(value, str) or value.encode(errors="ignore").decode() != value:
-        raise InputError(f"Invalid request: {name} parameter is not text")
-    return value
-
-
-def _attachment(name: str) -> str:
-    encoded = quote(name)
-    return (
-        f'attachment; filename="{name}"'
-        if encoded == name
-        else f"attachment; filename*=utf-8''{encoded}"
+def _copied(segment: str, source: str) -> Translation:
+    is_guess = source == "auto" and any(map(str.isalpha, segment))
+    return Translation(
+        segment, 0.0, ["it seems to be in the target's language"] if is_guess else []
     )
-
-
-async def _refusal(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return error_response(error.status_code, error.detail)
-    return error_response(400, str(error))

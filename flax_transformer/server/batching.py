@@ -1,77 +1,49 @@
 """Threads run the model. Whatever arrives while they are busy makes up the next batch."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, groupby
 
-from flax_transformer.text.documents.parts import concatenate
 from flax_transformer.translator.pipeline import Pipeline, Translation
 
 # A long request takes turns of about this many characters, so that short ones get in between.
 TURN = 4000
 
-
-class Job(NamedTuple):
-    options: Hashable
-    segments: list
-    result: asyncio.Future
+Batch = dict[asyncio.Future, list[str]]  # each request's texts, under the promise of its answer
 
 
 class Batcher:
-    """Requests with equal options share a batch. `pipeline_for` gives those options' pipeline."""
+    """Requests for the same pipeline share a batch. Hold `threads` to use the model otherwise."""
 
-    def __init__(self, pipeline_for: Callable[[Any], Pipeline], threads: int) -> None:
-        self._pipeline_for = pipeline_for
-        self._pool, self._threads = ThreadPoolExecutor(threads), threads
-        self._waiting: list[Job] = []
-        self._workers: list[asyncio.Task] = []
+    def __init__(self, threads: int) -> None:
+        self.threads = asyncio.Semaphore(threads)
+        self.waiting: dict[Pipeline, Batch] = defaultdict(dict)
 
-    async def translate(self, options: Hashable, segments: Sequence) -> list[list[Translation]]:
+    async def translate(self, pipeline: Pipeline, texts: Sequence[str]) -> list[list[Translation]]:
         results = []
-        for turn in _turns(segments):
-            job = Job(options, turn, asyncio.get_running_loop().create_future())
-            self._waiting.append(job)
-            self._workers = [worker for worker in self._workers if not worker.done()]
-            if len(self._workers) < self._threads:
-                self._workers.append(asyncio.create_task(self._work()))
-            results += await job.result
+        ends = accumulate(len(text) + 1 for text in texts)
+        for _, turn in groupby(texts, lambda _: next(ends) // TURN):
+            answer = asyncio.get_running_loop().create_future()
+            self.waiting[pipeline][answer] = list(turn)
+            async with self.threads:
+                if answer in self.waiting.get(pipeline, ()):  # no earlier request took it along
+                    await _answer(pipeline, self.waiting.pop(pipeline))
+            results += await answer
         return results
 
-    async def call(self, function: Callable, *args: Any) -> Any:
-        """Run anything else that uses the model, in its turn."""
-        return await asyncio.get_running_loop().run_in_executor(self._pool, function, *args)
 
-    async def _work(self) -> None:
-        while self._waiting:
-            options = self._waiting[0].options
-            batch = [job for job in self._waiting if job.options == options]
-            self._waiting = [job for job in self._waiting if job.options != options]
-            await self._answer(batch)
-
-    async def _answer(self, batch: list[Job]) -> None:
-        segments = [segment for job in batch for segment in job.segments]
-        try:
-            results = iter(await self.call(self._pipeline_for(batch[0].options), segments))
-        except Exception as error:
+async def _answer(pipeline: Pipeline, batch: Batch) -> None:
+    try:
+        found = iter(
+            await asyncio.to_thread(pipeline, [it for its in batch.values() for it in its])
+        )
+    except Exception as error:
+        for answer, texts in batch.items():  # each alone, so that only the one at fault fails
             if len(batch) == 1:
-                batch[0].result.set_exception(error)
-                return
-            for job in batch:  # so that only the request at fault fails
-                await self._answer([job])
-        else:
-            for job in batch:
-                job.result.set_result([next(results) for _ in job.segments])
-
-
-def _turns(segments: Sequence) -> Iterator[list]:
-    turn: list = []
-    size = 0
-    for segment in segments:
-        turn.append(segment)
-        size += len(concatenate(segment)) + 1
-        if size >= TURN:
-            yield turn
-            turn, size = [], 0
-    if turn:
-        yield turn
+                answer.set_exception(error)
+            else:
+                await _answer(pipeline, {answer: texts})
+    else:
+        for answer, texts in batch.items():
+            answer.set_result([next(found) for _ in texts])

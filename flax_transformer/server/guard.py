@@ -3,7 +3,6 @@
 import asyncio
 import ipaddress
 import traceback
-from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -18,9 +17,10 @@ READ_SECONDS = 60  # for the next part of a body
 TOO_LARGE = f"Invalid request: it exceeds the limit of {MOST_BYTES:,} bytes"
 
 
-def error_response(status: int, message: str) -> JSONResponse:
-    headers = {"Retry-After": "1"} if status == 429 else None
-    return JSONResponse({"error": message}, status, headers)
+def refusal(error: Exception) -> JSONResponse:
+    if isinstance(error, HTTPException):
+        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+    return JSONResponse({"error": str(error)}, 400)
 
 
 def is_loopback(host: str) -> bool:
@@ -40,11 +40,12 @@ class Guard:
         headers = Headers(scope=scope)
         uses_model = scope["method"] == "POST" or scope["path"] == "/explain"
         if self.local and _is_foreign(headers):
-            refusal = error_response(403, "This server answers only to localhost and its own page")
+            problem = HTTPException(403, "This server answers only to localhost and its own page")
         elif int(headers.get("content-length", 0)) > MOST_BYTES:
-            refusal = error_response(413, TOO_LARGE)
+            problem = HTTPException(413, TOO_LARGE)
         elif uses_model and self.in_hand >= MOST_REQUESTS:
-            refusal = error_response(429, f"Slowdown: {MOST_REQUESTS} requests are waiting")
+            waiting = f"Slowdown: {MOST_REQUESTS} requests are waiting"
+            problem = HTTPException(429, waiting, {"Retry-After": "1"})
         else:
             self.in_hand += 1
             try:
@@ -52,10 +53,10 @@ class Guard:
             except Exception as error:
                 # The error's message could quote the user's text, so it stays out of the log.
                 note("".join(traceback.format_tb(error.__traceback__)) + type(error).__name__)
-                refusal = error_response(500, "Cannot translate text")
+                problem = HTTPException(500, "Cannot translate text")
             finally:
                 self.in_hand -= 1
-        await refusal(scope, receive, send)
+        await refusal(problem)(scope, receive, send)
 
 
 def _is_foreign(headers: Headers) -> bool:
@@ -65,7 +66,7 @@ def _is_foreign(headers: Headers) -> bool:
     return not is_loopback(name) or headers.get("origin") not in (None, f"http://{host}")
 
 
-def _limited(receive: Receive) -> Any:
+def _limited(receive: Receive) -> Receive:
     """A body that comes in chunks declares no length, so count it as it arrives."""
     size = 0
 

@@ -13,7 +13,7 @@ from flax_transformer.data.summary import Pair, excerpt
 from flax_transformer.data.variation import UNSPACED
 from flax_transformer.errors import InputError
 from flax_transformer.text.documents import decode
-from flax_transformer.text.spans import Found, Span
+from flax_transformer.text.spans import Found
 
 # Terms are matched unit by unit. A unit is a whole word or number, a run of white space, or else
 # one character: a sign, or a letter of a script that has no spaces. So don't is not don, nor C++ C.
@@ -55,16 +55,16 @@ class Glossary:
 
         A term may take in a whole span, as "Windows NT4" does, but never a part of one.
         """
-        inside = {place for start, end, _ in spans for place in range(start + 1, end)}
+        inside = {place for start, end, *_ in spans for place in range(start + 1, end)}
         taken = bytearray(len(text))
         found = []
         for term in sorted(self._matches(text), key=lambda term: term.start - term.end):
-            start, end, _ = term
+            start, end = term.start, term.end
             if start not in inside and end not in inside and not any(taken[start:end]):
                 taken[start:end] = b"\1" * (end - start)
                 found.append(term)
         found += [span for span in spans if not taken[span.start]]
-        return sorted(found, key=lambda each: each.start)
+        return sorted(found)
 
     def _matches(self, text: str) -> Iterable[Found]:
         units = list(UNIT.finditer(text))
@@ -75,7 +75,18 @@ class Glossary:
                 last = first + length
                 if last <= len(units) and (spellings := self._terms.get(folded[first:last])):
                     translation = spellings.get(exact[first:last]) or next(iter(spellings.values()))
-                    yield Found(units[first].start(), units[last - 1].end(), Span(translation))
+                    yield Found(units[first].start(), units[last - 1].end(), translation)
+
+
+def open_glossary(
+    terms: Glossary | Mapping[str, str] | str | Path | None, languages: Sequence[str | None]
+) -> Glossary:
+    """From a dict, or from a file, whose header may name the two `languages`."""
+    if isinstance(terms, str | Path):
+        return Glossary(read_terms(Path(terms), languages))
+    if not isinstance(terms, Glossary | Mapping | None):
+        raise InputError(f"glossary takes a dict of terms or a file, not {excerpt(terms)}")
+    return terms if isinstance(terms, Glossary) else Glossary(terms or {})
 
 
 def _composed(unit: str) -> str:

@@ -4,22 +4,21 @@ Whatever the model writes, each span comes out once and the markup stays nested:
 only where it is allowed, and one that is lacking is offered only the places where it would count.
 """
 
-from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import regex
 
 from flax_transformer.data.tokenizing.stand_ins import StandIns
 from flax_transformer.data.variation import UNSPACED
-from flax_transformer.text.spans import SLOT_OF, SLOTS, WORD, Masked, Span, nesting
+from flax_transformer.text.spans import CLOSE, OPEN, SLOTS, WORD, Spans, kind_of, nesting
 from flax_transformer.text.splitting import STOP
 
 MOST_PLACES = 24  # that are offered for one stand-in
 
-# Spans that touch, or have only a sign between them, as in {dir}/{name}.txt.
-NEIGHBOURS = regex.compile(
-    rf"(?:[{SLOTS}]|(?<={WORD})[/\\.:_|\-]{{1,3}}(?={WORD})|(?<={WORD})\.[a-z]{{2,4}}\b)+"
+# Spans that touch, or have only a sign between them, as in {dir}/{name}.txt, share a stand-in.
+GROUP = regex.compile(
+    rf"(?:[{SLOTS}]|(?<=[{WORD}])(?:[/\\.:_|\-]{{1,3}}(?=[{WORD}])|\.[a-z]{{2,4}}\b))+"
 )
 UNSPACED_LETTER = regex.compile(f"[{UNSPACED}]")
 # What a stand-in may stand beside, but never inside: a number, a word, or an unspaced letter.
@@ -31,49 +30,42 @@ JOINS = regex.compile(r"[\p{LC}0-9]{2}")  # two characters that would read as on
 
 
 class Group(NamedTuple):
-    """Spans that touch each other, and so share a stand-in, and the characters on each side."""
+    """The slots that one stand-in hides, and the source's characters on each side of them."""
 
-    spans: Sequence[Span]
     before: str
+    slots: str
     after: str
 
     @property
     def opens(self) -> bool:
-        return self.spans[-1].kind == "open"
+        return kind_of(self.slots[-1]) == OPEN
 
     @property
     def clings_left(self) -> bool:
-        return self.spans[0].kind == "close" and not self.before.isspace()
+        return kind_of(self.slots[0]) == CLOSE and not self.before.isspace()
 
     @property
     def clings_right(self) -> bool:
         return self.opens and not self.after.isspace()
 
 
-def count_groups(sentence: Masked) -> int:
-    return len(NEIGHBOURS.findall(sentence.text))
-
-
 class Placing:
-    """`source` is what the model reads, and `groups` says what each stand-in hides."""
+    """`source` is what the model reads for a masked sentence, and `groups` are its stand-ins."""
 
-    def __init__(self, sentence: Masked, stand_ins: StandIns) -> None:
+    def __init__(self, sentence: str, spans: Spans, stand_ins: StandIns) -> None:
         self.groups: dict[str, Group] = {}
-        self._stand_ins, self._pattern = stand_ins, stand_ins.pattern
-        text, spans = sentence.text, iter(sentence.spans)
+        self.spans, self._pattern, self._is_word = spans, stand_ins.pattern, stand_ins.is_word
 
-        def stand_in(run: regex.Match) -> str:
+        def stand_in(group: regex.Match) -> str:
             name = stand_ins.names[len(self.groups)]
-            start, end = run.span()
-            before, after = text[max(start - 1, 0) : start], text[end : end + 1]
-            own = [next(spans) if each in SLOTS else Span(each) for each in run[0]]
-            self.groups[name] = Group(own, before, after)
-            left = " " if stand_ins.is_word and before.isalnum() else ""
-            right = " " if stand_ins.is_word and after.isalnum() else ""
+            before, after = sentence[: group.start()][-1:], sentence[group.end() :][:1]
+            self.groups[name] = Group(before, group[0], after)
+            left, right = (" " if self._is_word and it.isalnum() else "" for it in (before, after))
             return left + name + right
 
-        self.source = NEIGHBOURS.sub(stand_in, text)
-        self._markup = [name for name, group in self.groups.items() if nesting(group.spans)]
+        self.source = GROUP.sub(stand_in, sentence)
+        self._nesting = nesting(sentence)
+        self._markup = [name for name, group in self.groups.items() if nesting(group.slots)]
         self._after_stop = self._pattern.findall(self.source, self._final_stop(self.source))
 
     def without_stand_ins(self, text: str) -> str:
@@ -85,19 +77,17 @@ class Placing:
 
     def allowed(self, text: str) -> str:
         """`text` without the stand-ins that are unknown, repeated or out of place."""
-        stop = self._final_stop(text)
+        stop, matches = self._final_stop(text), list(self._pattern.finditer(text))
         kept: dict[str, regex.Match] = {}
-        for match in self._pattern.finditer(text):
-            name = match[0]
-            may_follow_stop = name in self._markup or name in self._after_stop
-            if name in self.groups and (match.start() < stop or may_follow_stop):
-                kept.setdefault(name, match)
+        for match in matches:
+            may_follow_stop = match[0] in self._markup + self._after_stop
+            if match[0] in self.groups and (match.start() < stop or may_follow_stop):
+                kept.setdefault(match[0], match)
         if not self._is_nested([kept[name] for name in kept if name in self._markup]):
             kept = {name: kept[name] for name in kept if name not in self._markup}
 
-        starts = {match.start() for match in kept.values()}
-        for match in reversed([*self._pattern.finditer(text)]):
-            if match.start() not in starts:
+        for match in reversed(matches):
+            if match is not kept.get(match[0]):
                 left, right = text[: match.start()], text[match.end() :]
                 text = (left if right[:1].isalnum() else left.removesuffix(" ")) + right
         return text.strip()
@@ -112,6 +102,31 @@ class Placing:
             places = self._places_for_markup(text, name, places, starts)
         found = list(dict.fromkeys(self._inserted(text, place, name) for place in places))
         return found[:: len(found) // MOST_PLACES + 1]
+
+    def restored(self, text: str) -> str:
+        """`text`, which holds each stand-in once, with the slots in their places."""
+        done, *stretches = self._pattern.split(text)
+        for name, right in zip(self._pattern.findall(text), stretches, strict=True):
+            before, slots, after = group = self.groups[name]
+            # A space just inside a pair of tags belongs outside it.
+            if group.clings_left and done.endswith(" "):
+                done, right = done.rstrip(), _space_beside(right[:1]) + right
+            if group.clings_right and right.startswith(" "):
+                done, right = done + _space_beside(done[-1:]), right.lstrip()
+            # A span must not run into a word, as it would then be another URL or name.
+            if self._joins(done[-1:], slots[0]) and not self._joins(before, slots[0]):
+                done += " "
+            if self._joins(slots[-1], right[:1]) and not self._joins(slots[-1], after):
+                right = " " + right
+            done += slots + right
+        return done
+
+    def _joins(self, left: str, right: str) -> bool:
+        """Whether two characters or slots would read as one word."""
+        touching = self.spans[left].text[-1:] + self.spans[right].text[:1]
+        if kind_of(left) == kind_of(right) == WORD:
+            return not UNSPACED_LETTER.search(touching)
+        return JOINS.fullmatch(touching) is not None
 
     def _places_for_markup(
         self, text: str, name: str, places: list[int], words: list[int]
@@ -130,48 +145,20 @@ class Placing:
         roomy = [place for place in places if sum(word >= place for word in words) >= needed]
         return roomy or places[:1]
 
-    def restored(self, text: str) -> Masked:
-        """`text`, which holds each stand-in once, with the spans in their places."""
-        groups = [self.groups[name] for name in self._pattern.findall(text)]
-        between = self._pattern.split(text)
-        for index, group in enumerate(groups):
-            left, right = between[index : index + 2]
-            # A space just inside a pair of tags belongs outside it.
-            if group.clings_left and left.endswith(" "):
-                left, right = left.rstrip(), _spaced(right)
-            if group.clings_right and right.startswith(" "):
-                left, right = _spaced(left[::-1])[::-1], right.lstrip()
-            # A span must not run into a word, as it then would be another URL or name.
-            first, last = group.spans[0], group.spans[-1]
-            previous = groups[index - 1].spans[-1] if index and not left else None
-            if previous and previous.kind == first.kind == "word":
-                left = "" if UNSPACED_LETTER.search(previous.text[-1:] + first.text[:1]) else " "
-            elif first.kind == "word" and _joins(left, first.text):
-                left += "" if _joins(group.before, first.text) else " "
-            if last.kind == "word" and _joins(last.text, right):
-                right = right if _joins(last.text, group.after) else " " + right
-            between[index : index + 2] = left, right
-        slots = ["".join(SLOT_OF[span.kind] for span in group.spans) for group in groups]
-        text = "".join(chain(*zip(between, [*slots, ""], strict=True)))
-        return Masked(text, [span for group in groups for span in group.spans])
-
     def _is_nested(self, markup: list[regex.Match]) -> bool:
         """Whether all of the markup is there, nested as in the source, and with no pair empty."""
         for one, other in pairwise(markup):
-            is_pair = self.groups[one[0]].opens and self.groups[other[0]].spans[0].kind == "close"
+            is_pair = self.groups[one[0]].opens and kind_of(self.groups[other[0]].slots[0]) == CLOSE
             if is_pair and not one.string[one.end() : other.start()].strip():
                 return False
-        written = [span for match in markup for span in self.groups[match[0]].spans]
-        given = [span for name in self._markup for span in self.groups[name].spans]
-        return nesting(written) == nesting(given)
+        return nesting("".join(self.groups[it[0]].slots for it in markup)) == self._nesting
 
     def _inserted(self, text: str, place: int, name: str) -> str:
         left, right, group = text[:place], text[place:], self.groups[name]
-        is_word = self._stand_ins.is_word
-        if is_word or not UNSPACED_LETTER.search(left[-2:] + right[:2]):
-            if regex.search(r"[\w}]$", left) and (is_word or not group.clings_left):
+        if self._is_word or not UNSPACED_LETTER.search(left[-2:] + right[:2]):
+            if regex.search(r"[\w}]$", left) and (self._is_word or not group.clings_left):
                 left += " "
-            if regex.match(r"[\w{\-−]", right) and (is_word or not group.clings_right):
+            if regex.match(r"[\w{\-−]", right) and (self._is_word or not group.clings_right):
                 right = " " + right
         return left + name + right
 
@@ -183,9 +170,5 @@ class Placing:
         return stop.start() if stop else len(text)
 
 
-def _spaced(text: str) -> str:
-    return " " + text if text[:1].isalnum() and not UNSPACED_LETTER.match(text) else text
-
-
-def _joins(left: str, right: str) -> bool:
-    return JOINS.fullmatch(left[-1:] + right[:1]) is not None
+def _space_beside(character: str) -> str:
+    return " " if character.isalnum() and not UNSPACED_LETTER.match(character) else ""

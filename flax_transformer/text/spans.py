@@ -1,22 +1,30 @@
-"""Spans: the parts of a text that are copied into its translation, and never shown to a model."""
+"""Spans: the parts of a text that are copied into its translation, and never shown to a model.
 
+In *masked* text each span is one character, its *slot*. So a masked text is an ordinary string,
+which can be searched, cut and joined with no risk of breaking a span.
+"""
+
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import regex
 
 from flax_transformer.data.variation import UNSPACED
+from flax_transformer.errors import InputError
 
-Kind = Literal["word", "emoji", "open", "close", "mark"]
-
-# In masked text each span is one character, which tells its kind. Unicode sets these
-# "noncharacters" aside for a program's internal use.
-SLOTS = WORD, EMOJI, OPEN, CLOSE, MARK = "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4"
-SLOT_OF = {"word": WORD, "emoji": EMOJI, "open": OPEN, "close": CLOSE, "mark": MARK}
+# Slots are code points that Unicode has not assigned, and each kind of span has a range of them.
+# A word or an emoji goes wherever the model puts it. The rest is markup, which stays nested as it
+# was: an OPEN pairs with a CLOSE, and a MARK, such as a line break, stands alone.
+FIRST_SLOT, PER_KIND = 0x40000, 0x20000
+KINDS = WORD, EMOJI, OPEN, CLOSE, MARK = [
+    f"{chr(first)}-{chr(first + PER_KIND - 1)}"
+    for first in range(FIRST_SLOT, FIRST_SLOT + 5 * PER_KIND, PER_KIND)
+]
 MARKUP = OPEN + CLOSE + MARK
-SLOT = regex.compile(f"[{SLOTS}]")
+SLOTS = WORD + EMOJI + MARKUP
+SLOT, BETWEEN_SLOTS = re.compile(f"[{SLOTS}]"), re.compile(f"[^{SLOTS}]+")
 
 # Each pattern starts only where its kind of span can start, and gives nothing back (`*+`, `++`).
 # That keeps the time linear in the length of a line.
@@ -91,85 +99,115 @@ NUMBER = regex.compile(r"(?:(?<![\p{LC}\d.\-−])[\-−])?\d++(?:[.,:]\d++)*+")
 GROUPING = regex.compile(r"(?<=\d)[.,\s'’](?=\d{3}(?!\d))")  # 1,000 and 1.000 are both 1000
 
 
-@dataclass(frozen=True, eq=False)
-class Span:
-    """Text for a translation to hold exactly once. Two spans with the same text are still two.
-
-    A word or an emoji goes wherever the model puts it. The rest is markup, which stays nested as
-    it was: an "open" pairs with a "close", and a "mark", such as a line break, stands alone.
-    """
+class Span(NamedTuple):
+    """Text for a translation to hold exactly once."""
 
     text: str
-    kind: Kind = "word"
+    name: str = ""  # which an opening tag shares with its closing one
+    parts: Sequence[Any] = ()  # how a document writes it, if it holds prose such as an alt text
 
 
 class Found(NamedTuple):
-    """The span that takes the place of `text[start:end]`."""
+    """A span that takes the place of the characters from `start` to `end`."""
 
     start: int
     end: int
-    span: Span
-
-
-Segment = str | Sequence[str | Span]
-
-
-class Masked(NamedTuple):
-    """A text in which each span is one of the `SLOTS`, and those spans in order."""
-
     text: str
-    spans: Sequence[Span] = ()
+    kind: str = WORD
+    name: str = ""
 
-    @classmethod
-    def of(cls, pieces: Iterable[str | Span], find: Callable[[str], Iterable[Found]]) -> Self:
-        """Mask the spans among the pieces, and those that `find` gives, in order, for a text."""
-        texts: list[str] = []
-        spans: list[Span] = []
 
-        def add_text(text: str) -> None:
-            typed = SLOT.findall(text)  # a slot in the text itself is a span too
-            spans.extend(map(Span, typed))
-            texts.append(SLOT.sub(WORD, text) if typed else text)
+class Spans(dict[str, Span]):
+    """What each slot of a masked text hides. Any other character stands for itself."""
 
-        for piece in pieces:
-            if isinstance(piece, Span):
-                texts.append(SLOT_OF[piece.kind])
-                spans.append(piece)
-                continue
-            done = 0
-            for start, end, span in find(piece):
-                add_text(piece[done:start])
-                texts.append(SLOT_OF[span.kind])
-                spans.append(span)
+    def __missing__(self, character: str) -> Span:
+        return Span(character)
+
+    def hide(self, text: str, kind: str = WORD, name: str = "", parts: Sequence[Any] = ()) -> str:
+        """A new slot for this span."""
+        if len(self) == PER_KIND:
+            raise InputError(f"a line or paragraph has over {PER_KIND:,} spans; break it up")
+        slot = chr(ord(kind[0]) + len(self))
+        self[slot] = Span(text, name, parts)
+        return slot
+
+    def hide_matches(self, pattern: str, text: str, kind: str = WORD) -> str:
+        def hidden(match: regex.Match) -> str:
+            return self.hide(self.reveal(match[0]), kind)
+
+        return regex.sub(pattern, hidden, text, flags=regex.V1)
+
+    def hide_found(self, find: Callable[[str], Iterable[Found]], text: str) -> str:
+        """`find` is given each stretch between the slots, and gives its spans in order."""
+
+        def masked(stretch: re.Match) -> str:
+            plain, parts, done = stretch[0], [], 0
+            for start, end, *span in find(plain):
+                parts += [plain[done:start], self.hide(*span)]
                 done = end
-            add_text(piece[done:])
-        return cls("".join(texts), spans)
+            return self.paired("".join(parts)) + plain[done:] if parts else plain
 
-    def pieces(self) -> list[str | Span]:
-        first, *others = SLOT.split(self.text)
-        pieces: list[str | Span] = [first]
-        for span, text in zip(self.spans, others, strict=True):
-            pieces += [span, text]
-        return pieces
+        return BETWEEN_SLOTS.sub(masked, text)
 
-    def divided(self, texts: Iterable[str]) -> list["Masked"]:
-        """Each of `texts`, which add up to this text, with its own spans."""
-        if not self.spans:
-            return list(map(Masked, texts))
-        spans = iter(self.spans)
-        return [Masked(text, [next(spans) for _ in SLOT.findall(text)]) for text in texts]
+    def paired(self, text: str) -> str:
+        """`text`, in which each tag that has no partner has become a mark."""
+        unclosed: list[str] = []
+        lone: list[str] = []
+        for slot in re.findall(f"[{OPEN}{CLOSE}]", text):
+            if kind_of(slot) == OPEN:
+                unclosed.append(slot)
+            elif unclosed and self[unclosed[-1]].name == self[slot].name:
+                unclosed.pop()
+            else:
+                lone.append(slot)
+        marks = {it: self.hide(self[it].text, MARK, "", self[it].parts) for it in lone + unclosed}
+        return text.translate(str.maketrans(marks))
+
+    def reveal(self, text: str) -> str:
+        return SLOT.sub(lambda slot: self[slot[0]].text, text)
+
+
+class Masked(str):
+    """A text in which the caller has hidden some spans. Its translation keeps their slots."""
+
+    spans: Spans
+
+    def __new__(cls, text: str, spans: Spans) -> Self:
+        masked = super().__new__(cls, text)
+        masked.spans = spans
+        return masked
+
+
+def kind_of(character: str) -> str | None:
+    return KINDS[(ord(character) - FIRST_SLOT) // PER_KIND] if SLOT.match(character) else None
+
+
+def nesting(text: str) -> dict[str, str]:
+    """For each slot of markup, the one that it lies in or must follow.
+
+    Two orders of the same slots with the same nesting differ only in the order of whole pairs.
+    """
+    enclosing, parents = [""], {}
+    for slot in re.findall(f"[{MARKUP}]", text):
+        parents[slot] = enclosing[-1]
+        if kind_of(slot) == OPEN:
+            enclosing.append(slot)
+        elif kind_of(slot) == CLOSE and len(enclosing) > 1:
+            enclosing.pop()
+        else:
+            enclosing[-1] = slot
+    return parents
 
 
 def find_spans(text: str) -> list[Found]:
     """The placeholders, tags, URLs, addresses, paths, code, identifiers and emoji of a text."""
-    if not HINT.search(text):
-        return []
-    matches = list(SPAN.finditer(text))
-    paired = _paired_tags(matches)
     found = []
-    for index, match in enumerate(matches):
-        kind: Kind = "mark" if match["tag"] else "emoji" if match["emoji"] else "word"
-        found.append(Found(match.start(), match.end(), Span(match[0], paired.get(index, kind))))
+    for match in SPAN.finditer(text) if HINT.search(text) else ():
+        name = (match["name"] or "").lower()
+        kind = MARK if match["tag"] else EMOJI if match["emoji"] else WORD
+        if name and name not in ("br", "hr", "img", "input") and not match[0].endswith("/>"):
+            kind = CLOSE if match["slash"] else OPEN
+        found.append(Found(*match.span(), match[0], kind, name))
     return found
 
 
@@ -190,44 +228,3 @@ def numbers_of(text: str) -> list[str]:
         return []
     found = NUMBER.findall(DIGIT.sub(lambda digit: str(int(digit[0])), GROUPING.sub("", text)))
     return sorted(number.replace(",", ".").replace("−", "-") for number in found)
-
-
-def nesting(spans: Iterable[Span]) -> dict[Span, Span | None]:
-    """For each piece of markup, the one that it lies in or must follow.
-
-    Two orders of the same spans with the same nesting differ only in the order of whole pairs.
-    """
-    enclosing: list[Span | None] = [None]
-    parents = {}
-    for span in spans:
-        if span.kind in ("word", "emoji"):
-            continue
-        parents[span] = enclosing[-1]
-        if span.kind == "open":
-            enclosing.append(span)
-        elif span.kind == "close" and len(enclosing) > 1:
-            enclosing.pop()
-        else:
-            enclosing[-1] = span
-    return parents
-
-
-def _paired_tags(matches: list[regex.Match]) -> dict[int, Kind]:
-    """Which of the matches open a pair of tags, and which close one."""
-    kinds: dict[int, Kind] = {}
-    unclosed: list[tuple[str, int]] = []
-    counts: Counter[str] = Counter()
-    for index, match in enumerate(matches):
-        if not match["name"] or match[0].endswith("/>"):
-            continue
-        name = match["name"].lower()
-        if not match["slash"]:
-            unclosed.append((name, index))
-            counts[name] += 1
-        elif counts[name]:
-            inner = None
-            while inner != name:  # passing over those that are never closed, such as <br>
-                inner, opening = unclosed.pop()
-                counts[inner] -= 1
-            kinds |= {opening: "open", index: "close"}
-    return kinds

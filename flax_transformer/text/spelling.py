@@ -11,7 +11,7 @@ import regex
 
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.data.variation import UNSPACED
-from flax_transformer.text.spans import Found, Span
+from flax_transformer.text.spans import Found
 
 PLAIN_SIGNS = str.maketrans("‘’‚“”„\u00a0\u202f", "''" + "'" + '"""' + "  ", "\u00ad\u2060\ufeff")
 TWO_CAPITALS = regex.compile(r"\p{Lu}{2}")
@@ -42,7 +42,7 @@ def find_unspellable(text: str, tokenizer: Tokenizer) -> Iterator[Found]:
             runs[-1][1] = word.end()
         else:
             runs.append([*word.span()])
-    yield from (Found(start, end, Span(text[start:end])) for start, end in runs)
+    yield from (Found(start, end, text[start:end]) for start, end in runs)
 
 
 def _spellings(text: str) -> list[str]:

@@ -8,7 +8,7 @@ import regex
 from flax_transformer.data.readers.header import script_of
 from flax_transformer.data.readers.labels import LANGUAGE_OF
 from flax_transformer.errors import require
-from flax_transformer.text.spans import CLOSE, EMOJI, MARKUP, OPEN, WORD
+from flax_transformer.text.spans import CLOSE, EMOJI, MARKUP, OPEN, WORD, kind_of
 
 # These tell a model which way to translate: >>de<<, <2de>, deu_Latn and T5's prefix. So do __de__
 # and <de> before a sentence, unless that is HTML's tag or a placeholder, such as <id>.
@@ -22,24 +22,31 @@ LANGUAGE_TAG = regex.compile(
 STOP = r"[\p{Sentence_Terminal}…។]"
 INNER_END = regex.compile(rf"(?:{STOP}|\p{{Greek}};)[^\w{WORD}]*+(*SKIP)[\w{WORD}]")
 LANGUAGE_OF_SCRIPT = {"CYRILLIC": "ru", "GREEK": "el", "MYANMAR": "my"}  # where none is named
-# The splitter sees a letter with no case for a word, since a capital would pass for an initial.
-# It lacks Khmer's full stop.
-FOR_SPLITTER = str.maketrans(WORD + "។" + MARKUP + EMOJI, "字।    ")
-# These dots may or may not end a sentence. Two sentences read as one fare better than two halves.
-LAST_OF_INITIALS = regex.compile(r"\.(?<=\b\p{LC}\.\p{LC}\.)(?= )")  # 9 a.m. Monday
+# What the splitter sees in place of what would mislead it. Each keeps its length.
+DISGUISES = [
+    (
+        regex.compile(f"[{WORD}]"),
+        "字",
+    ),  # a letter with no case; a capital would pass for an initial
+    (regex.compile(f"[{MARKUP}{EMOJI}]"), " "),
+    (regex.compile("&(?:quot|apos);"), " " * 6),
+    (regex.compile("។"), "।"),  # it lacks Khmer's full stop
+    # This dot may or may not end a sentence, and two sentences fare better than two halves.
+    (regex.compile(r"\.(?<=\b\p{LC}\.\p{LC}\.)(?= )"), "-"),  # 9 a.m. Monday
+]
 ORDINAL = regex.compile(r"\.(?<=\p{L},? \d{1,3}\.)(?= )")  # im 3. Stock
 DOTTED_ORDINALS = "bs cs da de et fi hr hu is lv nb nn no pl sk sl sr tr".split()  # noqa: SIM905
-ESCAPED_QUOTE = regex.compile("&(?:quot|apos);")  # which would pass for a word
 QUOTATION = regex.compile(r'["“„«「(（]([^"“”«»「」()（）]++)["”“»」)）]')
 BLOCK_END = regex.compile(r"(?:\t|\n\r?\n)\s*+(*SKIP)(?=\S)")
 WINDOW = 4000  # characters that the splitter gets at once, since its time grows faster than they do
 
 BULLET = r"(?:[-*•>]|#++|\d{1,3}[.)])\s++(?=[^\d\s])"  # but not a minus sign
-BEFORE = regex.compile(rf"(?:[\s{MARKUP}]|{BULLET}|{EMOJI}\s(?!\p{{Ll}}))*+")
+BEFORE = regex.compile(rf"(?:[\s{MARKUP}]|{BULLET}|[{EMOJI}]\s(?!\p{{Ll}}))*+")
 AFTER = regex.compile(  # (?r) matches backwards from the end
     rf"(?r)(?<={STOP}[\"'\p{{Pf}}\p{{Pe}}]?)[\s{MARKUP}{EMOJI}]*+|[\s{MARKUP}]*+"
 )
-OPENING = regex.compile(rf"(?r){OPEN}[\s{OPEN}]*|")
+OPENING = regex.compile(rf"(?r)[{OPEN}][\s{OPEN}]*|")
+TAG = regex.compile(f"[{OPEN}{CLOSE}]")
 # Where to cut a text that is too long, from best to worst: sentences, clauses, words.
 BREAKS = [regex.compile(it) for it in (rf"{STOP}\s|[。！？]", r"[,;:،]\s|[，；：、]", r"\s")]
 # Chinese and Japanese put no space between sentences. Thai, with none between words, does.
@@ -66,10 +73,9 @@ def _sentences(text: str, language: str | None) -> list[str]:
         return [text]
     require("sentencex", "splitting a line into sentences, unless with --no-split,")
     language = language or LANGUAGE_OF_SCRIPT.get(script_of([text]) or "", "en")
-    plain = LAST_OF_INITIALS.sub("-", text.translate(FOR_SPLITTER))
-    plain = ESCAPED_QUOTE.sub(lambda quote: " " * len(quote[0]), plain)
-    if language in DOTTED_ORDINALS:
-        plain = ORDINAL.sub("-", plain)
+    plain = ORDINAL.sub("-", text) if language in DOTTED_ORDINALS else text
+    for pattern, disguise in DISGUISES:
+        plain = pattern.sub(disguise, plain)
     starts = set(_later_starts(plain, language))
     for quotation in QUOTATION.finditer(plain):  # the splitter keeps these whole
         starts |= {quotation.start(1) + start for start in _later_starts(quotation[1], language)}
@@ -81,15 +87,14 @@ def peeled(sentence: str) -> tuple[str, str, str]:
     """The white space, bullet, markup and emoji before a sentence; the sentence; those after it."""
     start = BEFORE.match(sentence).end()
     end = AFTER.match(sentence, start).start()
-    if OPEN in sentence:  # a pair that holds only some of the words must move with them
-        opened = []
-        for tag in regex.finditer(f"[{OPEN}{CLOSE}]", sentence):
-            if tag[0] == OPEN:
-                opened.append(tag.start())
-            elif opened:
-                first, last = opened.pop(), tag.start()
-                if start <= first < end or start <= last < end:
-                    start, end = min(start, first), max(end, last + 1)
+    opened = []
+    for tag in TAG.finditer(sentence):  # a pair that holds only some words must move with them
+        if kind_of(tag[0]) == OPEN:
+            opened.append(tag.start())
+        elif opened:
+            first, last = opened.pop(), tag.start()
+            if start <= first < end or start <= last < end:
+                start, end = min(start, first), max(end, last + 1)
     return sentence[:start], sentence[start:end], sentence[end:]
 
 

@@ -6,7 +6,6 @@ from tempfile import TemporaryDirectory
 
 from flax_transformer.errors import InputError, warn
 from flax_transformer.text.documents import Document, decode, format_of
-from flax_transformer.text.spans import Span
 from flax_transformer.translator.pipeline import Pipeline
 
 SEGMENTS_AT_ONCE = 4096
@@ -40,10 +39,10 @@ def translated(pipeline: Pipeline, source: Path, format: str | None = None) -> b
         document = Document(decode(source.read_bytes(), format), format)
     except InputError as error:
         raise InputError(f"cannot translate {source} as {format}: {error}") from error
-    translations: list[list[str | Span]] = []
+    translations: list[str] = []
     for start in range(0, len(document.segments), SEGMENTS_AT_ONCE):
         for best, *_ in pipeline(document.segments[start : start + SEGMENTS_AT_ONCE]):
             for warning in best.warnings:
                 warn(f"{source}, line {document.lines[len(translations)]}: {warning}")
-            translations.append(best.pieces)
+            translations.append(best.text)
     return document.write(translations).encode()

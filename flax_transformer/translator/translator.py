@@ -1,28 +1,25 @@
 """A model with its tokenizer and settings: it translates, scores, and shows its attention."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import compress, count
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 
 from flax_transformer import runs
-from flax_transformer.config import BEAM, Precision, Sampling, SavedConfig
+from flax_transformer.config import SavedConfig
 from flax_transformer.data.directions import Direction
 from flax_transformer.data.pairs import sides_of
-from flax_transformer.data.readers.labels import label_of
-from flax_transformer.data.summary import Pair, excerpt
+from flax_transformer.data.summary import Pair
 from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.tokenizer import Task, Tokenizer
 from flax_transformer.errors import InputError, warn
 from flax_transformer.text.bleu import Evaluation, evaluate
-from flax_transformer.text.glossary import Glossary, read_terms
 from flax_transformer.translator.engine import Engine
+from flax_transformer.translator.files import translate_file
 from flax_transformer.translator.pipeline import Pipeline, Translation, report
 
 if TYPE_CHECKING:
@@ -144,10 +141,7 @@ class Translator:
     def search(
         self, texts: Iterable[str], n_best: int = 1, **options: Any
     ) -> list[list[Translation]]:
-        """Each text's `n_best` translations, best first, with `.text`, `.score` and `.warnings`.
-
-        The options are those of `pipeline`.
-        """
+        """Each text's `n_best` translations, best first, with `.text`, `.score` and `.warnings`."""
         results = self.pipeline(n_best=n_best, **options)(texts)
         report(results)
         return results
@@ -156,81 +150,13 @@ class Translator:
         self, source: str | Path, target: str | Path, format: str | None = None, **options: Any
     ) -> Path:
         """Translate a file into `target`. By default its suffix tells its format."""
-        from flax_transformer.translator.files import translate_file
-
         return translate_file(self.pipeline(**options), source, target, format)
 
     def pipeline(
-        self,
-        *,
-        n_best: int = 1,
-        beam: int | None = None,
-        batch_size: int | None = None,
-        length_penalty: float | None = None,
-        split: bool | None = None,
-        glossary: Glossary | Mapping[str, str] | str | Path | None = None,
-        source_language: str | None = None,
-        target_language: str | None = None,
-        sample: bool = False,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        precision: Precision = "float32",
-        cut_short: bool = False,
+        self, source_language: str | None = None, target_language: str | None = None, **options: Any
     ) -> Pipeline:
-        """Check these options, and give a function that does `search` with them, silently.
-
-        The beam is by default 4, or `n_best` if that is wider, and 1 is greedy. A model that
-        translates gets its text `split` into sentences. `sample` draws a translation instead of
-        searching. The two languages choose the prefix or the tags of a model that knows several.
-        A `precision` of "bf16" or "auto" is faster, but lets the batch decide a near tie.
-        """
-        ready = self.directed(source_language, target_language)
-        tasks.check_directed(ready.tokenizer)
-        sampling = Sampling(temperature, top_k, top_p)
-        if not sample and (sampling != Sampling() or seed is not None):
-            raise InputError("--temperature, --top-k, --top-p and --seed need --sample")
-        if not isinstance(seed, Integral | None):
-            raise InputError(f"seed (--seed) must be a whole number, not {seed!r}")
-        if beam is None and sample:
-            beam = 1
-        if beam is None:
-            beam = max(BEAM, n_best) if isinstance(n_best, int) else BEAM
-        if length_penalty is None:
-            length_penalty = self.search_config.length_penalty
-        search = replace(
-            ready.search_config,
-            beam=beam,
-            n_best=n_best,
-            length_penalty=length_penalty,
-            batch_size=batch_size,
-            sampling=sampling if sample else None,
-            precision=precision,
-            cut_short=cut_short,
-        )
-        source = ready.direction.source
-        return Pipeline(
-            engine=ready.engine,
-            tokenizer=ready.tokenizer,
-            task=ready.task,
-            search=search,
-            text=self.text_config,
-            language=source and label_of(source).language,
-            split=split,
-            glossary=ready.read_glossary(glossary),
-            seed=seed,
-        )
-
-    def read_glossary(self, terms: Glossary | Mapping[str, str] | str | Path | None) -> Glossary:
-        """A file's header, if it names the languages, is followed in this direction."""
-        if isinstance(terms, Glossary):
-            return terms
-        if isinstance(terms, str | Path):
-            return Glossary(read_terms(Path(terms), self.direction))
-        if not isinstance(terms, Mapping | None):
-            raise InputError(f"glossary takes a dict of terms or a file, not {excerpt(terms)}")
-        return Glossary(terms or {})
+        """A function that does `search` silently. The other options are those of `Pipeline`."""
+        return Pipeline(self.directed(source_language, target_language), **options)
 
     def score(
         self,

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from flax_transformer.text.documents import Document
+from flax_transformer.text.spans import SLOT
 
 # What a model could write that means something in one format or another.
 SIGNS = [
@@ -22,10 +23,7 @@ SIGNS = [
 def rewrite():
     """Passes each segment of a document through `translate`, by default to upper case."""
 
-    def upper(pieces):
-        return [piece.upper() if isinstance(piece, str) else piece for piece in pieces]
-
-    def run(text, format, translate=upper):
+    def run(text, format, translate=str.upper):
         document = Document(text, format)
         return document.write(map(translate, document.segments))
 
@@ -37,8 +35,7 @@ def segments():
     """What a model is given for a document, with · for each span."""
 
     def read(text, format):
-        found = Document(text, format).segments
-        return ["".join(it if isinstance(it, str) else "·" for it in each) for each in found]
+        return [SLOT.sub("·", segment) for segment in Document(text, format).segments]
 
     return read
 
@@ -53,11 +50,8 @@ def hostile():
         def noise():
             return "".join(chance.choices(SIGNS, k=chance.randrange(4)))
 
-        def translate(pieces):
-            written = [noise()]
-            for span in (piece for piece in pieces if not isinstance(piece, str)):
-                written += [span, noise()]
-            return [*written, "z", noise()]
+        def translate(segment):
+            return noise() + "".join(it + noise() for it in [*SLOT.findall(segment), "z"])
 
         return translate
 

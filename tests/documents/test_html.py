@@ -24,7 +24,7 @@ def test_the_links_of_a_menu_are_not_one_sentence(segments):
 
 
 def test_a_model_that_copies_gives_the_same_page(rewrite):
-    assert rewrite(PAGE, "html", list) == PAGE.replace("&nbsp;", "&#160;")
+    assert rewrite(PAGE, "html", str) == PAGE.replace("&nbsp;", "&#160;")
 
 
 @pytest.mark.parametrize(
@@ -67,6 +67,10 @@ def test_a_model_that_copies_gives_the_same_page(rewrite):
         (
             "<p>{n, plural, one {# cat} other {# cats}}",
             "<p>{n, plural, one {# CAT} other {# CATS}}",
+        ),
+        (
+            "<p>{n, plural,\n one {<b>#</b> cat} other {<b>#</b> caf&#233;s}}",
+            "<p>{n, plural,\n one {<b>#</b> CAT} other {<b>#</b> CAFÉS}}",
         ),
     ],
 )

@@ -27,7 +27,7 @@ def test_segments_know_their_lines_and_lines_keep_their_ends(
 
 def test_a_warning_names_its_line(tmp_path, capsys):
     def pipeline(segments):
-        return [[Translation("", 0, ["check it"] if it == ["b"] else [], it)] for it in segments]
+        return [[Translation(it, 0, ["check it"] if it == "b" else [])] for it in segments]
 
     (source := tmp_path / "a.md").write_text("a\n\n# b\n")
     translated(pipeline, source)

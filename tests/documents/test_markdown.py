@@ -4,6 +4,8 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
+from flax_transformer.text.spans import SLOT
+
 GUIDE = (Path(__file__).parent / "cases/guide.md").read_text("utf-8")
 RICH = """\
 Setext *title*
@@ -128,8 +130,7 @@ def test_what_a_model_writes_never_becomes_markup(rewrite, hostile, seed):
     ],
 )
 def test_markup_still_works_beside_its_new_neighbours(rewrite, source, words, expected):
-    def translate(pieces):
-        spans = [piece for piece in pieces if not isinstance(piece, str)]
-        return [piece for pair in zip(words, [*spans, ""], strict=True) for piece in pair]
+    def translate(segment):
+        return "".join(map("".join, zip(words, [*SLOT.findall(segment), ""], strict=True)))
 
     assert rewrite(source, "md", translate) == expected

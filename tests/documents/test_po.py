@@ -5,6 +5,7 @@ import pytest
 
 import flax_transformer as ft
 from flax_transformer.text.documents import Document
+from flax_transformer.text.spans import MARK, SLOT, kind_of
 
 MESSAGES = (Path(__file__).parent / "cases/messages.po").read_text("utf-8")
 RUSSIAN = (
@@ -86,16 +87,14 @@ def test_a_sentence_is_whole_across_a_wrap(segments):
     ]
 
 
+def kinds(flag, source):
+    (segment,) = Document(f'#, {flag}\nmsgid "{source}"\nmsgstr ""', "po").segments
+    return list(map(kind_of, SLOT.findall(segment)))
+
+
 def test_reordered_arguments_are_numbered_or_held_in_order(rewrite):
-    assert message(rewrite, "%s has %d", lambda it: it[::-1], flag="c-format") == "%2$d has %1$s"
-    kinds = []
-
-    def note_kinds(pieces):
-        kinds.extend(piece.kind for piece in pieces if not isinstance(piece, str))
-        return pieces
-
-    message(rewrite, "%s has %d", note_kinds, flag="python-format")
-    assert kinds == ["mark", "mark"]
+    assert message(rewrite, "%s a %d", lambda it: it[::-1], flag="c-format") == "%2$d a %1$s"
+    assert kinds("python-format", "%s has %d") == [MARK] * 2
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -123,6 +122,7 @@ def test_a_damaged_file_is_refused_with_its_line(rewrite):
         ("c-format", "Got %<PRIu64>, % d and %a", "Got ·, · and ·"),
         ("qt-format", "Got %L1 of %n in %PATH%", "Got · of · in ·"),
         ("other", "%B %d, %Y at %H:%M", "· ·, · at ·:·"),
+        ("other", "$1 paid $2. It was $1.50 or $20", "· paid ·. It was $1.50 or $20"),
         ("other", "Sa&ve it", "Save it"),
         ("other", "E_xit", "Exit"),
         *(("other", it, it) for it in ("100% done", "R&D", "my_name", "a &amp; b", "a & b")),
@@ -130,12 +130,11 @@ def test_a_damaged_file_is_refused_with_its_line(rewrite):
 )
 def test_the_model_reads_no_markup(rewrite, segments, flag, source, read):
     assert segments(f'#, {flag}\nmsgid "{source}"\nmsgstr ""', "po") == [read]
-    assert message(rewrite, source, list, flag=flag) == source
+    assert message(rewrite, source, str, flag=flag) == source
 
 
 def test_arguments_keep_their_order_if_one_lies_in_a_tag():
-    document = Document('#, c-format\nmsgid "<a href=%s>go</a> to %s"\nmsgstr ""', "po")
-    assert [it.kind for it in document.segments[0] if not isinstance(it, str)] == ["mark"] * 3
+    assert kinds("c-format", "<a href=%s>go</a> to %s") == [MARK] * 3
 
 
 @pytest.mark.parametrize(
@@ -143,7 +142,7 @@ def test_arguments_keep_their_order_if_one_lies_in_a_tag():
     [("Save &As...", "另存为...", "另存为(&A)..."), ("_Open", "Abrir todo", "Abrir t_odo")],
 )
 def test_a_translation_gets_the_accelerator(rewrite, source, written, expected):
-    assert message(rewrite, source, lambda pieces: [written]) == expected
+    assert message(rewrite, source, lambda _: written) == expected
 
 
 def test_a_long_run_of_spaces_is_kept(rewrite):

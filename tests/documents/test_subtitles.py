@@ -67,7 +67,7 @@ def test_what_a_model_writes_never_becomes_markup(rewrite, hostile, text, format
 
 
 def test_an_empty_translation_leaves_the_source(rewrite):
-    assert rewrite(f"1\n{TIME}\nHello.\n", "srt", lambda pieces: [" "]) == f"1\n{TIME}\nHello.\n"
+    assert rewrite(f"1\n{TIME}\nHello.\n", "srt", lambda _: " ") == f"1\n{TIME}\nHello.\n"
 
 
 @pytest.mark.parametrize("format", ["srt", "vtt"])

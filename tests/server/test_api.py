@@ -1,3 +1,4 @@
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ from libretranslatepy import LibreTranslateAPI
 
 import flax_transformer as ft
 from flax_transformer.data.directions import Direction
-from flax_transformer.server import app, guard
+from flax_transformer.server import app, guard, parameters
 from flax_transformer.server.languages import Languages
 
 EN_ZH = {"source": "en", "target": "zh"}
@@ -82,11 +83,54 @@ def test_html_keeps_its_markup_and_its_escapes(url):
     assert found["translatedText"] == '<p>A <a href="u">B</a> &lt; <code>c</code></p>'
 
 
-def test_text_that_is_in_the_target_language_comes_back_as_it_is(url):
-    found = post(url, q="今天天气很好，我们去公园吧 ok。", source="auto").json()
-    assert (
-        found["translatedText"].endswith("ok。") and found["detectedLanguage"]["language"] == "zh"
+@pytest.mark.parametrize(
+    ("text", "expected", "language"),
+    [
+        ("what does 一石二鸟 mean", "WHAT DOES 一石二鸟 MEAN", "en"),
+        ("I like 北京烤鸭", "I LIKE 北京烤鸭", "en"),
+        ("我喜欢看 New York Times\n", None, "zh"),
+        ("请打开 https://example.com/the/page/that/you/wanted/to/read", None, "zh"),
+        (
+            "今天天气很好，我们去公园吧 ok。\n\nthanks",
+            "今天天气很好，我们去公园吧 ok。\n\nTHANKS",
+            "en",
+        ),
+    ],
+)
+def test_only_lines_in_the_targets_language_come_back_as_they_are(url, text, expected, language):
+    found = post(url, q=text, source="auto").json()
+    assert found["translatedText"] == (expected or text)
+    assert found["detectedLanguage"]["language"] == language
+    is_kept = found["translatedText"].split("\n")[0] in text
+    assert found.get("warnings") == (
+        ["line 1: it seems to be in the target's language"] if is_kept else None
     )
+
+
+def test_warnings_come_with_the_translation(url):
+    text = "hi\n" + "a %s " * 11
+    warnings = ["line 2: a sentence has too many spans to copy, so it was split"]
+    assert post(url, q=text).json()["warnings"] == warnings
+    assert post(url, q=["hi", text]).json()["warnings"] == [[], warnings]
+    upload = requests.post(f"{url}/translate_file", EN_ZH, files={"file": ("a.txt", text)})
+    assert upload.json()["warnings"] == warnings
+
+
+@pytest.mark.parametrize("step", ["__init__", "write"])
+def test_a_slow_document_holds_up_no_other_request(url, monkeypatch, step):
+    began, may_end, method = threading.Event(), threading.Event(), getattr(app.Document, step)
+
+    def slowly(*arguments):
+        began.set()
+        assert may_end.wait(10)
+        return method(*arguments)
+
+    monkeypatch.setattr(app.Document, step, slowly)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(post, url, q="<p>a", format="html")
+        assert began.wait(10) and requests.get(f"{url}/health").ok
+        may_end.set()
+    assert slow.result().json() == {"translatedText": "<p>A"}
 
 
 @pytest.mark.parametrize(
@@ -102,8 +146,8 @@ def test_text_that_is_in_the_target_language_comes_back_as_it_is(url):
         ({"q": ["a", 1]}, 400, "q parameter is not text"),
         ({"q": "\ud800"}, 400, "q parameter is not text"),
         ({"q": "a", "source": ["en"]}, 400, "source parameter is not text"),
-        ({"q": "a" * (app.MOST_CHARACTERS + 1)}, 413, "exceeds text limit"),
-        ({"q": [""] * (app.MOST_TEXTS + 1)}, 413, "exceeds text limit"),
+        ({"q": "a" * (parameters.MOST_CHARACTERS + 1)}, 413, "exceeds text limit"),
+        ({"q": [""] * (parameters.MOST_TEXTS + 1)}, 413, "exceeds text limit"),
         ({"q": "a", "other": "a" * guard.MOST_BYTES}, 413, "2,000,000 bytes"),
     ],
 )
@@ -175,7 +219,7 @@ def test_waiting_requests_share_a_batch_and_more_are_refused(serve, monkeypatch,
         pool.submit(post, url, q="second")
         until(lambda: len(engine.batches) == 2)
         others = pool.map(lambda text: post(url, q=text), ["a", "b", "crash", "c"])
-        until(lambda: len(server.batcher._waiting) == 4)
+        until(lambda: sum(map(len, server.batcher.waiting.values())) == 4)
         assert post(url, q="late").status_code == 429
         assert requests.get(f"{url}/health").ok
         engine.free.set()
@@ -199,7 +243,7 @@ def test_languages_that_were_not_recorded_must_be_named(shouting):
     with pytest.raises(ft.InputError, match="it has en:zh"):
         Languages(shouting(), "en", "fr")
     named = Languages(shouting(None), "Spanish", "bzd")
-    assert named.directions == {"es": {"bzd": Direction()}}
+    assert named.directions == {("es", "bzd"): Direction()}
     texts = "¿Dónde está la casa de mi madre?", "Ye' tö bë́ sa̠wë́ i̠ kuéki̠"  # the second is synthetic
     assert [named.detect(text)[0]["language"] for text in texts] == ["es", "bzd"]
 

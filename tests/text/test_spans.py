@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 import flax_transformer as ft
-from flax_transformer.text.spans import Span, find_spans
+from flax_transformer.text.spans import CLOSE, OPEN, Masked, Spans, find_spans
 
 CASES = json.loads(Path(__file__).with_name("cases.json").read_text("utf-8"))
 SPANS = [
@@ -47,7 +47,7 @@ DEBRIS = re.compile(r"[{}<>`🙂]|%[sd](?![a-z])|://\w|X\d")
 
 
 def found_in(text):
-    return [each.span.text for each in find_spans(text)]
+    return [each.text for each in find_spans(text)]
 
 
 @pytest.mark.parametrize("span", SPANS)
@@ -152,15 +152,18 @@ def test_a_gap_in_what_the_model_wrote_is_warned_of(scripted, unigram):
         assert warning in found.warnings[0]
 
 
-def test_a_callers_spans_come_back_as_pieces_also_across_sentences(scripted):
-    bold, end, code = Span("**", "open"), Span("**", "close"), Span("a. B")
-    segment = ["Go ", bold, "to www.a.org", " now. Run", end, " ", code, "."]
-    ((found,),) = scripted(str.lower).pipeline()([segment])
-    assert found.pieces == ["go ", bold, "to www.a.org now. run", end, " ", code, "."]
+def test_a_callers_spans_stay_hidden_also_across_sentences(scripted):
+    spans = Spans()
+    bold, end, code = spans.hide("**", OPEN), spans.hide("**", CLOSE), spans.hide("a. B")
+    segment = Masked(f"Go {bold}to www.A.org now. Run{end} {code}.", spans)
+    assert scripted(str.lower).translate([segment]) == [
+        f"go {bold}to www.A.org now. run{end} {code}."
+    ]
 
 
 def test_the_characters_that_mask_spans_are_text_too(scripted):
-    assert scripted().translate(["a \ufdd0 \ufdd2 %s b"]) == ["a \ufdd0 \ufdd2 %s b"]
+    text = "a %s \U00040001 \U00040000 \U00080000 b"
+    assert scripted().translate([text]) == [text]
 
 
 def random_line(random):

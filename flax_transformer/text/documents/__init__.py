@@ -3,12 +3,14 @@
 import codecs
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from importlib import import_module
+from itertools import count
 from pathlib import PurePath
 
 from flax_transformer.errors import InputError
-from flax_transformer.text.documents.parts import Piece, Prose, all_prose, concatenate, render
+from flax_transformer.text.documents.prose import Edit, all_prose, render
+from flax_transformer.text.spans import SLOT, Masked
 
 # A format's adapter is the function of that name in this module.
 ADAPTERS = {"md": "markdown", "html": "html", "srt": "subtitles", "vtt": "subtitles", "po": "po"}
@@ -37,48 +39,40 @@ class Document:
     def __init__(self, text: str, format: str) -> None:
         if format not in FORMATS:
             raise InputError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
-        self.source, self._format = text, format
-        self._bom = "\ufeff" if text.startswith("\ufeff") else ""
+        self._format, self._bom = format, "\ufeff" if text.startswith("\ufeff") else ""
         self._line_ends = LINE_END.findall(text) or ["\n"]
-        text = LINE_END.sub("\n", text.removeprefix(self._bom))
+        self._text = text = LINE_END.sub("\n", text.removeprefix(self._bom))
         if format == "text":  # each line is a segment, and needs no escaping
-            self.segments: list[list[Piece]] = [[line] for line in text.split("\n")]
+            self.segments = text.split("\n")
             self.lines = list(range(1, len(self.segments) + 1))
             return
+        if slot := SLOT.search(text):
+            raise InputError(f"it holds U+{ord(slot[0]):X}, which is no character; remove that")
         adapter = getattr(import_module(f"{__name__}.{ADAPTERS[format]}"), format)
-        self._breaks = [match.start() for match in re.finditer("\n", text)]
-        lines: dict[Prose, int] = {}
-        line = 1
         try:
-            self._parts = adapter(text)
-            for part in self._parts:
-                if isinstance(part, int):
-                    line = bisect_left(self._breaks, part) + 1
-                lines |= dict.fromkeys(all_prose([part]), line)
+            self._edits = list(adapter(text))
+            starts = {it: edit.start for edit in self._edits for it in all_prose(edit.parts)}
         except RecursionError as error:
             raise InputError("its markup is nested too deeply; simplify it") from error
-        self._prose, self.lines = list(lines), list(lines.values())
-        self.segments = [prose.pieces for prose in self._prose]
+        self._prose, self._breaks = list(starts), [it.start() for it in re.finditer("\n", text)]
+        self.segments = [Masked(prose.text, prose.spans) for prose in starts]
+        self.lines = [bisect_left(self._breaks, start) + 1 for start in starts.values()]
 
-    def write(self, translations: Iterable[Sequence[Piece]]) -> str:
-        parts: list[str | int]
+    def write(self, translations: Iterable[str]) -> str:
         if self._format == "text":
-            parts = ["\n".join(map(concatenate, translations))]
-        else:
-            found = dict(zip(self._prose, translations, strict=True))
-            parts = [it if isinstance(it, int) else render([it], found) for it in self._parts]
-        # Each line ends as the source's did, since a file may mix the kinds.
-        written, line = [self._bom], 0
-        for part in parts:
-            if isinstance(part, int):
-                line = bisect_left(self._breaks, part)
-                continue
-            *whole, rest = part.split("\n")
-            for text in whole:
-                written += [text, self._line_ends[min(line, len(self._line_ends) - 1)]]
-                line += 1
-            written.append(rest)
+            return self._bom + self._with_line_ends("\n".join(translations), 0)
+        found = dict(zip(self._prose, translations, strict=True))
+        written, done = [self._bom], 0
+        for start, end, parts in [*self._edits, Edit(len(self._text), 0, [])]:
+            text = self._text[done:start] + "".join(render(part, found) for part in parts)
+            written.append(self._with_line_ends(text, bisect_left(self._breaks, done)))
+            done = end
         return "".join(written)
+
+    def _with_line_ends(self, text: str, first_line: int) -> str:
+        """Each line ends as the source's did, since a file may mix the kinds."""
+        lines, last = count(first_line), len(self._line_ends) - 1
+        return re.sub("\n", lambda _: self._line_ends[min(next(lines), last)], text)
 
 
 def format_of(name: str | PurePath) -> str:

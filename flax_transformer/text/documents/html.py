@@ -1,25 +1,24 @@
 """HTML, as a whole page or a fragment. Each stretch of text and inline elements is a segment."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape, unescape
 from html.parser import HTMLParser
-from itertools import groupby
-from typing import Any, NamedTuple
+from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from flax_transformer.errors import InputError
-from flax_transformer.text.documents import icu
-from flax_transformer.text.documents.parts import (
+from flax_transformer.text.documents.prose import (
     SERVER_CODE,
     TEMPLATE_TAG,
-    Markup,
+    Edit,
     Part,
-    Piece,
-    has_letters,
-    paired,
-    split_spans,
+    Prose,
+    Rewrite,
+    edits_for,
+    message,
 )
-from flax_transformer.text.spans import Span
+from flax_transformer.text.spans import CLOSE, MARK, OPEN, Spans
 
 
 def _names(names: str) -> set[str]:
@@ -52,76 +51,57 @@ Elements = list[tuple[str, bool]]  # those still open, and whether each one's co
 
 
 class Token(NamedTuple):
+    """Text, if it has no `kind`, and otherwise a span."""
+
     source: str
-    kind: str  # text, open, close or mark
-    name: str
-    is_prose: bool
+    kind: str = ""
+    name: str = ""
+    parts: Sequence[Part] = ()
+    is_prose: bool = True  # whether it lies in an element that is translated
     start: int = 0
 
 
-def html(text: str, elements: Elements | None = None) -> list[Part]:
+def html(text: str, elements: Elements | None = None) -> Iterator[Edit]:
     """`elements` carries the open ones from one block of HTML to the next, in Markdown."""
-    tokens = tokenize(text, [] if elements is None else elements)
+    tokens = Tokenizer(text, [] if elements is None else elements).tokens()
     custom = {token.name for token in tokens if "-" in token.name}
-    return list(_parts(tokens, INLINE | CONTROLS | custom))
+    return _edits(tokens, INLINE | CONTROLS | custom)
 
 
-def tokenize(text: str, elements: Elements) -> list[Token]:
-    parser = _Tokenizer(text, elements)
-    try:
-        # The parser takes quadratic time over tags that never end.
-        tags, bracket, rest = _without_code(text).rpartition(">")
-        parser.feed(tags + bracket + rest.replace("<", " "))
-        parser.close()
-    except AssertionError as error:  # which is how this parser refuses a declaration
-        raise InputError(f"line {parser.getpos()[0]} is not valid HTML; mend it") from error
-    ends = [start for start, _ in parser.found[1:]] + [len(text)]
-    found = zip(parser.found, ends, strict=True)
-    return [
-        token._replace(source=text[start:end], start=start)
-        for (start, token), end in found
-        if end > start
-    ]
+def masked(tokens: Iterable[Token], spans: Spans) -> str:
+    """An element that is not translated becomes one span, with all that it holds."""
+    texts = []
+    for is_prose, group in groupby(tokens, lambda token: token.is_prose):
+        if is_prose:
+            texts += [spans.hide(*token[:4]) if token.kind else token.source for token in group]
+        else:
+            texts.append(spans.hide("".join(token.source for token in group)))
+    return "".join(texts)
 
 
-def _without_code(text: str) -> str:
-    """A server runs its code before the page is parsed, so signs in that code are not HTML."""
-    return re.sub(SERVER_CODE, lambda code: re.sub(".", "_", code[0]), text)
+def in_prose(elements: Elements) -> bool:
+    return not elements or elements[-1][1]
 
 
-def span_of(token: Token) -> Markup:
-    """A tag, with its alt and title texts to translate."""
-    parts: list[Part] = []
-    end = 0
-    tag = _without_code(token.source) if token.is_prose and token.name else ""
-    for match in ATTRIBUTE.finditer(tag):
-        if match[1].lower() in ("alt", "title"):
-            quote = match[2][0] if match[2][0] in "\"'" else ""
-            value = token.source[match.start(2) : match.end()].strip(quote)
-            segment = icu.prose(_text(value), escape)
-            if has_letters(segment.pieces):
-                parts += [token.source[end : match.start(2)], quote or '"', segment, quote or '"']
-                end = match.end()
-    kind: Any = token.kind
-    return Markup(token.source, kind, [*parts, token.source[end:]], token.name)
-
-
-def _parts(tokens: Sequence[Token], inline: set[str]) -> Iterator[Part]:
+def _edits(tokens: Sequence[Token], inline: set[str]) -> Iterator[Edit]:
     for is_inline, group in groupby(tokens, lambda token: not token.name or token.name in inline):
         run = list(group)
-        if not is_inline or not _has_prose(run):
+        if not is_inline or not any(map(_has_words, run)):
             for token in run:
-                yield token.start
-                yield from span_of(token).parts
+                yield from edits_for(token.start, token.start + len(token.source), [*token.parts])
         elif (names := (inline - INLINE) or (inline & {"a"})) and _lies_in(run, names | {"a"}):
-            yield from _parts(run, inline - names)
-        else:
-            yield from _segment(run)
+            yield from _edits(run, inline - names)
+        else:  # the white space around a segment is the page's layout, and stays as it is
+            spans = Spans()
+            text = masked(run, spans)
+            start = run[0].start + len(text) - len(text.lstrip(SPACE))
+            end = run[-1].start + len(run[-1].source) - len(text) + len(text.rstrip(SPACE))
+            yield Edit(start, end, [_segment(text.strip(SPACE), spans, _escape)])
 
 
-def _has_prose(tokens: Sequence[Token]) -> bool:
-    texts = (token.source for token in tokens if token.kind == "text" and token.is_prose)
-    return any(has_letters(_text(text)) for text in texts)
+def _has_words(token: Token) -> bool:
+    is_text = token.is_prose and not token.kind and not token.source.isspace()
+    return is_text and any(map(str.isalpha, _read(token.source, Spans())))
 
 
 def _lies_in(tokens: Sequence[Token], names: set[str]) -> bool:
@@ -129,46 +109,21 @@ def _lies_in(tokens: Sequence[Token], names: set[str]) -> bool:
     depth = 0
     for token in tokens:
         if token.name in names:
-            depth = max(depth + {"open": 1, "close": -1}.get(token.kind, 0), 0)
-        elif not depth and _has_prose([token]):
+            depth = max(depth + {OPEN: 1, CLOSE: -1}.get(token.kind, 0), 0)
+        elif not depth and _has_words(token):
             return False
     return True
 
 
-def _segment(tokens: list[Token]) -> list[Part]:
-    """The white space around it is the page's layout, and stays as it is."""
-    source = "".join(token.source for token in tokens)
-    before = source[: len(source) - len(source.lstrip(SPACE))]
-    after = source[len(source.rstrip(SPACE)) :]
-    tokens[0] = tokens[0]._replace(source=tokens[0].source.lstrip(SPACE))
-    tokens[-1] = tokens[-1]._replace(source=tokens[-1].source.rstrip(SPACE))
-
-    pieces: list[Piece] = []
-    for is_prose, group in groupby(tokens, lambda token: token.is_prose):
-        if is_prose:
-            for token in group:
-                pieces += _text(token.source) if token.kind == "text" else [span_of(token)]
-        else:
-            pieces.append(Span("".join(token.source for token in group)))
-    start = tokens[0].start
-    end = start + len(source) - len(after)
-    return [start, before, start + len(before), icu.prose(paired(pieces), _escape), end, after]
+def _segment(source: str, spans: Spans, write: Rewrite) -> Prose:
+    return message(source, spans, lambda text: _read(text, spans), write)
 
 
-def _text(source: str) -> list[Piece]:
-    def as_read(text: str) -> str:
-        text = re.sub(r"&(?=\w+=)", "&amp;", text)  # as in a URL's ?a=1&copy=2
-        return unescape(re.sub(f"[{SPACE}]+", " ", text))
-
-    pieces: list[Piece] = []
-    for piece in split_spans(SERVER_CODE, source):
-        if isinstance(piece, Span):
-            pieces.append(Span(piece.text, "mark"))  # statements must keep their order
-        elif icu.CHOICE.search(piece):
-            pieces.append(as_read(piece))
-        else:
-            pieces += split_spans(TEMPLATE_TAG, piece, as_read)
-    return pieces
+def _read(text: str, spans: Spans) -> str:
+    text = spans.hide_matches(SERVER_CODE, text, MARK)  # statements must keep their order
+    text = spans.hide_matches(TEMPLATE_TAG, text)
+    text = re.sub(r"&(?=\w+=)", "&amp;", text)  # as in a URL's ?a=1&copy=2
+    return unescape(re.sub(f"[{SPACE}]+", " ", text))
 
 
 def _escape(text: str) -> str:
@@ -176,22 +131,51 @@ def _escape(text: str) -> str:
     return escape(text, quote=False).replace("\xa0", "&#160;")
 
 
-class _Tokenizer(HTMLParser):
+def _without_code(text: str) -> str:
+    """A server runs its code before the page is parsed, so signs in that code are not HTML."""
+    return re.sub(SERVER_CODE, lambda code: re.sub(".", "_", code[0]), text)
+
+
+def _tag_parts(tag: str) -> list[Part]:
+    """A tag, with its alt and title texts to translate."""
+    parts: list[Part] = []
+    done = 0
+    for match in ATTRIBUTE.finditer(_without_code(tag)):
+        quote = match[2][0] if match[2][0] in "\"'" else '"'
+        value = tag[match.start(2) : match.end()].strip(quote)
+        if match[1].lower() in ("alt", "title") and _has_words(Token(value)):
+            parts += [tag[done : match.start(2)], quote, _segment(value, Spans(), escape), quote]
+            done = match.end()
+    return [*parts, tag[done:]]
+
+
+class Tokenizer(HTMLParser):
     """Notes where each token starts, and whether it lies in prose."""
 
     def __init__(self, text: str, elements: Elements) -> None:
         super().__init__()
-        self.elements = elements
+        self.text, self.elements = text, elements
         self.line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
-        self.found: list[tuple[int, Token]] = [(0, Token("", "mark", "", True))]
+        self.found = [Token("", MARK)]
 
-    def add(self, kind: str, name: str = "", is_prose: bool | None = None) -> None:
+    def tokens(self) -> list[Token]:
+        try:
+            # The parser takes quadratic time over tags that never end.
+            tags, bracket, rest = _without_code(self.text).rpartition(">")
+            self.feed(tags + bracket + rest.replace("<", " "))
+            self.close()
+        except AssertionError as error:  # which is how this parser refuses a declaration
+            raise InputError(f"line {self.getpos()[0]} is not valid HTML; mend it") from error
+        tokens = []
+        for token, following in pairwise([*self.found, Token("", start=len(self.text))]):
+            if source := self.text[token.start : following.start]:
+                parts = _tag_parts(source) if token.is_prose and token.name else ()
+                tokens.append(token._replace(source=source, parts=parts))
+        return tokens
+
+    def add(self, kind: str, name: str, is_prose: bool) -> None:
         line, column = self.getpos()
-        is_prose = in_prose(self.elements) if is_prose is None else is_prose
-        if kind != "text" or self.found[-1][1].kind != "text":  # a lone < does not end a text
-            self.found.append(
-                (self.line_starts[line - 1] + column, Token("", kind, name, is_prose))
-            )
+        self.found.append(Token("", kind, name, (), is_prose, self.line_starts[line - 1] + column))
 
     def handle_starttag(self, tag: str, attrs: list, is_empty: bool = False) -> None:
         while self.elements and tag in ENDED_BY.get(self.elements[-1][0], ()):
@@ -204,9 +188,9 @@ class _Tokenizer(HTMLParser):
         else:
             is_prose = in_prose(self.elements) and tag not in NOT_PROSE
         if is_empty or tag in VOID:
-            self.add("mark", tag, is_prose)
+            self.add(MARK, tag, is_prose)
         else:
-            self.add("open", tag, is_prose)
+            self.add(OPEN, tag, is_prose)
             self.elements.append((tag, is_prose))
 
     def handle_startendtag(self, tag: str, attrs: list) -> None:
@@ -215,19 +199,16 @@ class _Tokenizer(HTMLParser):
     def handle_endtag(self, tag: str) -> None:
         for depth in reversed(range(len(self.elements))[-DEEPEST:]):
             if self.elements[depth][0] == tag:
-                self.add("close", tag, self.elements[depth][1])
+                self.add(CLOSE, tag, self.elements[depth][1])
                 del self.elements[depth:]
                 return
-        self.add("mark", tag)
+        self.add(MARK, tag, in_prose(self.elements))
 
     def handle_data(self, data: str) -> None:
-        self.add("text")
+        if self.found[-1].kind:  # a lone < does not end a text
+            self.add("", "", in_prose(self.elements))
 
     def handle_comment(self, data: str) -> None:
-        self.add("mark")
+        self.add(MARK, "", in_prose(self.elements))
 
     handle_decl = handle_pi = unknown_decl = handle_comment  # type: ignore[assignment]
-
-
-def in_prose(elements: Elements) -> bool:
-    return not elements or elements[-1][1]

@@ -7,17 +7,8 @@ from html import escape, unescape
 import regex
 
 from flax_transformer.errors import InputError
-from flax_transformer.text.documents.parts import (
-    Escape,
-    Markup,
-    Part,
-    Piece,
-    Prose,
-    concatenate,
-    has_letters,
-    paired,
-)
-from flax_transformer.text.spans import Span
+from flax_transformer.text.documents.prose import Edit, Prose, Rewrite, edits_for
+from flax_transformer.text.spans import CLOSE, MARK, OPEN, SLOT, Spans
 
 TIMING = r"[ \t]*\d+:[\d:.,]+[ \t]*-->.*"
 TIME = r"\d++:\d\d[:.,]\d[\d:.,]*+"
@@ -27,7 +18,7 @@ BAD_TIMING = re.compile(rf"^(?!{TIMING})(?:[^\w\n]*+{TIME}[^\w\n]++|.*--> *){TIM
 VTT_CUE = re.compile(rf"^({TIMING})((?:\n[^\S\n]+$)*(?:\n(?!{TIMING}).*\S.*)*)", re.M)
 SRT_CUE = re.compile(rf"^({TIMING})((?:\n(?!(?:[ \t\ufeff]*\d+[ \t]*\n)?{TIMING}).*)*)", re.M)
 TAG = r"</?[A-Za-z][^<>\n]*>|<\d[\d:.]*>|\{\\[^{}\n]*\}"
-MARK = r"\\[Nnh]|[♪♫]+"  # a forced break or space, or the notes around a song
+SIGN = r"\\[Nnh]|[♪♫]+"  # a forced break or space, or the notes around a song
 NAME = r"\p{Lu}[\p{Lu}\d .'-]{1,30}:(?=\s)"  # a speaker's, in capitals
 DASH = r"[-–—]|>>|&gt;&gt;"
 # A turn begins a cue, follows a blank line, or begins a line with a dash, a name or a voice's tag.
@@ -40,59 +31,50 @@ OPENING = regex.compile(
 LINE_LENGTH = 42  # the usual limit for a subtitle
 
 
-def srt(text: str) -> list[Part]:
+def srt(text: str) -> Iterator[Edit]:
     if text.strip() and not SRT_CUE.search(text):
         raise InputError("it has no timing such as 00:00:01,000 --> 00:00:02,000; check --format")
-    return list(_cues(SRT_CUE, text, str, _escape_srt))
+    return _turns(SRT_CUE, text, str, _escape_srt)
 
 
-def vtt(text: str) -> list[Part]:
+def vtt(text: str) -> Iterator[Edit]:
     if not text.lstrip().startswith("WEBVTT"):
         raise InputError("it does not begin with WEBVTT; check --format")
-    return list(_cues(VTT_CUE, text, unescape, _escape_vtt))
+    return _turns(VTT_CUE, text, unescape, _escape_vtt)
 
 
-def _cues(cue: re.Pattern, text: str, read: Escape, write: Escape) -> Iterator[Part]:
+def _turns(cues: re.Pattern, text: str, read: Rewrite, write: Rewrite) -> Iterator[Edit]:
     if bad := BAD_TIMING.search(text):
         line = text.count("\n", 0, bad.start()) + 1
         raise InputError(f"the timing on line {line} is not of the form START --> END; mend it")
-    done = 0
-    for match in cue.finditer(text):
-        yield text[done : match.start(2)]
-        done = match.start(2)
-        for turn in TURN.split(match[2]):
-            start = OPENING.match(turn).end()  # type: ignore[union-attr]
-            pieces = paired(_pieces(turn[start:], read))
-            if has_letters(pieces):
-                yield turn[:start]
-                yield Prose(pieces, write, _in_two_lines if "\n" in turn else concatenate)
-            else:
-                yield turn
-            done += len(turn)
-            yield done
-    yield text[done:]
+    for cue in cues.finditer(text):
+        end = cue.start(2)
+        for turn in TURN.split(cue[2]):
+            start, end = end + OPENING.match(turn).end(), end + len(turn)
+            yield from edits_for(start, end, [_segment(text[start:end], read, write)])
 
 
-def _pieces(turn: str, read: Escape) -> Iterator[Piece]:
-    for index, part in enumerate(re.split(f"({TAG}|{MARK})", turn)):
-        if index % 2 == 0:
-            yield read(" ".join(map(str.strip, f".{part}.".split("\n")))[1:-1])
-        elif tag := re.match(r"<(/?)([A-Za-z]+)", part):
-            yield Markup(part, "close" if tag[1] else "open", name=tag[2].lower())
-        else:
-            yield Span(part, "mark")
+def _segment(turn: str, read: Rewrite, write: Rewrite) -> Prose:
+    spans = Spans()
+
+    def hidden(markup: re.Match) -> str:
+        if tag := re.match(r"<(/?)([A-Za-z]+)", markup[0]):
+            return spans.hide(markup[0], CLOSE if tag[1] else OPEN, tag[2].lower())
+        return spans.hide(markup[0], MARK)
+
+    line = " ".join(map(str.strip, re.sub(f"{TAG}|{SIGN}", hidden, turn).split("\n")))
+    join = _in_two_lines if "\n" in turn else Spans.reveal
+    return Prose(spans.paired(read(line)), spans, write, join)
 
 
-def _in_two_lines(pieces: list[Piece]) -> str:
+def _in_two_lines(spans: Spans, text: str) -> str:
     """Break a long translation at the space nearest its middle."""
-    text = concatenate(pieces)
-    shown = "".join(it if isinstance(it, str) else "\0" * len(it.text) for it in pieces)
     # A line that began with a dash would read as another speaker's.
-    spaces = [match.start() for match in re.finditer(r"(?<=\S) (?=[^\s\-–—])", shown)]
-    if len(shown.replace("\0", "")) <= LINE_LENGTH or not spaces:
-        return text
-    cut = min(spaces, key=lambda index: abs(index - len(text) / 2))
-    return f"{text[:cut]}\n{text[cut + 1 :]}"
+    spaces = [match.start() for match in re.finditer(r"(?<=\S) (?=[^\s\-–—])", text)]
+    if spaces and len(SLOT.sub("", text)) > LINE_LENGTH:
+        cut = min(spaces, key=lambda index: abs(index - len(text) / 2))
+        text = f"{text[:cut]}\n{text[cut + 1 :]}"
+    return spans.reveal(text)
 
 
 def _escape_vtt(text: str) -> str:
