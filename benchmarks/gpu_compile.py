@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import gpu_compiler
 from benchmarks.harness import table
-from flax_transformer.config import Choices, ModelConfig, Request, SearchConfig, TrainConfig
+from flax_transformer.config import ModelConfig, Request, SearchConfig, TrainConfig
 from flax_transformer.data.packing import Shape, choose_shape
 from flax_transformer.devices.cards import CARDS
 from flax_transformer.devices.hardware import Hardware, without_tf32
@@ -27,9 +27,9 @@ from flax_transformer.fast.training.compiling import bytes_needed, compile_step,
 from flax_transformer.fast.training.feed import padded
 from flax_transformer.fast.training.memory import Saving, estimate
 from flax_transformer.fast.training.step import StepPlan, train_step
-from flax_transformer.jobs.defaults import Sizing
 from flax_transformer.jobs.job import Job
-from flax_transformer.jobs.new import new_job
+from flax_transformer.jobs.resolve import new_job
+from flax_transformer.jobs.sizing import Sizing
 from flax_transformer.jobs.start import DEFAULT_CORPUS
 from flax_transformer.model import Transformer, create_model
 from flax_transformer.model.counts import count_parameters
@@ -89,7 +89,7 @@ def chosen_by_train(case: Case, hardware: Hardware) -> tuple[ModelConfig, TrainC
     if case.model == "default":
         return job.model, job.train, job.batches.shapes[0]
     lengths = np.random.default_rng(0).integers(10, 51, (CORPUS_PAIRS[case.model], 2), np.int32)
-    sizing = Sizing(Choices({}), TrainConfig(epochs=20), lengths)
+    sizing = Sizing(Request(), TrainConfig(epochs=20), lengths)
     form = replace(job.model, src_vocab_size=VOCAB, tgt_vocab_size=VOCAB, output_vocab_size=None)
     model = PRETRAINED.get(case.model) or sizing.largest_model(form)
     model = replace(model, dropout=sizing.dropout(model), inner_dropout=0.0)

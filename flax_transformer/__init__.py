@@ -1,5 +1,6 @@
 """A Transformer for translation in JAX/Flax."""
 
+# ruff: noqa: F401  (type checkers need these imports, which `__getattr__` makes on first use)
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,25 +13,16 @@ if TYPE_CHECKING:
     from flax_transformer.translator import Translator
 
 __version__ = "0.3.0"
-__all__ = [
-    "InputError",
-    "Translator",
-    "clean",
-    "create_model",
-    "explain",
-    "export",
-    "load",
-    "train",
-    "tune_process",
-]
 
 _HOMES = {
+    **dict.fromkeys(("train", "load", "explain", "export"), "api"),
     "InputError": "errors",
     "Translator": "translator",
     "clean": "data.cleaning.files",
     "create_model": "model",
     "tune_process": "devices.process",
 }
+__all__ = sorted(_HOMES)
 _PACKAGES = ("data", "model", "parity", "plots", "training")  # each has public names of its own
 
 
@@ -40,7 +32,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,13 +1,10 @@
 """`train`, `load`, `explain` and `export`, for a program or for the command line."""
 
-import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flax_transformer.config import Request
-from flax_transformer.devices.launch import find_launch
 from flax_transformer.errors import InputError
 from flax_transformer.jobs import start
 
@@ -17,38 +14,15 @@ if TYPE_CHECKING:
 
 
 def train(
-    data: str | Path | Iterable[Any] | None = None,
-    out: str | Path | None = None,
-    *,
-    valid: str | Path | Iterable[Any] | None = None,
-    train_only: str | Path | Iterable[Any] | None = None,
-    preset: str | None = None,
-    config: str | Path | None = None,
-    resume: bool = False,
-    init_from: str | Path | None = None,
-    coordinator: str | None = None,
-    num_processes: int | None = None,
-    process_id: int | None = None,
-    **settings: Any,
+    data: str | Path | Iterable[Any] | None = None, out: str | Path | None = None, **options: Any
 ) -> Path:
     """Train a translation model, and return its run's folder.
 
-    `data`, `valid` and `train_only` are each a corpus, or a list of them. A corpus is what `--data`
-    takes, a `Dataset`, or any iterable of (source, target) pairs. `settings` are the options of
-    `train --help`, such as `minutes=5` or `languages=["en:de", "en:fr"]`.
+    `options` are those of `train --help`, such as `minutes=5`, `resume=True` or
+    `languages=["en:de", "en:fr"]`. `data`, `valid` and `train_only` are each a corpus, or a list of
+    them. A corpus is what `--data` takes, a `Dataset`, or any iterable of (source, target) pairs.
     """
-    started = time.monotonic()
-    request = Request.of(
-        data,
-        valid,
-        train_only=train_only,
-        init_from=init_from,
-        preset=preset,
-        config=config,
-        **settings,
-    )
-    launch = find_launch(coordinator, num_processes, process_id, os.environ)
-    return start.train(request, out, resume, launch, started).run
+    return start.train(time.monotonic(), out, data=data, **options).run
 
 
 def load(run: str | Path) -> "Translator":

@@ -10,7 +10,6 @@ from flax_transformer.cli.options import AsJson, with_settings
 from flax_transformer.config import (
     SETTINGS,
     DataConfig,
-    ModelConfig,
     Request,
     settings_of,
 )
@@ -46,20 +45,14 @@ def command(
     **options: Any,
 ) -> None:
     """Show a corpus as training would see it: how it is read, what is dropped, and why."""
-    from flax_transformer import runs
     from flax_transformer.data.checks import check_enough_left
-    from flax_transformer.data.splitting import split_validation
-    from flax_transformer.jobs.pairs import encode_corpus
-    from flax_transformer.jobs.vocabulary import learn_tokenizer
+    from flax_transformer.jobs.corpus import new_corpus
 
     if as_json and dump:
         raise InputError("give only one of --json, --dump")
     request = Request.of(sources, valid, **options)
-    max_length = request.chosen.get("max_length", ModelConfig.max_length)
-    split = split_validation(*runs.open_corpora(request, request.chosen.over(DataConfig())))
-    tokenizer, _ = learn_tokenizer(split.training, request)
-    text = encode_corpus(split, tokenizer, max_length)
-    kept = text.usable
+    text, max_length = new_corpus(request), request.settings.model.max_length
+    split, kept = text.split, text.usable
     try:
         check_enough_left(kept)
     except InputError as error:

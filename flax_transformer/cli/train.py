@@ -1,4 +1,3 @@
-import os
 import time
 from contextlib import suppress
 from typing import Any
@@ -7,11 +6,8 @@ import typer
 
 import flax_transformer as ft
 from flax_transformer.cli.options import OPTIONS, with_settings
-from flax_transformer.config import Request
-from flax_transformer.devices.launch import find_launch
 
 LAUNCH_SECONDS = 0.5  # of --minutes, gone before the command runs: Python's start and the imports
-HOST_OPTIONS = ("coordinator", "num_processes", "process_id")
 
 
 @with_settings(OPTIONS)
@@ -29,12 +25,8 @@ def command(**options: Any) -> None:
     started = time.monotonic() - LAUNCH_SECONDS
     from flax_transformer.jobs.start import train
 
-    out, resume = options.pop("out"), bool(options.pop("resume"))
-    coordinator, count, index = map(options.pop, HOST_OPTIONS)
-    request = Request.of(**options)
-    launch = find_launch(coordinator, count, index, os.environ)
     ft.tune_process()
-    outcome = train(request, out, resume, launch, started)
+    outcome = train(started, **options)
     with suppress(OSError):  # the run is saved, even if nobody reads stdout any more
         print(outcome.run, flush=True)
     if not outcome.has_learnt:

@@ -5,14 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from flax_transformer.config.fields import (
-    POSITIVE,
-    check_at_most_one,
-    check_fields,
-    flag,
-    for_each_corpus,
-    setting,
-)
+from flax_transformer.config.fields import POSITIVE, check_fields, option, setting
 from flax_transformer.errors import InputError
 
 READING = ("columns", "encoding", "separator", "quoted", "as_text")  # how a file becomes pairs
@@ -36,19 +29,18 @@ class DataConfig:
     retrain_tokenizer: str | None = setting(None, "Retrain this Hugging Face tokenizer.")
     prefix: str | None = setting(None, "Text that goes before every source, such as T5's task.")
     extend_vocab: bool = setting(True, "With --init-from, add the tokens that the corpus needs.")
-    languages: list[str] | None = for_each_corpus(
+    languages: list[str] | None = option(
         "SRC:TGT", "A corpus's languages, once for every --data; by default, those that it names."
     )
-    weight: list[float] | None = for_each_corpus(
-        "W",
-        "A corpus's share of the pairs, once for every --data; by default, its size.",
-        least=POSITIVE,
+    weight: list[float] | None = option(
+        "W", "A corpus's share of the pairs, once for every --data. [default: size]", least=POSITIVE
     )
     both_ways: bool = setting(False, "Also train each corpus from its targets to its sources.")
 
     def __post_init__(self) -> None:
         check_fields(self)
-        check_at_most_one(self, "tokenizer", "retrain_tokenizer")
+        if self.tokenizer and self.retrain_tokenizer:
+            raise InputError("give only one of --tokenizer, --retrain-tokenizer")
         for each in self.languages or ():
             if not re.fullmatch(r"[\w-]+:[\w-]+", each):
                 raise InputError(
@@ -60,14 +52,6 @@ class DataConfig:
     def is_mixture(self) -> bool:
         """Whether each corpus has a direction and a weight of its own, or all are joined."""
         return bool(self.languages or self.weight or self.both_ways)
-
-    def check_corpora(self, count: int) -> None:
-        for name in ("languages", "weight"):
-            if (given := getattr(self, name)) is not None and len(given) != count:
-                raise InputError(
-                    f"found {len(given)} {flag(name)} for {count} --data; give one for every "
-                    "--data, in their order, or none"
-                )
 
 
 def cache_folder() -> Path:

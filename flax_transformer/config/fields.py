@@ -12,12 +12,9 @@ from flax_transformer.errors import InputError
 POSITIVE = math.ulp(0)  # the least number above 0
 
 
-def setting(
-    default: Any, help: str, *, least: float = 1, below: float = math.inf, most: float = math.inf
-) -> Any:
-    """A field that users may set. A number must lie from `least` to `most`, and under `below`."""
-    limits = {"least": least, "below": below, "most": most}
-    return field(default=default, metadata={"help": help, **limits})
+def setting(default: Any, help: str, **limits: float) -> Any:
+    """A field that users may set. A number's limits are `least` (by default 1), `below`, `most`."""
+    return field(default=default, metadata={"help": help, "least": 1, **limits})
 
 
 def size(default: int | None, help: str) -> Any:
@@ -28,14 +25,9 @@ def fraction(default: float | None, help: str) -> Any:
     return setting(default, help, least=0, below=1)
 
 
-def for_each_corpus(metavar: str, help: str, *, least: float = 1) -> Any:
-    """A list, with one entry for every --data."""
-    return field(default=None, metadata={"help": help, "least": least, "metavar": metavar})
-
-
-def option(metavar: str, help: str) -> Any:
-    """A field for an option that is not a setting of the run. With no `metavar`, it is a flag."""
-    return field(default=None, metadata={"help": help, "metavar": metavar})
+def option(metavar: str, help: str, **limits: float) -> Any:
+    """A field with no default, whose value `--help` calls `metavar`. With none, it is a flag."""
+    return field(default=None, metadata={"help": help, "metavar": metavar, **limits})
 
 
 def settings_of(config: type, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,10 +70,8 @@ def checked_value(declared: Field, value: Any, where: str = "", kinds: tuple = (
 
 def _check_number(value: Any, is_whole: bool, limits: Mapping[str, Any]) -> tuple[bool, str]:
     """Whether `value` is a number within the limits, and those limits in words."""
-    least, below, most = (
-        limits.get("least", 0),
-        *(limits.get(it, math.inf) for it in ("below", "most")),
-    )
+    least = limits.get("least", 0)
+    below, most = limits.get("below", math.inf), limits.get("most", math.inf)
     kind, wanted = (Integral, "a whole number") if is_whole else (Real, "a number")
     wanted += " above 0" if least == POSITIVE else f" of at least {least}"
     if below < math.inf:
@@ -94,9 +84,3 @@ def _check_number(value: Any, is_whole: bool, limits: Mapping[str, Any]) -> tupl
 
 def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def check_at_most_one(config: Any, *names: str) -> None:
-    given = [flag(name) for name in names if getattr(config, name) is not None]
-    if len(given) > 1:
-        raise InputError(f"give only one of {', '.join(given)}")

@@ -1,37 +1,37 @@
-"""What a user asks of `train`, and the settings that it comes to."""
+"""What a user asks of `train`: corpora, and settings from options, a file and a preset."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+import difflib
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from flax_transformer.config.data import DataConfig
-from flax_transformer.config.fields import settings_of
+from flax_transformer.config.fields import checked_value, listed, settings_of
 from flax_transformer.config.model import ModelConfig
-from flax_transformer.config.options import corpora_in, gather_settings
-from flax_transformer.config.saved import SavedConfig, TextConfig
-from flax_transformer.config.search import SAVED_SEARCH, SearchConfig
-from flax_transformer.config.training import TrainConfig
+from flax_transformer.config.presets import PRESETS, T5_FORM
+from flax_transformer.config.saved import Settings
+from flax_transformer.config.training import BUDGETS, TrainConfig
+from flax_transformer.errors import InputError
 
 Config = TypeVar("Config", DataConfig, ModelConfig, TrainConfig)
 Source = Any  # what --data takes, a `Dataset`, or any iterable of pairs
 
+CORPORA = ("data", "valid", "train_only")  # not settings, but a file of settings may name them
+SETTINGS = {
+    each.name: each
+    for config in (DataConfig, ModelConfig, TrainConfig)
+    for each in fields(config)
+    if each.metadata
+}
 
-@dataclass(frozen=True)
-class Choices:
-    """The settings that the user named, each one checked. All others follow from rules."""
 
-    values: Mapping[str, Any] = field(default_factory=dict)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.values
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self.values.get(name, default)
-
-    def over(self, defaults: Config) -> Config:
-        """`defaults`, with every choice that is one of its fields."""
-        return replace(defaults, **settings_of(type(defaults), self.values))
+def _provisional(choices: Mapping[str, Any]) -> Settings:
+    """Settings before the corpus is read, with stand-ins for the sizes that will follow from it."""
+    head_size = None if {"embed_dim", "num_heads"} <= choices.keys() else 2
+    stand_ins = {"src_vocab_size": 3, "tgt_vocab_size": 3, "head_size": head_size}
+    return Settings.from_table({**stand_ins, **T5_FORM, **choices})
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class Request:
     valid: list[Source] = field(default_factory=list)
     train_only: list[Source] = field(default_factory=list)
     init_from: str | Path | None = None
-    chosen: Choices = field(default_factory=Choices)
+    settings: Settings = field(default=_provisional({}))
+    chosen: frozenset[str] = frozenset()  # the settings that the user named; rules may set the rest
 
     @classmethod
     def of(
@@ -52,53 +53,86 @@ class Request:
         init_from: str | Path | None = None,
         preset: str | None = None,
         config: str | Path | None = None,
-        **settings: Any,
+        **options: Any,
     ) -> Self:
         """From the options of `train`."""
-        chosen = Choices(gather_settings(settings, preset, config))
         return cls(
-            _sources(data) or corpora_in(config, "data"),
-            _sources(valid) or corpora_in(config, "valid"),
-            _sources(train_only) or corpora_in(config, "train_only"),
+            _sources(data) or _corpora_in(config, "data"),
+            _sources(valid) or _corpora_in(config, "valid"),
+            _sources(train_only) or _corpora_in(config, "train_only"),
             init_from,
-            chosen,
-        )
+        ).choosing(gather_settings(options, preset, config))
+
+    def choosing(self, choices: Mapping[str, Any]) -> Self:
+        return replace(self, settings=_provisional(choices), chosen=frozenset(choices))
+
+    def moved_to(self, other: "Request") -> Self:
+        """With the corpora of `other`, as far as it names any."""
+        return replace(self, **{it: getattr(other, it) or getattr(self, it) for it in CORPORA})
+
+    def choices(self) -> dict[str, Any]:
+        """The chosen settings with their values, to record or to show."""
+        return {name: it for name, it in self.settings.table().items() if name in self.chosen}
+
+    def fill(self, config: Config, **by_rule: Any) -> Config:
+        """`config` with the values that rules suggest, except where the user chose others."""
+        return replace(config, **by_rule | settings_of(type(config), self.choices()))
 
 
-@dataclass(frozen=True)
-class Settings:
-    """Every setting of a run. Its run.json holds them as one flat table."""
+def gather_settings(
+    options: Mapping[str, Any], preset: str | None = None, file: str | Path | None = None
+) -> dict[str, Any]:
+    """What the user chose, checked: options win over the file, and the file over the preset."""
+    if preset is not None and preset not in PRESETS:
+        raise InputError(f"there is no preset {preset!r}; choose from: {', '.join(PRESETS)}")
+    table = _read_toml(file)
+    in_file = _checked({name: table[name] for name in table if name not in CORPORA}, f" in {file}")
+    given = _checked({name: value for name, value in options.items() if value is not None}, "")
+    # The user's minutes cap the user's epochs or steps, but replace those of a preset.
+    own = _overlaid(in_file, given, ("epochs", "steps"))
+    choices = _overlaid(PRESETS[preset] if preset else {}, own, BUDGETS)
+    if {"batch_tokens", "batch_pairs"} <= choices.keys():
+        raise InputError("give only one of --batch-tokens, --batch-pairs")
+    _provisional(choices)  # which refuses settings that contradict each other
+    return choices
 
-    data: DataConfig
-    model: ModelConfig
-    search: SearchConfig
-    text: TextConfig
-    train: TrainConfig
 
-    @classmethod
-    def from_table(cls, table: Mapping[str, Any]) -> Self:
-        return cls(
-            DataConfig(**settings_of(DataConfig, table)),
-            ModelConfig(**settings_of(ModelConfig, table)),
-            SearchConfig(**{name: table[name] for name in SAVED_SEARCH if name in table}),
-            TextConfig(**settings_of(TextConfig, table)),
-            TrainConfig(**settings_of(TrainConfig, table)),
-        )
+def _overlaid(
+    under: Mapping[str, Any], over: Mapping[str, Any], budgets: Sequence[str]
+) -> dict[str, Any]:
+    """Both tables in one. A budget or a batch's size in `over` displaces its rivals in `under`."""
+    for rivals in (budgets, ("batch_tokens", "batch_pairs")):
+        if over.keys() & rivals:
+            under = {name: value for name, value in under.items() if name not in rivals}
+    return {**under, **over}
 
-    @property
-    def saved(self) -> SavedConfig:
-        return SavedConfig(self.model, self.search, self.text)
 
-    def table(self) -> dict[str, Any]:
-        return asdict(self.data) | self.saved.table() | asdict(self.train)
+def _checked(settings: Mapping[str, Any], where: str) -> dict[str, Any]:
+    for name in settings.keys() - SETTINGS:
+        close = difflib.get_close_matches(name, SETTINGS, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else "`train --help` lists the settings"
+        raise InputError(f"unknown setting {name!r}{where}; {hint}")
+    return {name: checked_value(SETTINGS[name], value, where) for name, value in settings.items()}
+
+
+def _read_toml(file: str | Path | None) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(file).read_text(encoding="utf-8-sig")) if file else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the settings in {file}: {error}") from error
+
+
+def _corpora_in(file: str | Path | None, name: str) -> list[str]:
+    found = listed(_read_toml(file).get(name, []))
+    if not all(isinstance(each, str) for each in found):
+        raise InputError(f"{name} in {file} must be text or a list of texts, not {found!r}")
+    return found
 
 
 def _sources(given: Source) -> list[Source]:
-    if given is None:
-        return []
     if isinstance(given, list | tuple) and given and all(map(_is_corpus, given)):
         return list(given)
-    return [given]
+    return [] if given is None else [given]
 
 
 def _is_corpus(item: Any) -> bool:

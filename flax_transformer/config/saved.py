@@ -1,12 +1,14 @@
-"""The settings that travel with a model, which its config.json holds as one flat table."""
+"""The settings of a model and of a run. config.json and run.json hold them as flat tables."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
+from flax_transformer.config.data import DataConfig
 from flax_transformer.config.fields import check_fields, settings_of
 from flax_transformer.config.model import ModelConfig
 from flax_transformer.config.search import SAVED_SEARCH, SearchConfig
+from flax_transformer.config.training import TrainConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,3 +40,29 @@ class SavedConfig(NamedTuple):
     def table(self) -> dict[str, Any]:
         search = {name: getattr(self.search, name) for name in SAVED_SEARCH}
         return asdict(self.model) | search | asdict(self.text)
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: DataConfig
+    model: ModelConfig
+    search: SearchConfig
+    text: TextConfig
+    train: TrainConfig
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any]) -> Self:
+        return cls(
+            DataConfig(**settings_of(DataConfig, table)),
+            ModelConfig(**settings_of(ModelConfig, table)),
+            SearchConfig(**{name: table[name] for name in SAVED_SEARCH if name in table}),
+            TextConfig(**settings_of(TextConfig, table)),
+            TrainConfig(**settings_of(TrainConfig, table)),
+        )
+
+    @property
+    def saved(self) -> SavedConfig:
+        return SavedConfig(self.model, self.search, self.text)
+
+    def table(self) -> dict[str, Any]:
+        return asdict(self.data) | self.saved.table() | asdict(self.train)

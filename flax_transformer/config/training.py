@@ -3,14 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from flax_transformer.config.fields import (
-    POSITIVE,
-    check_at_most_one,
-    check_fields,
-    fraction,
-    setting,
-    size,
-)
+from flax_transformer.config.fields import POSITIVE, check_fields, fraction, setting, size
+from flax_transformer.errors import InputError
 
 Precision = Literal["auto", "float32", "bf16"]
 
@@ -66,7 +60,8 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        check_at_most_one(self, "epochs", "steps")  # --minutes caps either
+        if self.epochs and self.steps:
+            raise InputError("give only one of --epochs, --steps")
 
     @property
     def validations(self) -> int:

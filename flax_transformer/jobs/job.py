@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
+from pathlib import Path
 
+from flax_transformer import runs
 from flax_transformer.config import ModelConfig, Request, Settings, TrainConfig
 from flax_transformer.data.batches import Batches, PaddedBatches, make_batches
 from flax_transformer.data.concatenation import Concatenation, concatenation_for
@@ -13,7 +15,7 @@ from flax_transformer.data.packing import Lengths
 from flax_transformer.data.splitting import Sentences
 from flax_transformer.data.tokenizing.tokens import TokenizedPairs, joined
 from flax_transformer.data.variation import vary
-from flax_transformer.jobs.pairs import EncodedCorpus
+from flax_transformer.jobs.corpus import EncodedCorpus
 from flax_transformer.model.counts import training_flops
 from flax_transformer.model.weights import Params
 
@@ -28,9 +30,16 @@ class Job:
     corpus: EncodedCorpus
     initial_weights: Callable[[], Params]  # made only if there is no checkpoint to go on from
     seen_before: Sentences | None = None  # what those weights have trained on
+    frozen: Callable[[], Params] | None = None  # loads any weights that are not trained
 
     def __post_init__(self) -> None:
         _ = self.corpus.draws, self.concatenation  # each refuses settings that cannot be met
+
+    def record(self, run: Path) -> runs.Record:
+        """All that `resolve` needs to make this job again."""
+        split, checksums = self.corpus.split, runs.architecture_checksums(run)
+        fingerprint, held_out = runs.fingerprint(split), split.held.tolist()
+        return runs.Record(self.request, self.settings, fingerprint, held_out, checksums)
 
     @property
     def model(self) -> ModelConfig:

@@ -1,17 +1,16 @@
 """What a corpus shows about the way to prepare text for its model, and to stop it looping."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import fmean, median
 
 import numpy as np
 import regex
 
-from flax_transformer.config import SearchConfig, TextConfig
+from flax_transformer.config import TextConfig
 from flax_transformer.data.corpus import spread
 from flax_transformer.data.summary import Pair
 from flax_transformer.data.variation import LEAST_PAIRS, Numbers, is_language
-from flax_transformer.jobs.pairs import EncodedCorpus
+from flax_transformer.jobs.corpus import EncodedCorpus
 from flax_transformer.text.spans import find_invented, find_spans
 
 SAMPLE, NUMBERS_SAMPLE = 300, 5000  # pairs
@@ -62,13 +61,13 @@ def copies_spans(pairs: Sequence[Pair]) -> bool:
     return fmean(differs(*pair) for pair in pairs) < 0.25
 
 
-def with_ban_on_repeats(search: SearchConfig, corpus: EncodedCorpus) -> SearchConfig:
+def ban_on_repeats(corpus: EncodedCorpus, least: int | None = None) -> int | None:
     """A task that is not language, such as copying digits, may rightly repeat anything."""
+    if not is_language(corpus.split.training.sample(SAMPLE)):
+        return None
     pairs = corpus.pairs
-    targets = [pairs[i][1].tolist() for i in spread(len(pairs), 5000)]
-    may_repeat = not is_language(corpus.split.training.sample(SAMPLE))
-    ngram = None if may_repeat else no_repeat_ngram(targets, len(pairs))
-    return replace(search, no_repeat_ngram=ngram and max(ngram, search.no_repeat_ngram or 0))
+    ngram = no_repeat_ngram([pairs[i][1].tolist() for i in spread(len(pairs), 5000)], len(pairs))
+    return ngram and max(ngram, least or 0)
 
 
 def no_repeat_ngram(targets: Sequence[Sequence[int]], corpus_pairs: int) -> int | None:

@@ -18,7 +18,7 @@ from flax_transformer.devices.memory import check_fits, explaining_memory
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.fast.training.stepper import LESS_MEMORY, Stepper
 from flax_transformer.jobs.job import Job
-from flax_transformer.jobs.new import new_job
+from flax_transformer.jobs.resolve import new_job
 from flax_transformer.planning import answers
 from flax_transformer.planning.hardware import Cluster
 from flax_transformer.planning.laws import Law
@@ -154,7 +154,7 @@ def train_command(job: Job, preset: str | None) -> str:
     """The command that trains this very job."""
     words, chosen, settings = (
         ["python", "train.py"],
-        job.request.chosen.values,
+        job.request.choices(),
         job.settings.table(),
     )
     for name in CORPORA:

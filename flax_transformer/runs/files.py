@@ -1,13 +1,15 @@
-"""Writing a run's files whole or not at all, and reading them with their format checked."""
+"""A run's files: their names, writing each whole or not at all, and reading them with checks."""
 
 import json
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+import numpy as np
+import safetensors
 
 from flax_transformer.errors import InputError
 
@@ -20,10 +22,11 @@ WEIGHTS = "model/model.safetensors"
 SCORE = "score.json"
 SENTENCES = "sentences.npy"
 STATE = "state"
-FROZEN = "state/frozen.safetensors"
 TENSORBOARD = "tensorboard"
 REPORT = "report.html"
 LOCK = ".lock"
+
+Tensors = dict[str, np.ndarray]
 
 
 def find_run(run: str | Path) -> Path:
@@ -82,21 +85,49 @@ def saving(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        text = str(error)
-        if any(sign in text for sign in ("No space left", "quota exceeded", "File too large")):
-            cause = "no space is left on the disk; free some"
-        elif isinstance(error, OSError):
-            cause = f"{error.strerror or error}; mend that"
-        else:
-            raise
+        cause = getattr(error, "strerror", None) or repr(error)[:200]
         raise InputError(
-            f"cannot write {path}: {cause}, then continue with --resume. What was saved is whole"
+            f"cannot write {path} ({cause}). If no space is left on the disk, free some, and "
+            "continue with --resume. What was saved is whole"
         ) from error
 
 
-def locked(path: Path, refusal: str) -> AbstractContextManager:
-    """Keep other processes out. The system frees the lock when this one dies."""
+def write_tensors(path: Path, params: Mapping[str, Any], checksums: dict[str, int]) -> None:
+    """As safetensors: the header's length, the header, and each tensor's memory in turn.
+
+    That library's `save` would first build the whole file in memory, twice.
+    """
+    from flax.traverse_util import flatten_dict
+
+    flat = flatten_dict(params, sep=".")
+    tensors = {name: np.ascontiguousarray(flat[name], "<f4") for name in sorted(flat)}
+    notes = {"checksums": json.dumps({WEIGHTS: _checksum(tensors)} | checksums)}
+    header: dict[str, Any] = {"__metadata__": notes}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    memory = (tensor.data for tensor in tensors.values())
+    replace(path, len(text).to_bytes(8, "little"), text, *memory)
+
+
+def read_tensors(path: Path) -> tuple[Tensors, dict[str, int]]:
+    """The tensors, and the checksums of other files. A damaged file raises a `ValueError`."""
     try:
-        return FileLock(path).acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"{refusal}, or choose another --out") from None
+        with safetensors.safe_open(path, "numpy") as file:
+            checksums = dict(json.loads((file.metadata() or {}).get("checksums", "{}")))
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise ValueError(error) from error
+    if checksums and checksums.pop(WEIGHTS, None) != _checksum(tensors):
+        raise ValueError("its checksum is wrong")
+    return tensors, checksums
+
+
+def _checksum(tensors: Tensors) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].data, zlib.crc32(name.encode(), checksum))
+    return checksum

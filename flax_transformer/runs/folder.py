@@ -7,16 +7,20 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from flax_transformer.errors import InputError
-from flax_transformer.runs import files, saved_model
-from flax_transformer.runs.files import LOCK, RECORD, locked
+from flax_transformer.runs import files
+from flax_transformer.runs.files import LOCK, RECORD
 from flax_transformer.runs.metrics import has_begun
-from flax_transformer.runs.saved_model import SavedModel
+from flax_transformer.runs.saved_model import SavedModel, write_architecture, write_weights
+
+NEEDED = "model", files.STATE, RECORD, files.METRICS, files.SENTENCES, files.SCORE
 
 
 @contextmanager
 def claimed(out: str | Path | None, resume: bool = False) -> Iterator[Path]:
-    """The folder, for this process alone.
+    """The folder, for this process alone. The system frees the lock if the process dies.
 
     A new run that fails before its first step is undone, so the mended command can use its name.
     """
@@ -24,29 +28,25 @@ def claimed(out: str | Path | None, resume: bool = False) -> Iterator[Path]:
         raise InputError("--resume needs the run's folder: add --out RUN")
     existed = out is not None and Path(out).exists()
     run = _new_folder() if out is None else Path(out)
-    if not (run / RECORD).is_file():
-        if resume:
-            raise InputError(f"{run} holds no run to resume; leave out --resume to start one")
-        _check_unused(run)
-        run.mkdir(parents=True, exist_ok=True)
-    undone = False
+    _check_usable(run, resume)
+    run.mkdir(parents=True, exist_ok=True)
     try:
-        with locked(run / LOCK, f"another process is training in {run}; stop it first"):
-            if not resume:
-                _check_unused(run)
-            try:
-                yield run
-            except BaseException as error:
-                can_resume = not isinstance(error, Exception) and (run / RECORD).is_file()
-                if undone := not (resume or can_resume or has_begun(run)):
-                    _clear(run)
-                raise
-    finally:
-        if undone:  # only now, since Windows cannot delete a lock that is held
-            with suppress(OSError):
-                (run / LOCK).unlink(missing_ok=True)
-                if not existed:
+        lock = FileLock(run / LOCK).acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"another process is training in {run}; stop it first, or choose another --out"
+        ) from None
+    try:
+        with lock:
+            yield run
+    except BaseException as error:
+        can_resume = not isinstance(error, Exception) and (run / RECORD).is_file()
+        if not (resume or can_resume or has_begun(run)):
+            _clear(run)
+            if not existed:
+                with suppress(OSError):
                     run.rmdir()
+        raise
 
 
 def create_run(out: str | Path, saved: SavedModel) -> Path:
@@ -55,28 +55,14 @@ def create_run(out: str | Path, saved: SavedModel) -> Path:
     if not saved.config.output_vocab_size:
         tokenizer = tokenizer.all_writable()  # or fine-tuning would narrow the model
     with claimed(out) as run:
-        saved_model.write_architecture(run, saved.settings, tokenizer)
-        saved_model.write_weights(run, saved.params)
+        write_architecture(run, saved.settings, tokenizer)
+        write_weights(run, saved.params)
     return run
 
 
 def own_paths(run: str | Path) -> list[Path]:
     """What the run cannot do without, as far as it exists."""
-    names = "model", files.STATE, RECORD, files.METRICS, files.SENTENCES, files.SCORE
-    return [path for name in names if (path := files.find_run(run) / name).exists()]
-
-
-def describing_files(run: Path) -> list[Path]:
-    """The record, the config and the tokenizer: all that says what the run's job is."""
-    weights = run / files.WEIGHTS
-    return [
-        run / RECORD,
-        *(
-            path
-            for path in run.glob("model/*")
-            if path.is_file() and not path.name.startswith(weights.name)
-        ),
-    ]
+    return [path for name in NEEDED if (path := files.find_run(run) / name).exists()]
 
 
 def _new_folder() -> Path:
@@ -89,19 +75,22 @@ def _new_folder() -> Path:
             return folder
 
 
-def _check_unused(run: Path) -> None:
-    if run.exists() and not run.is_dir():
+def _check_usable(run: Path, resume: bool) -> None:
+    if resume:
+        if not (run / RECORD).is_file():
+            raise InputError(f"{run} holds no run to resume; leave out --resume to start one")
+    elif run.exists() and not run.is_dir():
         raise InputError(f"{run} is a file; choose another --out")
-    if (run / RECORD).is_file():
+    elif (run / RECORD).is_file():
         raise InputError(
             f"{run} already holds a run; add --resume to continue it, or choose another --out"
         )
-    if run.exists() and any(each.name not in (LOCK, f"{RECORD}.part") for each in run.iterdir()):
+    elif run.exists() and any(each.name not in (LOCK, f"{RECORD}.part") for each in run.iterdir()):
         raise InputError(f"{run} already holds files; choose an empty or new folder for --out")
 
 
 def _clear(run: Path) -> None:
-    for name in ("model", files.STATE, files.TENSORBOARD):
+    for name in (*NEEDED, files.TENSORBOARD, LOCK):
         shutil.rmtree(run / name, ignore_errors=True)
-    for name in (RECORD, files.METRICS, files.SENTENCES):
-        (run / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            (run / name).unlink()

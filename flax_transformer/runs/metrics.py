@@ -1,12 +1,12 @@
-"""`metrics.jsonl`: a row for each step."""
+"""`metrics.jsonl`, with a row for each step, and the same numbers for TensorBoard."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from flax_transformer.errors import warn
-from flax_transformer.runs.files import METRICS, find_run, replace, saving
+from flax_transformer.errors import require, warn
+from flax_transformer.runs.files import METRICS, TENSORBOARD, find_run, replace, saving
 
 Row = dict[str, Any]
 
@@ -26,20 +26,38 @@ def read_metrics(run: str | Path) -> list[Row]:
     return [row for row in rows if row]
 
 
-def append_metrics(run: Path, rows: list[Row]) -> None:
-    with saving(run / METRICS), (run / METRICS).open("ab") as file:
-        file.write(_lines(rows))
-        file.flush()
-        os.fsync(file.fileno())
+class MetricsWriter:
+    """Continues a run's metrics after `step`, and drops any later ones."""
+
+    def __init__(self, run: Path, step: int, tensorboard: bool) -> None:
+        self._board = None
+        if tensorboard:
+            require("tensorboardX", "--tensorboard")
+            from tensorboardX import SummaryWriter
+
+            self._board = SummaryWriter(str(run / TENSORBOARD), purge_step=step + 1)
+        self._path = run / METRICS
+        replace(self._path, *(_line(row) for row in read_metrics(run) if row["step"] <= step))
+        self._file = self._path.open("ab", buffering=0)
+
+    def add(self, row: Row, sync: bool = False) -> None:
+        """With `sync`, wait until the rows so far are on the disk."""
+        with saving(self._path):
+            self._file.write(_line(row))
+            if sync:
+                os.fsync(self._file.fileno())
+        if self._board:
+            for name in row.keys() - {"step", "samples"}:
+                self._board.add_scalar(name, row[name], row["step"])
+
+    def close(self) -> None:
+        self._file.close()
+        if self._board:
+            self._board.close()
 
 
-def rewind_metrics(run: Path, step: int) -> None:
-    """Keep the whole rows up to `step`. A resumed run writes the later ones again."""
-    replace(run / METRICS, _lines([row for row in read_metrics(run) if row["step"] <= step]))
-
-
-def _lines(rows: list[Row]) -> bytes:
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+def _line(row: Row) -> bytes:
+    return json.dumps(row).encode() + b"\n"
 
 
 def _parsed(line: bytes) -> Row | None:

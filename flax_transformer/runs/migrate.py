@@ -5,7 +5,7 @@ Format 3 drops untranslated copies, and added `train_only` and `score.json`.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -91,19 +91,20 @@ def mark_best(rows: list[Row]) -> list[Row]:
     return rows
 
 
-def check_without_checksums(
-    run: Path, config: ModelConfig, tensors: Mapping[str, np.ndarray], tokenizer: Tokenizer
-) -> str | None:
-    """What is wrong with weights that have no checksums. Only format 1 wrote such files."""
+def check_weights(run: Path, tensors: files.Tensors) -> None:
+    """For weights that have no checksums. Only format 1 wrote such files."""
     if files.read_json(run / files.CONFIG)[1] > 1:
-        hint = "weights of your own are saved by Translator.from_weights(...).save"
-        return f"it has no checksums; {hint}"
+        raise ValueError("it has no checksums; Translator.from_weights(...).save writes them")
     for name, tensor in tensors.items():
         if not np.isfinite(tensor).all():
-            return f"{name} holds values that are not finite"
+            raise ValueError(f"{name} holds values that are not finite")
         # A token's vector or a norm's scale is all zeros only now and then, as Marian's <pad> is.
         if name.endswith(("_embedding.embedding", ".scale")) and np.mean(~tensor.any(-1)) > 0.1:
-            return f"{name} is filled with zeros"
+            raise ValueError(f"{name} is filled with zeros")
+
+
+def check_tokenizer(run: Path, config: ModelConfig, tokenizer: Tokenizer) -> None:
+    """For a model that has no checksums."""
     path = run / files.RECORD
     is_ours = path.is_file() and not files.read_json(path)[0].get("init_from", True)
     spare = config.tgt_vocab_size - tokenizer.vocab_size  # others' models may have spare rows
@@ -113,7 +114,6 @@ def check_without_checksums(
             f"{run / 'model/tokenizer.json'} is not this model's tokenizer: its "
             f"{tokenizer.vocab_size:,} entries do not fit {files.CONFIG}; restore it from a copy"
         )
-    return None
 
 
 def split(run: Path, request: Request, config: DataConfig, held: np.ndarray) -> Split | None:

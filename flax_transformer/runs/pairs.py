@@ -16,7 +16,13 @@ from flax_transformer.runs.files import SENTENCES, replace
 
 def open_corpora(request: Request, config: DataConfig) -> tuple[Corpus, Corpus | None]:
     """The pairs to train on, and those of --valid."""
-    config.check_corpora(len(request.data) + len(request.train_only))
+    count = len(request.data) + len(request.train_only)
+    for option, given in ("--languages", config.languages), ("--weight", config.weight):
+        if given is not None and len(given) != count:
+            raise InputError(
+                f"found {len(given)} {option} for {count} --data; give one for every --data, in "
+                "their order, or none"
+            )
     whole = open_corpus(request.data, config, train_only=request.train_only)
     return whole, open_corpus(request.valid, config, held_out=True) if request.valid else None
 
@@ -35,8 +41,16 @@ def checked(split: Split, expected: str) -> Split:
     return split
 
 
-def write_sentences(run: Path, hashes: Sentences) -> None:
-    np.save(content := io.BytesIO(), hashes)
+def sentences_of(training: Corpus, seen: Sentences | None) -> Sentences:
+    """What a model has trained on, if it had `seen` these before."""
+    blocks = [block.ravel() for block in training.column("sentences")]
+    sentences = np.concatenate(blocks if seen is None else [seen, *blocks])
+    sentences.sort()
+    return sentences
+
+
+def write_sentences(run: Path, training: Corpus, seen: Sentences | None) -> None:
+    np.save(content := io.BytesIO(), sentences_of(training, seen))
     replace(run / SENTENCES, content.getvalue())
 
 

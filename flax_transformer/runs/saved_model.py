@@ -6,23 +6,16 @@ The checksums of all three lie in the header of the weights' file, so one rename
 import json
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
-
-import numpy as np
-import safetensors
 
 from flax_transformer.config import ModelConfig, SavedConfig, SearchConfig, TextConfig
 from flax_transformer.data.tokenizing.loading import load_tokenizer
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.errors import InputError
 from flax_transformer.runs import files, migrate
-from flax_transformer.runs.files import CONFIG, FROZEN, WEIGHTS
+from flax_transformer.runs.files import CONFIG, WEIGHTS
 
-Tensors = dict[str, np.ndarray]
-
-UNREADABLE = (safetensors.SafetensorError, TypeError, ValueError)
 TOKENIZER_FILES = ("tokenizer*.json", "*vocab.json", "*.spm")
 # The weights mean the same under any value of these, so a user may edit them in config.json.
 EDITABLE = (
@@ -62,51 +55,7 @@ def write_length_penalty(run: Path, penalty: float) -> None:
 
 def write_weights(run: Path, params: Mapping[str, Any]) -> None:
     (run / files.SCORE).unlink(missing_ok=True)  # it was that of other weights
-    _write_tensors(run / WEIGHTS, params, architecture_checksums(run))
-
-
-def write_frozen(run: Path, params: Mapping[str, Any]) -> None:
-    """The weights that LoRA's checkpoints are updates to. They are written once."""
-    (run / files.STATE).mkdir(exist_ok=True)
-    _write_tensors(run / FROZEN, params, {})
-
-
-def has_frozen(run: Path) -> bool:
-    return (run / FROZEN).is_file()
-
-
-def read_frozen(run: Path) -> dict[str, Any]:
-    from flax.traverse_util import unflatten_dict
-
-    with suppress(OSError, *UNREADABLE):
-        tensors, saved = _read_tensors(run / FROZEN)
-        if _checksum(tensors) == saved.get(WEIGHTS):
-            return unflatten_dict(tensors, sep=".")
-    raise InputError(
-        f"{run / FROZEN} is missing or damaged, and a LoRA run cannot go on without it; restore "
-        f"it from a copy, or start a new run with --init-from {run}"
-    )
-
-
-def _write_tensors(path: Path, params: Mapping[str, Any], checksums: dict[str, int]) -> None:
-    """As safetensors: the header's length, the header, and each tensor's memory in turn.
-
-    That library's `save` would first build the whole file in memory, twice.
-    """
-    from flax.traverse_util import flatten_dict
-
-    flat = flatten_dict(params, sep=".")
-    tensors = {name: np.ascontiguousarray(flat[name], "<f4") for name in sorted(flat)}
-    notes = {"checksums": json.dumps({WEIGHTS: _checksum(tensors)} | checksums)}
-    header: dict[str, Any] = {"__metadata__": notes}
-    end = 0
-    for name, tensor in tensors.items():
-        start, end = end, end + tensor.nbytes
-        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    memory = (tensor.data for tensor in tensors.values())
-    files.replace(path, len(text).to_bytes(8, "little"), text, *memory)
+    files.write_tensors(run / WEIGHTS, params, architecture_checksums(run))
 
 
 def has_weights(run: Path) -> bool:
@@ -131,42 +80,26 @@ def load_model(run: str | Path) -> SavedModel:
     from flax.traverse_util import unflatten_dict
 
     run = files.find_run(run)
-    if (run / CONFIG).is_file():
-        files.read_json(run / CONFIG)  # first, since a newer format may keep its weights elsewhere
     if not has_weights(run):
+        if (run / CONFIG).is_file():
+            read_config(run)  # a newer format may keep its weights elsewhere
         remedy = _rebuilding(run) or "restore the model folder from a copy"
         raise InputError(f"{run} has no weights: {WEIGHTS} is missing; {remedy}")
-    config, (tensors, saved) = read_config(run), _read_weights(run)
-    if saved:
-        if _checksum(tensors) != saved.get(WEIGHTS):
-            raise _damaged(run, "its checksum is wrong")
-        verify_architecture(run, saved)
-    tokenizer = read_tokenizer(run)
-    if not saved and (
-        cause := migrate.check_without_checksums(run, config.model, tensors, tokenizer)
-    ):
-        raise _damaged(run, cause)
-    return SavedModel.of(config, unflatten_dict(tensors, sep="."), tokenizer)
-
-
-def _read_weights(run: Path) -> tuple[Tensors, dict[str, int]]:
+    config = read_config(run)
     try:
-        return _read_tensors(run / WEIGHTS)
-    except UNREADABLE as error:
-        raise _damaged(run, str(error)) from error
-
-
-def _read_tensors(path: Path) -> tuple[Tensors, dict[str, int]]:
-    with safetensors.safe_open(path, "numpy") as file:
-        saved = dict(json.loads((file.metadata() or {}).get("checksums", "{}")))
-        return {name: file.get_tensor(name) for name in file.offset_keys()}, saved
-
-
-def _checksum(tensors: Tensors) -> int:
-    checksum = 0
-    for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].data, zlib.crc32(name.encode(), checksum))
-    return checksum
+        tensors, checksums = files.read_tensors(run / WEIGHTS)
+        if not checksums:
+            migrate.check_weights(run, tensors)
+    except ValueError as error:
+        other = f", or delete it, and {way}" if (way := _rebuilding(run)) else ""
+        raise InputError(
+            f"{run / WEIGHTS} is damaged ({error}); restore it from a copy{other}"
+        ) from error
+    verify_architecture(run, checksums)
+    tokenizer = read_tokenizer(run)
+    if not checksums:
+        migrate.check_tokenizer(run, config.model, tokenizer)
+    return SavedModel.of(config, unflatten_dict(tensors, sep="."), tokenizer)
 
 
 def architecture_checksums(run: Path) -> dict[str, int]:
@@ -180,7 +113,7 @@ def architecture_checksums(run: Path) -> dict[str, int]:
 
 
 def verify_architecture(run: Path, saved: Mapping[str, int]) -> None:
-    found = architecture_checksums(run) | {WEIGHTS: saved.get(WEIGHTS)}
+    found = architecture_checksums(run)
     if changed := [str(run / name) for name in saved if found.get(name) != saved[name]]:
         raise InputError(
             f"the model was trained with another {' and '.join(changed)}; a file is damaged or "
@@ -188,20 +121,10 @@ def verify_architecture(run: Path, saved: Mapping[str, int]) -> None:
         )
 
 
-def _damaged(run: Path, cause: str) -> InputError:
-    way = _rebuilding(run)
-    other = f", or delete it, and {way}" if way else ""
-    return InputError(f"{run / WEIGHTS} is damaged ({cause}); restore it from a copy{other}")
-
-
 def _rebuilding(run: Path) -> str:
     """How to get the weights back, if there is a way."""
     has_checkpoint = any(path.name.isdigit() for path in (run / files.STATE).glob("*"))
-    if not _can_resume(run) or (has_checkpoint and not (run / CONFIG).is_file()):
+    if not (run / files.RECORD).is_file() or (has_checkpoint and not (run / CONFIG).is_file()):
         return ""
     way = "writes it from the last checkpoint" if has_checkpoint else "trains from step 0"
     return f"`train --out {run} --resume` {way}"
-
-
-def _can_resume(run: Path) -> bool:
-    return (run / files.RECORD).is_file()

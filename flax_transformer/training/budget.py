@@ -12,7 +12,7 @@ from flax_transformer.errors import InputError, note
 FEWEST_STEPS_BETWEEN, MOST_STEPS_BETWEEN = 50, 5000  # two validations
 CHECKPOINT_SECONDS = 300
 TRAINING_SHARE = 0.5  # of --minutes, at least, even if the run must overrun
-VALIDATION_SHARE = 0.1  # of --minutes, at most, for the validations on the way
+VALIDATION_SHARE = 0.1  # of --minutes; once validations have taken this, only the last is left
 EXIT_SECONDS = 4  # for the report and the interpreter's exit
 RECENT_STEPS = 9
 
@@ -66,8 +66,8 @@ class Budget:
         """`seconds` tells how long the run has taken so far."""
         self.config, self.epoch_pairs, self.seconds = config, epoch_pairs, seconds
         self.limit = 60 * config.minutes if config.minutes else math.inf
-        self.validating = 0.0  # the seconds spent on validations
-        self._stepped_at = seconds()
+        self.validations: list[float] = []  # the seconds that each one took
+        self._stepped_at = self.saved_at = seconds()
         # A short first entry, so that the step which also compiles does not pass for a usual one.
         self._recent = deque([self.limit / 1000], maxlen=RECENT_STEPS)
         self._overruns = False
@@ -105,17 +105,19 @@ class Budget:
             return True
         if self.config.eval_every:
             return state.step % self.config.eval_every == 0
-        if self.validating > VALIDATION_SHARE * self.limit and not self.config.patience:
+        # The longest validation does not count, since it may hold a pause or a compile.
+        spent = sum(sorted(self.validations)[:-1])
+        if spent > VALIDATION_SHARE * self.limit and not self.config.patience:
             return False
         parts = self.config.validations
         in_new_part = int(state.progress * parts) > int(state.validated_progress * parts)
         steps = state.step - state.validated_step
         return steps >= (FEWEST_STEPS_BETWEEN if in_new_part else MOST_STEPS_BETWEEN)
 
-    def checkpoint_due(self, state: LoopState, saved_at: float) -> bool:
+    def checkpoint_due(self, state: LoopState) -> bool:
         if self.config.checkpoint_every:
             return state.step % self.config.checkpoint_every == 0
-        return self.seconds() - saved_at >= CHECKPOINT_SECONDS
+        return self.seconds() - self.saved_at >= CHECKPOINT_SECONDS
 
 
 def extend(state: LoopState, config: TrainConfig, epoch_pairs: int) -> None:

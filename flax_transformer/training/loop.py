@@ -15,7 +15,6 @@ from flax_transformer.model.weights import Params
 from flax_transformer.training.budget import Budget, LoopState
 from flax_transformer.training.checkpoints import save_checkpoint
 from flax_transformer.training.display import Display
-from flax_transformer.training.metrics import MetricsWriter
 from flax_transformer.training.scores import Scores
 from flax_transformer.training.state import TrainState
 from flax_transformer.training.step import StepMetrics
@@ -49,15 +48,14 @@ class Loop:
         self.state, self.budget, self.config = state, budget, budget.config
         self.has_begun = state.step > 0 or state.best_rank is not None
         last_row = state.step if self.has_begun else -1
-        self.metrics = MetricsWriter(run, last_row, self.config.tensorboard)
+        self.metrics = runs.MetricsWriter(run, last_row, self.config.tensorboard)
         self.display = Display()
         self._running: StepMetrics | None = None  # of the step that `state` counted last
-        self._saved_at = budget.seconds()
 
     def train(self, batches: Iterable[Any]) -> None:
         """Run until the budget is spent, patience runs out, or a signal asks for a stop."""
         state, budget = self.state, self.budget
-        with self.display, closing(self.metrics):
+        with self.display.shown(), closing(self.metrics):
             if self.config.validate_start and self.validate and not self.has_begun:
                 row = dict.fromkeys(("step", "lr", "grad_norm", "pairs", "tokens"), 0)
                 self._pause(row | {"seconds": round(budget.seconds(), 3)}, validate=True)
@@ -65,11 +63,7 @@ class Loop:
                 self._step(batch)
                 budget.advance(state)
                 stop = bool(self.stepper.stop)
-                if (
-                    budget.validation_due(state)
-                    or stop
-                    or budget.checkpoint_due(state, self._saved_at)
-                ):
+                if stop or budget.validation_due(state) or budget.checkpoint_due(state):
                     row = self._await_step()
                     if state.progress >= 1 and state.first_update is None:
                         # Warm-up starts at a rate of 0, so one more step is taken, at the peak.
@@ -110,7 +104,7 @@ class Loop:
         if validate:
             scores = self._validate(weights)
             row = {"loss": scores.get("valid_loss")} | row | scores  # step 0 has no loss of its own
-        self.metrics.add(row)
+        self.metrics.add(row, sync=True)  # first, so that no checkpoint runs ahead of the metrics
         self._save(arrays, weights)
 
     def _validate(self, weights: Params) -> dict[str, Any]:
@@ -120,10 +114,10 @@ class Loop:
         if self.validate:
             began = self.budget.seconds()
             scores = self.validate(weights)
-            self.budget.validating += self.budget.seconds() - began
+            self.budget.validations.append(self.budget.seconds() - began)
             self._check_finite(scores.valid_loss)
             is_best = self._keep_if_best(scores)
-            self.display.validation(state.step, scores, is_best)
+            note(scores.describe(state.step, is_best))
             row = scores.as_row() | {"best": is_best}
         else:  # with no pairs to score them on, the latest weights count as the best
             state.best_step = state.step
@@ -151,9 +145,8 @@ class Loop:
         A run's first weights come after its first checkpoint, so weights with no checkpoint
         mean that it was deleted. Later ones come before, so that a crash cannot lose the best.
         """
-        self.metrics.flush()  # first, so that a checkpoint never runs ahead of the metrics
         state = self.state
-        state.seconds = self._saved_at = round(self.budget.seconds(), 3)
+        state.seconds = self.budget.saved_at = round(self.budget.seconds(), 3)
         if runs.has_weights(self.run) and not state.was_better_before:
             runs.write_weights(self.run, weights)
         save_checkpoint(self.run / runs.STATE, arrays, asdict(state))

@@ -4,8 +4,10 @@ A kernel's update is down·up, two thin matrices. A token table's update is the 
 tokens. Each is added to its module's output, so no array of a frozen weight's size gets a gradient.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -16,10 +18,15 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
 from flax_transformer.config import ModelConfig, TrainConfig
+from flax_transformer.errors import InputError
 from flax_transformer.model.weights import Params
+from flax_transformer.runs.files import STATE, read_tensors, write_tensors
 
 DOWN, UP = ("down", "kernel"), ("up", "kernel")
 BY_TOKEN = ("src_embedding", "tgt_embedding", "output_embedding", "output_bias")
+FROZEN = f"{STATE}/frozen.safetensors"
+NEW_TOKEN_RATE = 0.02  # at its peak, as a share of the table's typical value
+SAMPLED_ROWS = 128
 
 
 def create_updates(frozen: Params, config: TrainConfig) -> Params:
@@ -90,3 +97,45 @@ def _plus_product(
 @jax.jit
 def _plus_last_rows(table: Float[Array, "vocab ..."], rows: Float[Array, "new ..."]) -> Array:
     return table.at[-len(rows) :].add(rows)
+
+
+def scale_to_weights(weights: Params, config: TrainConfig, steps: Params) -> Params:
+    """The optimizer's `steps`, with those of what a fine-tuning adds scaled to suit `weights`.
+
+    Adam moves each number by about the learning rate, however large that number is. T5's weights
+    are ten times NLLB's, so one rate for new tokens and for updates could not suit both models.
+    """
+    flat, whole, new = flatten_dict(steps), flatten_dict(weights), config.new_tokens
+    for path, step in flat.items():
+        if path[-2:] == UP:
+            kernel = whole[(*path[:-2], "kernel")]
+            flat[path] = step * _typical(kernel) * math.sqrt(len(kernel))  # 1 in a new model
+        elif path[0] in BY_TOKEN and new:
+            size = _typical(whole[path]) if step.ndim > 1 else 1  # a bias counts in logits
+            is_new = jnp.indices(step.shape)[0] >= len(step) - new
+            flat[path] = jnp.where(is_new, step * (NEW_TOKEN_RATE * size / config.lr), step)
+    return unflatten_dict(flat)
+
+
+def _typical(matrix: Float[Array, "rows columns"]) -> Float[Array, ""]:
+    """The root of the mean square, over a sample of the rows."""
+    return jnp.sqrt(jnp.square(matrix[:: len(matrix) // SAMPLED_ROWS + 1]).mean())
+
+
+def freeze(run: Path, base_weights: Callable[[], Params]) -> Params:
+    """Checkpoints hold only the updates, so the run saves the weights once, at its start."""
+    if (run / FROZEN).is_file():
+        return read_frozen(run)
+    (run / STATE).mkdir(exist_ok=True)
+    write_tensors(run / FROZEN, weights := base_weights(), {})
+    return weights
+
+
+def read_frozen(run: Path) -> Params:
+    try:
+        return unflatten_dict(read_tensors(run / FROZEN)[0], sep=".")
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{run / FROZEN} is missing or damaged, and a LoRA run cannot go on without it; "
+            f"restore it from a copy, or start a new run with --init-from {run}"
+        ) from error

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from flax_transformer.data.summary import printable
+
 METRICS = ("valid_loss", "bleu", "chrf")
 SAMPLES = 3
 
@@ -43,3 +45,13 @@ class Scores:
         for name, own in self.sets.items():
             row |= {f"{key}/{name}": getattr(own, key) for key in METRICS}
         return row | {"samples": self.samples}
+
+    def describe(self, step: int, is_best: bool) -> str:
+        kind = "mean validation" if self.sets else "validation"
+        lines = [f"step {step:,}: {kind} {self}{'  (best so far)' if is_best else ''}"]
+        lines += [f"  {name}: {own}" for name, own in self.sets.items()]
+        lines += [f"    {it['source'][:100]}  →  {it['translation'][:100]}" for it in self.samples]
+        return "\n".join(map(printable, lines))
+
+    def __str__(self) -> str:
+        return f"loss {self.valid_loss:.3f}, BLEU {self.bleu:.1f}, chrF {self.chrf:.1f}"

@@ -4,6 +4,7 @@
 then calls `apply_gradients` too.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -21,7 +22,6 @@ from flax_transformer.training.muon import Orthogonalize, orthogonalize
 from flax_transformer.training.optimizer import clip_gradients, make_optimizer
 from flax_transformer.training.schedule import learning_rate
 from flax_transformer.training.state import TrainState
-from flax_transformer.training.step_sizes import scale_to_weights
 
 
 class StepMetrics(NamedTuple):
@@ -59,15 +59,14 @@ def apply_gradients(
     loss: Float[Array, ""],
     gradients: Params,
     progress: Float[ArrayLike, ""],
-    frozen: Params | None = None,
+    rescale: Callable[[Params], Params] = lambda updates: updates,
     orthogonalize: Orthogonalize = orthogonalize,
 ) -> tuple[TrainState, StepMetrics]:
-    """Clip the gradients and step the optimizer. `frozen` holds any weights that stay fixed."""
+    """Clip the gradients and step the optimizer. A fine-tuning may `rescale` the updates."""
     gradients, norm = clip_gradients(gradients, config.clip_norm)
     rate = learning_rate(progress, config).astype(loss.dtype)
     optimizer = make_optimizer(rate, config, orthogonalize)
     updates, opt_state = optimizer.update(gradients, state.opt_state, state.params)
-    updates = scale_to_weights(updates, frozen or state.params, config)
-    params = optax.apply_updates(state.params, updates)
+    params = optax.apply_updates(state.params, rescale(updates))
     state = state._replace(params=params, opt_state=opt_state, step=state.step + 1)
     return state, StepMetrics(loss, rate, norm)

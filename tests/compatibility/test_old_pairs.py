@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,6 @@ import flax_transformer as ft
 from flax_transformer import runs
 from flax_transformer.config import Request
 from flax_transformer.data.splitting import UNKNOWN
-from flax_transformer.jobs.seen import sentences_seen
 from tests.data.samples import numbered, raw, sentences
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -33,18 +33,18 @@ FORMAT_1 = Path(__file__).parent / "format_1"
 def test_a_run_of_format_1_gets_its_old_split_back(count, repeats, fingerprint, tmp_path):
     record = json.loads((FORMAT_1 / "stopped/run.json").read_text())
     (tmp_path / "run.json").write_text(json.dumps(record | {"fingerprint": fingerprint}))
-    resolved = runs.read_record(tmp_path).resolved
-    split = runs.read_split(tmp_path, Request([numbered(count)] * repeats), resolved)
+    record = runs.read_record(tmp_path)
+    split = runs.read_split(tmp_path, replace(record, request=Request([numbered(count)] * repeats)))
     assert len(split.training) + repeats * len(split.valid) == repeats * count > len(split.training)
     with pytest.raises(ft.InputError, match="has changed"):
-        runs.read_split(tmp_path, Request([numbered(299)]), resolved)
+        runs.read_split(tmp_path, replace(record, request=Request([numbered(299)])))
 
 
 def test_a_base_of_format_1_is_known_by_its_corpus_while_that_is_unchanged(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
     pairs = ft.data.read_pairs("pairs.tsv")
-    seen = sentences_seen("finished/model")
+    seen = runs.sentences_seen("finished/model")
     assert 0.9 < len(set(seen)) / len(sentences(pairs)) < 1
     assert UNKNOWN[0] not in seen
     Path("pairs.tsv").write_text(raw(pairs[1:]), encoding="utf-8")
-    assert sentences_seen("finished").tolist() == UNKNOWN.tolist()
+    assert runs.sentences_seen("finished").tolist() == UNKNOWN.tolist()

@@ -157,7 +157,7 @@ def test_format_2_goes_on_with_a_tmx_file_that_now_keeps_placeholders_but_not_an
     tmx = f'<tmx version="1.4"><header srclang="en"/><body>{"".join(units)}</body></tmx>'
     Path("moved.tmx").write_text(tmx, "utf-8")
     run = Path("stopped")
-    read = partial(read_split, run, Request(["moved.tmx"]), read_record(run).resolved)
+    read = partial(read_split, run, replace(read_record(run), request=Request(["moved.tmx"])))
     if is_same_file:
         assert ("Hi %s", "嗨 %s") in list(read().whole)
         assert "read its corpus differently" in capsys.readouterr().err

@@ -13,7 +13,7 @@ from flax_transformer.data.directions import validation_sets
 from flax_transformer.data.splitting import UNKNOWN, restore_split, split_validation
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.errors import InputError
-from flax_transformer.jobs.seen import sentences_after
+from flax_transformer.runs.pairs import sentences_of
 from tests.data.samples import PAIRS, numbered, sentences
 
 
@@ -122,7 +122,7 @@ def test_too_few_validation_pairs_are_warned_of(read, capsys, count, warned):
 def test_what_the_base_trained_on_is_never_held_out(read, monkeypatch, capsys, candidates):
     monkeypatch.setattr(splitting, "CANDIDATES", candidates)
     old = [(b, a) for a, b in numbered(4000)]
-    seen = sentences_after(read(old), None)
+    seen = sentences_of(read(old), None)
     *_, training, valid = split_validation(read(numbered(4200)), None, seen)
     assert len(valid) == 100
     assert not sentences(valid) & sentences([*old, *training])
@@ -134,5 +134,5 @@ def test_what_the_base_trained_on_is_never_held_out(read, monkeypatch, capsys, c
 
 
 def test_a_base_with_an_unknown_past_is_warned_of_along_the_chain(read, capsys):
-    split_validation(read(numbered(2000)), None, sentences_after(read(PAIRS), UNKNOWN))
+    split_validation(read(numbered(2000)), None, sentences_of(read(PAIRS), UNKNOWN))
     assert "what the base model trained on is unknown" in capsys.readouterr().err

@@ -6,9 +6,8 @@ from tempfile import TemporaryDirectory
 from flax_transformer import runs
 from flax_transformer.config import Request
 from flax_transformer.devices.hardware import detect
-from flax_transformer.jobs.new import new_job
-from flax_transformer.jobs.resolve import record_of, resolve
-from flax_transformer.jobs.resume import resumed_record
+from flax_transformer.jobs.resolve import new_job, resolve
+from flax_transformer.jobs.start import resumed_record
 
 
 def job_for(data, valid=None, rate=1e9, **options):
@@ -20,6 +19,6 @@ def resumed(job, data=None):
     with TemporaryDirectory() as folder:
         run = Path(folder)
         runs.write_architecture(run, job.settings.saved, job.corpus.tokenizer)
-        runs.write_record(run, record_of(run, job))
+        runs.write_record(run, job.record(run))
         request = Request(data or job.request.data, job.request.valid)
         return resolve(run, resumed_record(run, request))

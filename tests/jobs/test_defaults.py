@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,29 +9,25 @@ from flax_transformer.config import (
     BY_RULE,
     CLASSIC_FORM,
     SETTINGS,
-    T5_FORM,
-    Choices,
-    ModelConfig,
     Request,
-    TrainConfig,
 )
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.devices.hardware import detect
-from flax_transformer.jobs import defaults, reporting
+from flax_transformer.jobs import reporting, sizing
 from tests.jobs.making import job_for
 
-FORM = ModelConfig(src_vocab_size=4000, tgt_vocab_size=4000, **T5_FORM)
 PAIRS = builtin_pairs("en-zh", held_out=True)[:300]
 
 
 def sized(pairs, rate=3e10, **values):
     """The model, its batch and its dropout."""
-    chosen = Choices(values)
-    budget = chosen.over(TrainConfig())
-    flops = defaults.flops_within(budget.minutes, detect(), rate)
-    sizing = defaults.Sizing(chosen, budget, np.full((pairs, 2), 10), flops)
-    model = sizing.largest_model(FORM)
-    return model, sizing.batch_tokens(model), sizing.dropout(model)
+    request = Request.of(**values)
+    budget = request.settings.train
+    flops = sizing.flops_within(budget.minutes, detect(), rate)
+    rules = sizing.Sizing(request, budget, np.full((pairs, 2), 10), flops)
+    form = replace(request.settings.model, src_vocab_size=4000, tgt_vocab_size=4000)
+    model = rules.largest_model(form)
+    return model, rules.batch_tokens(model), rules.dropout(model)
 
 
 def test_default_sizes_grow_with_the_budget_until_the_corpus_is_too_small():
@@ -102,7 +100,7 @@ def test_train_says_at_its_start_if_no_export_fits(options, lacking, tmp_path, c
     [(1000, 29_000, "bleu"), (50, 29_000, "chrf"), (1000, 7500, "chrf")],
 )
 def test_bleu_picks_the_kept_weights_only_where_it_is_steady(scored, trained, metric):
-    assert defaults.keep_by(scored, trained) == metric
+    assert sizing.keep_by(scored, trained) == metric
 
 
 def test_defaults_fit_around_what_the_user_chose():

@@ -8,13 +8,12 @@ import tokenizers
 
 import flax_transformer as ft
 from flax_transformer import runs
-from flax_transformer.config import Choices, ModelConfig, Request, TextConfig, TrainConfig
+from flax_transformer.config import ModelConfig, Request, TextConfig
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.data.tokenizing.fast import FastTokenizer
 from flax_transformer.devices.hardware import detect
-from flax_transformer.jobs.fine_tuning import Base, fine_tuning_job, recipe
-from flax_transformer.jobs.resolve import record_of, resolve
-from flax_transformer.jobs.resume import resumed_record
+from flax_transformer.jobs.resolve import Base, fine_tuning_job, recipe, resolve
+from flax_transformer.jobs.start import resumed_record
 from tests.jobs.making import resumed
 
 PIECES = ["<s>", "<pad>", "</s>", "<unk>", "▁", "a", "b", "c", ":"]
@@ -84,7 +83,9 @@ def test_a_model_made_here_keeps_its_optimizer_and_its_dropout(tiny_run, tiny_co
 
 def test_the_rate_for_a_pretrained_model_follows_the_size_of_its_weights():
     def rate(deviation, **chosen):
-        return recipe(TrainConfig(**chosen), Choices(chosen), weights_of_size(deviation), None).lr
+        base, request = Base("nowhere"), Request.of(**chosen)
+        base.saved = runs.SavedModel(BASE, weights_of_size(deviation), None)
+        return recipe(request, request.settings.train, base).lr
 
     assert rate(0.5) == pytest.approx(10 * rate(0.05))
     assert rate(0.5, lora=4) == rate(0.05, lora=4)
@@ -102,7 +103,7 @@ def test_a_chain_of_fine_tunings_remembers_its_past_and_resumes_without_it(
     def begun(name, data, base):
         (run := tmp_path / name).mkdir()
         job = resolve(run, runs.Record(Request.of(data, init_from=base, steps=1)))
-        runs.write_record(run, record_of(run, job))
+        runs.write_record(run, job.record(run))
         return job.corpus.split
 
     first = ft.data.read_pairs(tiny_corpus)

@@ -10,7 +10,7 @@ import pytest
 import flax_transformer as ft
 from flax_transformer import runs
 from flax_transformer.data.synthetic.corpora import builtin_pairs
-from flax_transformer.jobs.validation import Validator
+from flax_transformer.jobs.scoring import Validator
 from flax_transformer.model import Transformer
 from flax_transformer.training import loop
 from tests.jobs.making import job_for

@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict
 
 import flax_transformer as ft
 from flax_transformer import runs
-from flax_transformer.jobs.validation import Validator
+from flax_transformer.jobs.scoring import Validator
 from flax_transformer.training import loop
 from flax_transformer.training.scores import Scores
 from tests.runs.processes import options_of

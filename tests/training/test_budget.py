@@ -23,7 +23,10 @@ EPOCH = 100  # pairs
 def simulate(
     config, start_up=0.0, step=1.0, pauses=(), validation=0.0, state=None, pairs=10, scores=None
 ):
-    """`pauses` adds seconds to some steps. Gives each step's progress, and how the run ended."""
+    """`pauses` adds seconds to some steps, and `validation` may list the seconds of each in turn.
+
+    Gives each step's progress, and how the run ended.
+    """
     run = SimpleNamespace(now=start_up, progress=[], state=state or LoopState(), validations=0)
     pauses = dict(pauses)
 
@@ -33,14 +36,15 @@ def simulate(
         return 1.0, float(0 < progress < 1 or not config.warmup), 1.0  # the loss, rate and norm
 
     def validate(weights):
-        run.now += validation
+        run.now += validation[run.validations] if isinstance(validation, list) else validation
         run.validations += 1
         return Scores(*next(scores), []) if scores else Scores(1 / run.validations, 0, 0, [])
 
     stepper = SimpleNamespace(step=take_step, fetch=lambda: (None, None), stop=[])
     batches = itertools.repeat(SimpleNamespace(pairs=pairs, tokens=1, after=(0, 0)))
+    metrics = SimpleNamespace(add=lambda row, sync=False: None, close=list)
     with (
-        mock.patch.object(loop, "MetricsWriter", lambda *_: SimpleNamespace(add=id, close=list)),
+        mock.patch.object(loop.runs, "MetricsWriter", lambda *_: metrics),
         mock.patch.object(loop.Loop, "_save", lambda *_: None),
         redirect_stderr(StringIO()) as said,
     ):
@@ -92,10 +96,15 @@ def test_no_timing_costs_more_than_its_length_or_moves_the_schedule_far(
     assert (moves > 0).all() and moves.max() <= 4.01 / steps
     assert run.now - validation * limit <= calm.now + (lost + 3 / steps) * limit
     assert run.now - validation * limit <= limit or run.warnings
-    assert (
-        validation * (run.validations - 2) <= 0.1
-    )  # one may cross the share, and one ends the run
+    # The longest is not counted, one may cross the share, and one ends the run.
+    assert validation * (run.validations - 3) <= 0.1
     assert run.warnings <= 1 and run.state.finished
+
+
+@pytest.mark.parametrize("paused", [0, 1])
+def test_a_pause_inside_a_validation_cancels_no_later_one(paused):
+    seconds = [2 + 90 * (number == paused) for number in range(5)]
+    assert simulate(TrainConfig(minutes=10), validation=seconds).validations == 5
 
 
 @pytest.mark.parametrize("budget", [{"steps": 30}, {"epochs": 3}])

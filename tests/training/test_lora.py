@@ -11,7 +11,6 @@ from flax_transformer.fast.training.step import StepPlan, train_step
 from flax_transformer.model import create_model
 from flax_transformer.training import lora, mean_loss
 from flax_transformer.training.state import init_state, weights_of
-from flax_transformer.training.step_sizes import NEW_TOKEN_RATE
 
 VOCAB, NEW = 23, 3
 SIZES = {"embed_dim": 12, "num_layers": 1, "num_heads": 2, "ff_dim": 20, "dropout": 0.0}
@@ -70,7 +69,7 @@ def test_new_tokens_move_by_a_share_of_their_table_whatever_its_scale(random_par
         after = weights_of(state, frozen)
         moved = np.abs(after["tgt_embedding"]["embedding"] - table)
         # Adam's first step moves each number by its whole rate.
-        np.testing.assert_allclose(moved[-NEW:], NEW_TOKEN_RATE * scale, rtol=0.01)
+        np.testing.assert_allclose(moved[-NEW:], lora.NEW_TOKEN_RATE * scale, rtol=0.01)
         np.testing.assert_allclose(moved[:-NEW].max(), 0 if rank else 1e-4, rtol=0.01)
 
 

@@ -23,7 +23,7 @@ from flax_transformer.fast import products
 from flax_transformer.fast.model import FastTransformer
 from flax_transformer.fast.training.loss import batch_loss
 from flax_transformer.model.weights import Params
-from flax_transformer.training import muon
+from flax_transformer.training import lora, muon
 from flax_transformer.training.loss import count_targets
 from flax_transformer.training.state import TrainState
 from flax_transformer.training.step import StepMetrics, apply_gradients, step_key
@@ -54,7 +54,8 @@ def train_step(
     find = gradients_on_devices if plan.placement else summed_gradients
     loss, gradients = find(plan, *arrays)
     orthogonalize = partial(_orthogonalize, plan)
-    result = apply_gradients(plan.config, state, loss, gradients, progress, frozen, orthogonalize)
+    rescale = partial(lora.scale_to_weights, frozen or state.params, plan.config)
+    result = apply_gradients(plan.config, state, loss, gradients, progress, rescale, orthogonalize)
     return plan.placement.like_weights(result) if plan.placement else result
 
 
@@ -105,7 +106,6 @@ def gradients_on_devices(
     """`summed_gradients` of all devices' rows, laid out as the weights are."""
     assert plan.placement
     specs, frozen_specs = plan.placement.specs((params, frozen))
-    lora = bool(frozen)
 
     def usable(shards: Params, whole: Params, by_layer: bool) -> Params:
         """The model gathers its kernels as it needs them. All else is gathered here, once."""
@@ -123,7 +123,7 @@ def gradients_on_devices(
     def on_device(
         shards: Params, frozen_shards: Any, batch: Batch, key: Array, tokens: Array
     ) -> Gradients:
-        trained, to_shards = jax.vjp(lambda shards: usable(shards, params, not lora), shards)
+        trained, to_shards = jax.vjp(lambda shards: usable(shards, params, not frozen), shards)
         fixed = usable(frozen_shards, frozen, True) if frozen else None
         device = jax.lax.axis_index(AXIS)
         loss, gradients = summed_gradients(plan, trained, fixed, batch, key, tokens, device)

@@ -18,10 +18,8 @@ from flax_transformer.devices.mesh import Placement
 from flax_transformer.errors import InputError
 from flax_transformer.fast.training.feed import feed
 from flax_transformer.interop.twin import to_torch
-from flax_transformer.jobs.fine_tuning import Base, fine_tuning_job, recipe
 from flax_transformer.jobs.job import Job
-from flax_transformer.jobs.new import new_job
-from flax_transformer.jobs.resolve import resumed_job
+from flax_transformer.jobs.resolve import Base, fine_tuning_job, new_job, recipe, resumed_job
 from flax_transformer.jobs.start import DEFAULT_CORPUS
 from flax_transformer.parity.speed.workload import Workload
 
@@ -36,15 +34,15 @@ def job_for(run: Path | None, data: Sequence[Any], settings: Mapping[str, Any]) 
     base = Base(runs.find_run(run))
     if data:
         return fine_tuning_job(Request.of(list(data), init_from=run, **settings), base, hardware)
-    if not base.record or not base.record.resolved:
+    if not base.record.settings:
         raise InputError(f"{run} was not trained here, so it names no pairs; give --data")
     try:
-        job = resumed_job(Path(base.name), base.record.request, base.record.resolved)
+        job = resumed_job(Path(base.name), base.record)
     except InputError as error:
         raise InputError(f"{error}; or name other pairs with --data") from error
-    chosen, weights = Request.of(**settings).chosen, base.saved.params
+    request, weights = Request.of(**settings), base.saved.params
     train = replace(job.settings.train, lora=None, precision="auto")
-    train = chosen.over(recipe(train, chosen, weights, base.record))
+    train = recipe(request, train, base)
     train = replace(train, precision=hardware.precision(train.precision))
     return replace(
         job, settings=replace(job.settings, train=train), initial_weights=lambda: weights

@@ -1,4 +1,4 @@
-"""Defaults that follow from the corpus and the budget. What the user chose always wins.
+"""Sizes that follow from the corpus and the budget. What the user chose always wins.
 
 The machine's speed counts only under `minutes`, so any other budget gets the same sizes everywhere.
 """
@@ -11,12 +11,11 @@ from typing import Literal
 
 import numpy as np
 
-from flax_transformer.config import Choices, ModelConfig, TrainConfig
-from flax_transformer.data.corpus import Corpus
+from flax_transformer.config import ModelConfig, Request, TrainConfig
 from flax_transformer.data.packing import Lengths
 from flax_transformer.devices.hardware import Hardware
 from flax_transformer.devices.speed import training_rate
-from flax_transformer.jobs.pairs import EncodedCorpus
+from flax_transformer.jobs.corpus import EncodedCorpus
 from flax_transformer.model.counts import count_parameters, training_flops
 
 # Width, and layers in each stack.
@@ -30,13 +29,11 @@ MOST_SCORED = 3000
 FEWEST_SCORED = 64  # sharing the time for validation leaves each set this many pairs
 
 
-def budget_for(chosen: Choices, corpus: Corpus, hardware: Hardware) -> TrainConfig:
-    """The user's settings for training, with a budget if they gave none. That is never a time."""
-    config = chosen.over(TrainConfig())
-    config = replace(config, precision=hardware.precision(config.precision))
+def budget_for(config: TrainConfig, corpus: EncodedCorpus) -> TrainConfig:
+    """`config`, with a budget if the user gave none. That is never a time."""
     if config.budget:
         return config
-    if corpus.builtins:
+    if corpus.split.whole.builtins:
         return replace(config, steps=BUILTIN_STEPS)
     return replace(config, epochs=DEFAULT_EPOCHS)
 
@@ -53,7 +50,7 @@ def flops_within(minutes: float | None, hardware: Hardware, rate: float | None =
 class Sizing:
     """How much of a corpus a budget gets through, and the sizes that suit that."""
 
-    chosen: Choices
+    request: Request
     budget: TrainConfig
     lengths: Lengths
     flops: float = math.inf
@@ -79,7 +76,8 @@ class Sizing:
             return (budget.epochs or math.inf) * self.corpus_tokens
         if budget.batch_pairs:
             return budget.steps * budget.batch_pairs * self.corpus_tokens / len(self.lengths)
-        return budget.steps * self.chosen.get("batch_tokens", _batch_for_steps(budget.steps))
+        filled = self.request.fill(budget, batch_tokens=_batch_for_steps(budget.steps))
+        return budget.steps * filled.batch_tokens
 
     def tokens(self, model: ModelConfig) -> float:
         """Those that this model would train on."""
@@ -100,8 +98,25 @@ class Sizing:
             for_each_token = min(epochs / 1.5, 1.1 * math.sqrt(epochs), 12)
             return count_parameters(model) > for_each_token * self.corpus_tokens
 
-        models = [_sized(form, width, layers, self.chosen) for width, layers in SIZES]
+        models = [self._sized(form, width, layers) for width, layers in SIZES]
         return models[max(bisect.bisect_left(models, True, key=is_too_large) - 1, 0)]
+
+    def _sized(self, form: ModelConfig, width: int, layers: int) -> ModelConfig:
+        """`form` at about this size, fitted around any sizes that the user chose."""
+        chosen = self.request.chosen
+        if "embed_dim" in chosen:
+            width = form.embed_dim
+            _, layers = min(SIZES, key=lambda size: abs(size[0] - width))
+        elif "num_heads" in chosen:
+            width = math.ceil(width / form.num_heads) * form.num_heads
+        most_heads = 4 if width <= 256 else width // 64
+        heads = max(count for count in range(1, most_heads + 1) if width % count == 0)
+        ff_dim = 2 * width if "embed_dim" not in chosen and width <= THIN_UP_TO else None
+        if form.gated:  # a gate is a third matrix, so two thirds have as many weights
+            ff_dim = 16 * math.ceil((ff_dim or 4 * width) / 24)
+        return self.request.fill(
+            form, embed_dim=width, num_layers=layers, num_heads=heads, head_size=None, ff_dim=ff_dim
+        )
 
     def dropout(self, model: ModelConfig) -> float:
         """Dropout slows learning, and pays only once the corpus is repeated."""
@@ -124,53 +139,25 @@ class Sizing:
         trained = self.epochs(model) * len(self.lengths)
         return int(np.clip(trained / one_in, least, TrainConfig.valid_pairs))
 
-
-def with_choices(
-    config: TrainConfig,
-    chosen: Choices,
-    corpus: EncodedCorpus,
-    model: ModelConfig,
-    valid_pairs: int | None,
-) -> TrainConfig:
-    """Finish `config`: share out `valid_pairs` among the sets, and pick the score to keep by."""
-    each_set = config.valid_pairs
-    if valid_pairs and "valid_pairs" not in chosen:
-        share = valid_pairs // max(len(corpus.valid_sets), 1)
-        each_set = max(share, min(valid_pairs, FEWEST_SCORED))
-    affordable = int(FINAL_SCORE_COST / count_parameters(model))
-    final_pairs = max(each_set, min(affordable, MOST_SCORED))
-    scored = sum(min(len(each.pairs), each_set) for each in corpus.valid_sets)
-    metric = keep_by(scored, len(corpus.pairs))
-    defaults = replace(config, valid_pairs=each_set, final_pairs=final_pairs, keep_by=metric)
-    return replace(chosen.over(defaults), precision=config.precision)  # `auto` stays resolved
+    def with_validation(
+        self, config: TrainConfig, corpus: EncodedCorpus, model: ModelConfig, pairs: int | None
+    ) -> TrainConfig:
+        """Share out `pairs` among the validation sets, and pick the score to keep weights by."""
+        if pairs:
+            share = max(pairs // max(len(corpus.valid_sets), 1), min(pairs, FEWEST_SCORED))
+            config = self.request.fill(config, valid_pairs=share)
+        affordable = min(int(FINAL_SCORE_COST / count_parameters(model)), MOST_SCORED)
+        scored = sum(min(len(each.pairs), config.valid_pairs) for each in corpus.valid_sets)
+        return self.request.fill(
+            config,
+            final_pairs=max(config.valid_pairs, affordable),
+            keep_by=keep_by(scored, len(self.lengths)),
+        )
 
 
 def keep_by(scored_pairs: int, corpus_pairs: int) -> Literal["bleu", "chrf"]:
     """BLEU rests on matches of four words, which few pairs or a weak model leave to chance."""
     return "bleu" if scored_pairs >= 500 and corpus_pairs >= 20_000 else "chrf"
-
-
-def _sized(form: ModelConfig, width: int, layers: int, chosen: Choices) -> ModelConfig:
-    """`form` at about this size, fitted around any sizes that the user chose."""
-    if "embed_dim" in chosen:
-        width = chosen.get("embed_dim")
-        _, layers = min(SIZES, key=lambda size: abs(size[0] - width))
-    elif "num_heads" in chosen:
-        width = math.ceil(width / chosen.get("num_heads")) * chosen.get("num_heads")
-    most_heads = 4 if width <= 256 else width // 64
-    heads = max(count for count in range(1, most_heads + 1) if width % count == 0)
-    ff_dim = 2 * width if "embed_dim" not in chosen and width <= THIN_UP_TO else None
-    if chosen.get(
-        "gated", form.gated
-    ):  # a gate is a third matrix, so two thirds have as many weights
-        ff_dim = 16 * math.ceil((ff_dim or 4 * width) / 24)
-    return chosen.over(
-        replace(form, embed_dim=width, num_layers=layers, num_heads=heads, ff_dim=ff_dim)
-    )
-
-
-def rounded_rate(rate: float) -> float:
-    return float(f"{rate:.2g}")
 
 
 def _batch_for_steps(steps: int) -> int:
