@@ -14,7 +14,7 @@ from flax_transformer.data.corpus import Corpus, Positions
 from flax_transformer.data.directions import Direction, ValidationSet, validation_sets
 from flax_transformer.data.mixture import Part, draws_of, parts_of, sample_of
 from flax_transformer.data.splitting import Sentences, Split, split_validation
-from flax_transformer.data.summary import printable
+from flax_transformer.data.summary import Pair, printable
 from flax_transformer.data.tokenizing import extension, tasks
 from flax_transformer.data.tokenizing.loading import SAMPLE_PAIRS, build_tokenizer
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer

@@ -73,9 +73,8 @@ def resumed_record(run: Path, asked: Request) -> runs.Record:
     first, settings = record.request, record.settings
     before = (settings.table() if settings else {}) | first.choices()
     changes = {name: value for name, value in asked.choices().items() if name in FREE}
-    changes |= _larger_budget(
-        (settings or first.settings).train.budget, asked.settings.train.budget
-    )
+    old_budget = (settings or first.settings).train.budget
+    changes |= _larger_budget(old_budget, asked.settings.train.budget)
 
     refused = [
         f"{flag(name)} {value} (was {before.get(name, 'not set')})"
