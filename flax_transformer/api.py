@@ -22,7 +22,8 @@ def train(
     `languages=["en:de", "en:fr"]`. `data`, `valid` and `train_only` are each a corpus, or a list of
     them. A corpus is what `--data` takes, a `Dataset`, or any iterable of (source, target) pairs.
     """
-    return start.train(time.monotonic(), out, data=data, **options).run
+    run, _ = start.train(time.monotonic(), out, data=data, **options)
+    return run
 
 
 def load(run: str | Path) -> "Translator":

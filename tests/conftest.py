@@ -39,6 +39,12 @@ def tiny_run(tmp_path_factory, tiny_corpus):
 
 
 @pytest.fixture
+def unscored(monkeypatch):
+    """Runs end without their final score, whose beam search takes long to compile."""
+    monkeypatch.setattr("flax_transformer.jobs.run.score_run", lambda *_, refit: None)
+
+
+@pytest.fixture
 def command(capsys):
     """Runs the command line, and gives its exit status, stdout and stderr."""
 

@@ -47,22 +47,16 @@ for _name in COMMANDS:
     app.command(_name.rstrip("_"), cls=CommandWithPanels, short_help=_summary)(_command)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+@app.callback(invoke_without_command=True)
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
         print(f"flax-transformer {__version__}")
         raise typer.Exit
 
 
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
-
-
-class _Unheard(io.FileIO):
+class _TolerantStderr(io.FileIO):
     """A stderr that carries on when its terminal or its reader is gone."""
 
     def write(self, content: Any) -> int:
@@ -77,7 +71,11 @@ def main(args: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a code page lacks most characters
     if sys.stderr is sys.__stderr__ and os.name == "posix":
-        raw = _Unheard(2, "w", closefd=False) if sys.stderr else _Unheard(os.devnull, "w")
+        raw = (
+            _TolerantStderr(2, "w", closefd=False)
+            if sys.stderr
+            else _TolerantStderr(os.devnull, "w")
+        )
         sys.stderr = io.TextIOWrapper(raw, errors="backslashreplace", write_through=True)
     try:
         app(args, prog_name="flax-transformer")

@@ -46,7 +46,7 @@ class TrainOptions:
     valid: list[str] = option("SRC", "Validation pairs; may be repeated. [default: held out]")
     train_only: list[str] = option("SRC", "More pairs, never held out; may be repeated.")
     out: Path = option("RUN", "The run's folder. [default: a new one in runs/]")
-    preset: str = option("NAME", f"A recipe: {', '.join(config.PRESETS)}.")
+    preset: str = option("NAME", f"Start from a recipe: {', '.join(config.PRESETS)}.")
     config: Path = option("FILE.toml", "Settings, as in embed_dim = 256.")
     resume: bool = option("", "Continue the run in --out.")
     init_from: str = option("MODEL", "Fine-tune this model: a run, a folder or a Hub id.")
@@ -63,10 +63,9 @@ DEVICES = ("precision", "fused_attention", "remat", "shard_weights", "accumulate
 PANELS: dict[str, Iterable[str]] = {
     "Usual options": (
         *("data", "out", "minutes", "epochs", "steps"),
-        *("valid", "columns", "resume", "init_from", "lora", "preset", "seed"),
+        *("valid", "columns", "resume", "init_from", "preset", "config", "seed"),
     ),
     "Several corpora and languages": ("train_only", *config.MIXING),
-    "Settings from elsewhere": ("config",),
     "Reading and tokenizing": (*settings_of(DataConfig, SETTINGS), "max_length"),
     "Model": settings_of(ModelConfig, SETTINGS),
     "Batches and optimizer": [name for name in SETTINGS if name not in SAVING + DEVICES],

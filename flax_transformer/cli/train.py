@@ -15,9 +15,9 @@ def command(**options: Any) -> None:
     """Train a translation model.
 
     \b
-      train --out runs/demo                           learn a built-in synthetic corpus
-      train --data pairs.tsv --minutes 5              learn your own pairs
-      train --data pairs.tsv --init-from runs/older   fine-tune a model
+      train --out runs/demo                        a built-in synthetic corpus
+      train --data pairs.tsv --minutes 5           your own pairs
+      train --data pairs.tsv --init-from runs/old  fine-tune a model
 
     Automatic defaults follow from the corpus and the budget, and are printed at the start. With no
     budget, a run takes 20 epochs, or a few minutes' worth of steps on a built-in corpus.
@@ -26,8 +26,8 @@ def command(**options: Any) -> None:
     from flax_transformer.jobs.start import train
 
     ft.tune_process()
-    outcome = train(started, **options)
+    run, has_learnt = train(started, **options)
     with suppress(OSError):  # the run is saved, even if nobody reads stdout any more
-        print(outcome.run, flush=True)
-    if not outcome.has_learnt:
+        print(run, flush=True)
+    if not has_learnt:
         raise typer.Exit(1)

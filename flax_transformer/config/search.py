@@ -39,7 +39,7 @@ class SearchConfig:
     batch_size: int | None = size(None, "Sentences searched at once.")
     cut_short: bool = False  # hold greedy search to beam search's tighter limit, to save time
     sampling: Sampling | None = None
-    precision: Precision = setting("float32", "In bf16, near ties depend on the batch.")  # noqa: RUF009
+    precision: Precision = setting("float32", "In bf16, near ties depend on the batch.")
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -39,7 +39,7 @@ class TrainConfig:
     label_smoothing: float = fraction(
         0.1, "Probability spread over all that the model may write; 0 for a pretrained model."
     )
-    precision: Precision = setting(  # noqa: RUF009
+    precision: Precision = setting(
         "auto", "Precision of products; auto is bf16 on a processor that has it."
     )
     fused_attention: bool = setting(True, "Use cuDNN's attention where its limits allow.")

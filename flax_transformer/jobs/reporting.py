@@ -56,9 +56,8 @@ def _form_lines(config: ModelConfig) -> list[str]:
     activation = f"gated {config.activation}" if config.gated else config.activation
     biases = "biases" if config.bias else "no biases"
     lines = [f"form: {config.positions} positions, {config.norm} norm, {activation}, {biases}"]
-    if lacking := [
-        it for it in ("transformers", "ctranslate2") if it not in fitting_exports(config)
-    ]:
+    fitting = fitting_exports(config)
+    if lacking := [it for it in ("transformers", "ctranslate2") if it not in fitting]:
         lines.append(
             f"  no export to {' or '.join(lacking)} fits this form; --preset classic gives the "
             "original Transformer's, and --to torch takes any"

@@ -36,7 +36,7 @@ from flax_transformer.training.state import TrainState, blank_state, init_state,
 
 @explaining_memory(LESS_MEMORY)
 def run_job(run: Path, job: Job, started: float) -> bool:
-    """Whether the run has learnt anything. `started` is when the command began."""
+    """Train to the end of the budget, and return whether the run has learnt anything."""
     hardware = detect()
     warn_of_unused_gpu()
     reporting.announce(run, job, hardware)

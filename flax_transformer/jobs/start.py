@@ -5,7 +5,7 @@ import shlex
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from flax_transformer import runs
 from flax_transformer.config import BUDGETS, READING, Request, Settings, flag
@@ -18,11 +18,6 @@ DEFAULT_CORPUS = "builtin:en-zh"
 FREE = ("checkpoint_every", "tensorboard", "shard_weights", "remat", "fused_attention", *READING)
 
 
-class Outcome(NamedTuple):
-    run: Path
-    has_learnt: bool = True  # or else the run ended with its starting weights
-
-
 def train(
     started: float,
     out: str | Path | None = None,
@@ -31,8 +26,8 @@ def train(
     num_processes: int | None = None,
     process_id: int | None = None,
     **options: Any,
-) -> Outcome:
-    """`started` is when the command began, by `time.monotonic`."""
+) -> tuple[Path, bool]:
+    """The run's folder, and whether it learnt anything. The command `started` at that time."""
     request = Request.of(**options)
     with ExitStack() as stack:
         if launch := find_launch(coordinator, num_processes, process_id, os.environ):
@@ -42,7 +37,7 @@ def train(
             if launch.process_id > 0:
                 from flax_transformer.jobs.run import follow
 
-                return Outcome(follow(request))
+                return follow(request), True
 
         run = stack.enter_context(runs.claimed(out, resume))
         record = resumed_record(run, request) if resume else _first_record(run, request)
@@ -51,7 +46,7 @@ def train(
             from flax_transformer.jobs.resolve import resolve
             from flax_transformer.jobs.run import run_job
 
-            return Outcome(run, run_job(run, resolve(run, record), started))
+            return run, run_job(run, resolve(run, record), started)
         except (KeyboardInterrupt, SystemExit):
             folder = shlex.quote(str(run))
             note(f"interrupted; continue with: flax-transformer train --out {folder} --resume")

@@ -58,7 +58,7 @@ class Loop:
         with self.display.shown(), closing(self.metrics):
             if self.config.validate_start and self.validate and not self.has_begun:
                 row = dict.fromkeys(("step", "lr", "grad_norm", "pairs", "tokens"), 0)
-                self._pause(row | {"seconds": round(budget.seconds(), 3)}, validate=True)
+                self._checkpoint(row | {"seconds": round(budget.seconds(), 3)}, validate=True)
             for batch in batches:
                 self._step(batch)
                 budget.advance(state)
@@ -68,7 +68,7 @@ class Loop:
                     if state.progress >= 1 and state.first_update is None:
                         # Warm-up starts at a rate of 0, so one more step is taken, at the peak.
                         state.progress = self.config.warmup
-                    self._pause(row, budget.validation_due(state))
+                    self._checkpoint(row, budget.validation_due(state))
                     if state.finished or stop:
                         return
 
@@ -98,7 +98,7 @@ class Loop:
         self.display.step(row, state.progress)
         return row
 
-    def _pause(self, row: dict[str, Any], validate: bool) -> None:
+    def _checkpoint(self, row: dict[str, Any], validate: bool) -> None:
         """Record `row`, with the scores of a validation if one is due, and save."""
         arrays, weights = self.stepper.fetch()
         if validate:

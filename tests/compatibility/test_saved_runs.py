@@ -52,14 +52,16 @@ def losses(run):
 
 
 @BOTH
-@pytest.mark.parametrize("run", ["finished", "stopped"])
+@pytest.mark.parametrize("run", ["finished", pytest.param("stopped", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("search", "beam"), [("greedy", 1), ("beam", 4)])
 def test_it_translates_as_it_did(run, search, beam, expected):
     assert searched(run, expected["texts"], beam) == expected[run][search]
 
 
 @BOTH
-def test_a_stopped_run_resumes_on_its_own_split_to_the_same_losses(bf16_processor, expected):
+def test_a_stopped_run_resumes_on_its_own_split_to_the_same_losses(
+    bf16_processor, expected, request
+):
     """Format 1's precision is `auto`, which was float32 on every CPU."""
     ft.train(out="stopped", resume=True)
     np.testing.assert_allclose(losses("stopped"), expected["losses"], rtol=1e-4)
@@ -67,10 +69,12 @@ def test_a_stopped_run_resumes_on_its_own_split_to_the_same_losses(bf16_processo
     assert [sample["source"] for sample in last["samples"]] == expected["valid_samples"]
     assert last["valid_loss"] == pytest.approx(expected["valid_loss"], rel=1e-4)
     assert searched("stopped", expected["texts"], 4) == expected["finished"]["beam"]
+    request.getfixturevalue("unscored")
     assert len(losses(ft.train(out="stopped", resume=True, steps=250))) == 250  # in today's format
 
 
 @pytest.mark.parametrize("saved", ["format_2"], indirect=True)
+@pytest.mark.usefixtures("unscored")
 def test_a_stopped_lora_run_resumes_to_the_same_losses_without_its_base(expected):
     shutil.rmtree("finished")
     ft.train(out="lora", resume=True)
@@ -84,6 +88,7 @@ def test_its_kept_weights_have_a_score(expected):
 
 
 @BOTH
+@pytest.mark.usefixtures("unscored")
 def test_a_run_with_no_checkpoint_yet_trains_to_the_losses_of_the_release(expected):
     shutil.rmtree("stopped/state")
     Path("stopped/model/model.safetensors").unlink()
@@ -117,6 +122,7 @@ def test_it_exports_to_a_copy_that_passes_its_check(library):
 
 
 @pytest.mark.parametrize("is_touched", [False, True])
+@pytest.mark.usefixtures("unscored")
 def test_a_run_whose_file_now_reads_better_goes_on_unless_that_changed(is_touched, capsys):
     """The release took the header `eng bam` for a pair; a lost first pair stands in for that."""
     pairs = Path("pairs.tsv")
@@ -130,6 +136,7 @@ def test_a_run_whose_file_now_reads_better_goes_on_unless_that_changed(is_touche
         assert "read its corpus differently" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("unscored")
 def test_a_run_whose_file_now_reads_the_other_way_keeps_its_direction(expected):
     pairs = ft.data.read_pairs("pairs.tsv")
     Path("pairs.tsv").write_text("".join(f"{b}\t{a}\n" for a, b in pairs), "utf-8")

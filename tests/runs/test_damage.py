@@ -103,6 +103,7 @@ def test_every_file_that_a_run_needs_is_guarded_from_outputs(finished):
 
 
 @pytest.mark.parametrize("ending", [b"", b'{"step": 99, "loss": 1.0}\n'], ids=["cut", "glued"])
+@pytest.mark.usefixtures("unscored")
 def test_metrics_cut_in_a_line_are_whole_rows_after_a_resume(stopped, ending):
     lines = (stopped / "metrics.jsonl").read_bytes().splitlines(keepends=True)
     (stopped / "metrics.jsonl").write_bytes(b"".join(lines[:4]) + lines[4][:20] + ending)

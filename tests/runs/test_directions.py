@@ -19,6 +19,7 @@ PAIRS = builtin_pairs("en-zh", held_out=True)
 SIZES = {"embed_dim": 16, "num_layers": 1, "num_heads": 2, "vocab_size": 400}
 
 
+@pytest.mark.usefixtures("unscored")
 def test_each_direction_is_shown_in_the_terminal_the_metrics_and_the_report(tmp_path, capsys):
     mixing = {"languages": "en:zh", "both_ways": True, "tensorboard": True}
     run = ft.train(PAIRS[:40], tmp_path / "run", valid=PAIRS[40:44], steps=1, **mixing, **SIZES)

@@ -105,6 +105,7 @@ def test_a_fine_tuning_that_only_gets_worse_keeps_its_start_and_exits_with_1(
     assert "starting weights: no validation in its 6 steps had a better chrF" in said
 
 
+@pytest.mark.usefixtures("unscored")
 def test_a_finished_run_goes_on_under_a_larger_budget(unbroken, recipe, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     rows = rows_of(ft.train(out=run, resume=True, steps=40))

@@ -74,7 +74,9 @@ def test_kill_9_loses_nothing(recipe, tmp_path, assert_like_unbroken, kills):
         assert_like_unbroken(ft.train(out=run, resume=True))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGHUP, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_a_signal_saves_and_exits_also_with_stderr_closed(
     recipe, tmp_path, assert_like_unbroken, number
 ):

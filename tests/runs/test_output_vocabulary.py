@@ -75,6 +75,7 @@ def test_a_model_of_ones_own_decides_what_its_tokenizer_may_write(
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.usefixtures("unscored")
 def test_fine_tuning_scores_every_token_only_if_its_targets_need_them(unbroken, reverse, tmp_path):
     pairs = [pair[:: -1 if reverse else 1] for pair in PAIRS]
     run = ft.train(pairs, tmp_path / "run", init_from=unbroken, steps=1, valid_pairs=2)

@@ -56,6 +56,7 @@ def truncate(checkpoint):
 
 
 @pytest.mark.parametrize("damage", [flip_bits, truncate])
+@pytest.mark.usefixtures("unscored")
 def test_a_damaged_checkpoint_falls_back(stopped, damage, capsys, assert_like_unbroken):
     damage(stopped / "state/7")
     assert_like_unbroken(ft.train(out=stopped, resume=True))
@@ -104,6 +105,7 @@ def files_no_larger_than(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax's writers
 def test_a_full_disk_leaves_the_checkpoint_whole(stopped, monkeypatch, assert_like_unbroken):
     before, save = contents(stopped / "state"), loop.save_checkpoint
     with monkeypatch.context() as patch, pytest.raises(ft.InputError, match="no space is left"):
@@ -178,6 +180,7 @@ def test_running_out_of_memory_names_the_option_to_lower(stopped, recipe, tmp_pa
 
 
 @pytest.mark.parametrize(("keep_by", "kept"), [("loss", 0), ("bleu", 1), ("chrf", 2)])
+@pytest.mark.usefixtures("unscored")
 def test_patience_stops_a_run_and_the_best_model_is_kept(
     recipe, keep_by, kept, tmp_path, monkeypatch
 ):
@@ -194,6 +197,7 @@ def test_patience_stops_a_run_and_the_best_model_is_kept(
     jax.tree.map(np.testing.assert_array_equal, runs.load_model(run).params, seen[kept])
 
 
+@pytest.mark.usefixtures("unscored")
 def test_epochs_see_each_pair_once_and_tensorboard_gets_the_numbers(recipe, tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 
@@ -213,6 +217,7 @@ def test_epochs_see_each_pair_once_and_tensorboard_gets_the_numbers(recipe, tmp_
     assert losses == [row["loss"] for row in rows]
 
 
+@pytest.mark.usefixtures("unscored")
 def test_fine_tuning_starts_from_the_model_and_keeps_its_architecture(unbroken, recipe, tmp_path):
     options = {"data": recipe["data"], "init_from": unbroken, "steps": 2, "batch_tokens": 1024}
     with pytest.raises(ft.InputError, match="leave out --embed-dim"):
@@ -245,6 +250,7 @@ def test_cut_off_weights_are_refused(stopped):
         ft.load(stopped)
 
 
+@pytest.mark.slow
 def test_a_folder_of_format_1_translates_and_resumes(tmp_path):
     """The folder holds random weights: its one step was the warm-up's first, at a rate of 0."""
     run = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
@@ -274,6 +280,7 @@ def test_the_first_ctrl_c_says_that_it_is_saving(capsys):
         assert "saving" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("unscored")
 def test_minutes_end_a_run_in_time_with_its_schedule_complete(recipe, tmp_path, monkeypatch):
     """On a clock by which a step takes a second, a validation five, and all else no time."""
     clock = SimpleNamespace(now=1000.0)
