@@ -29,9 +29,6 @@ class Batch(NamedTuple):
     src_segments: Any
     tgt_segments: Any
 
-    def count_pairs(self) -> int:
-        return int(self.src_segments.max(1).sum())
-
     def count_tokens(self) -> int:
         return int(np.count_nonzero(self.src_segments) + np.count_nonzero(self.tgt_segments))
 

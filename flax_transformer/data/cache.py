@@ -8,20 +8,21 @@ import hashlib
 import json
 import os
 import shutil
-import uuid
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
-from filelock import FileLock, Timeout
 from numpy.typing import DTypeLike
 
 from flax_transformer.config import cache_folder
 from flax_transformer.errors import InputError
 
 MANIFEST = "sizes.json"
+DAY = 24 * 60 * 60
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -43,28 +44,25 @@ def entries(kind: str, prefix: str) -> list[Path]:
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    """An empty folder to build in. Its lock tells others that the builder is still alive."""
+    """An empty folder to build in. What a killed process leaves behind is removed a day later."""
     root = cache_folder() / "partial"
-    folder = root / uuid.uuid4().hex
-    lock = FileLock(folder.with_suffix(".lock"))
     try:
         cache_folder().mkdir(0o700, parents=True, exist_ok=True)
         root.mkdir(0o700, exist_ok=True)
-        _remove_abandoned(root)
-        lock.acquire()
-        folder.mkdir(0o700)
+        for other in root.iterdir():
+            with suppress(OSError):  # its owner may finish at this very moment
+                if other.stat().st_mtime < time.time() - DAY:
+                    shutil.rmtree(other)
+        folder = TemporaryDirectory(dir=root, ignore_cleanup_errors=True)
     except OSError as error:
         raise _unwritable(error) from error
     try:
-        yield folder
+        with folder:
+            yield Path(folder.name)
     except OSError as error:
         if error.errno in CANNOT_WRITE:
             raise _unwritable(error) from error
         raise
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        lock.release()
-        folder.with_suffix(".lock").unlink(missing_ok=True)
 
 
 def publish(folder: Path, kind: str, key: str) -> Path:
@@ -93,14 +91,17 @@ def cache_key(*ingredients: object) -> str:
     return hashlib.sha256(json.dumps([_code_digest(), *ingredients]).encode()).hexdigest()[:32]
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def content_key(folder: Path) -> str:
+    return cache_key(digests(sorted(folder.iterdir())))
 
 
-def folder_digest(folder: Path) -> str:
-    digests = [file_digest(file) for file in sorted(folder.iterdir())]
-    return hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
+def digests(paths: Iterable[Path]) -> list[tuple[str, str]]:
+    """Each file's name and content. A change can keep a file's size and modification time."""
+    found = []
+    for path in paths:
+        with path.open("rb") as file:
+            found.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
+    return found
 
 
 def map_array(path: Path, dtype: DTypeLike) -> np.ndarray:
@@ -111,9 +112,9 @@ def map_array(path: Path, dtype: DTypeLike) -> np.ndarray:
 
 
 @cache
-def _code_digest() -> list[str]:
+def _code_digest() -> list[tuple[str, str]]:
     files = sorted(Path(__file__).parent.rglob("*"))
-    return [file_digest(file) for file in files if file.suffix in (".py", ".toml")]
+    return digests(file for file in files if file.suffix in (".py", ".toml"))
 
 
 def _is_whole(entry: Path) -> bool:
@@ -122,15 +123,6 @@ def _is_whole(entry: Path) -> bool:
         return all((entry / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValueError):
         return False
-
-
-def _remove_abandoned(root: Path) -> None:
-    for folder in root.iterdir():
-        if folder.is_dir():
-            with suppress(Timeout, OSError):
-                with FileLock(folder.with_suffix(".lock"), timeout=0):
-                    shutil.rmtree(folder)
-                folder.with_suffix(".lock").unlink()
 
 
 def _unwritable(error: OSError) -> InputError:

@@ -60,9 +60,8 @@ class Concatenation:
         begun = np.cumsum([0, *(~continues).tolist()])  # new pairs, before each old one
         edges = begun[np.cumsum([0, *map(len, layout.rows)])].tolist()
         new_rows = [range(start, end) for start, end in pairwise(edges)]
-        return TokenizedPairs(ids, np.cumsum(sizes) - sizes, lengths), Layout(
-            new_rows, layout.shape
-        )
+        new_pairs = TokenizedPairs(ids, np.cumsum(sizes) - sizes, lengths)
+        return new_pairs, Layout(new_rows, layout.shape)
 
     def _drawn(self, layout: Layout, seed: Sequence[int], rows: slice) -> Flags:
         """Which pairs continue the one before. Every host draws for all rows, so hosts agree."""
@@ -88,10 +87,8 @@ class Concatenation:
         sources, targets = lengths.T.tolist()  # with those of the pairs that each continues
         source_growth, target_growth = (lengths + has_space - 1).T.tolist()
         for at in np.flatnonzero(continues).tolist():
-            source, target = (
-                sources[at - 1] + source_growth[at],
-                targets[at - 1] + target_growth[at],
-            )
+            source = sources[at - 1] + source_growth[at]
+            target = targets[at - 1] + target_growth[at]
             if source <= self.max_length and target <= self.max_length:
                 sources[at], targets[at] = source, target
             else:

@@ -1,27 +1,19 @@
 """A corpus: the pairs of one or more sources, less those that the filters drop."""
 
 import hashlib
-import heapq
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from pathlib import Path
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt8
 
 from flax_transformer.config import DataConfig
 from flax_transformer.data.readers.sources import has_scheme
-from flax_transformer.data.store import BLOCK, Store, open_store
-from flax_transformer.data.summary import FIRST_PLACES, Direction, Drop, Dropped, Pair, Summary
+from flax_transformer.data.store import HELD_OUT, KEPT, STATUS, Positions, Source, Store, open_store
+from flax_transformer.data.summary import FIRST_PLACES, Direction, Drop, Pair, Place, Summary
 from flax_transformer.errors import InputError
-
-Positions = Int[np.ndarray, " count"]
-Source = str | Path | Iterable
-
-KEPT, HELD_OUT = 0, 1
-STATUS = {reason: number for number, reason in enumerate(Drop, HELD_OUT + 1)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,29 +21,24 @@ class Corpus:
     """Pairs on disk. A pair's position is its place among those kept, from 0."""
 
     stores: Sequence[Store]
-    status: UInt8[np.ndarray, " stored"]  # of each stored pair: kept, held out, or why dropped
     builtins: Sequence[str]  # their names, if the corpus is made of built-in ones alone
     config: DataConfig
     num_train_only: int = 0  # this many of the last sources give no validation pairs
 
     def __len__(self) -> int:
-        return int(np.count_nonzero(self._is_kept))
+        return sum(map(len, self.stores))
 
     def __iter__(self) -> Iterator[Pair]:
         for store, records in self._blocks():
             yield from store.pairs(records)
 
     def entries(self) -> Iterator[tuple[int, Drop | None, Pair]]:
-        """All that was read from one source, in order: its line, why it was dropped, and itself."""
-        (store,), reasons = self.stores, {status: reason for reason, status in STATUS.items()}
-
-        def stored() -> Iterator[tuple[int, Drop | None, Pair]]:
-            for start in range(0, len(store), BLOCK):
-                records = store.records(start, BLOCK)
-                why = map(reasons.get, self.status[start : start + BLOCK].tolist())
+        """Every pair that was read, in order: its line, why it was dropped, and its texts."""
+        reasons = {status: reason for reason, status in STATUS.items()}
+        for store in self.stores:
+            for records, status in store.blocks():
+                why = map(reasons.get, status.tolist())
                 yield from zip(records["number"].tolist(), why, store.pairs(records), strict=True)
-
-        return heapq.merge(stored(), store.dropped(), key=lambda entry: entry[0])
 
     def sample(self, count: int) -> list[Pair]:
         """At most `count` pairs, in order and spread over the corpus; always the same ones."""
@@ -63,20 +50,18 @@ class Corpus:
 
     def without(self, positions: Positions, reason: Drop | None = None) -> "Corpus":
         """The other pairs. Given a reason, the summary counts these as dropped."""
-        kept = np.full(len(self), KEPT, np.uint8)
-        kept[positions] = STATUS[reason] if reason else HELD_OUT
-        status = self.status.copy()
-        status[self._is_kept] = kept
-        return replace(self, status=status)
+        shares = zip(self.stores, _shared_out(positions, map(len, self.stores)), strict=True)
+        return replace(self, stores=[store.without(own, reason) for store, own in shares])
 
     def only(self, index: int) -> "Corpus":
         """The pairs of one source."""
-        return self._sources(index, index + 1)
+        return Corpus([self.stores[index]], self.builtins, self.config)
 
     @property
     def validated(self) -> "Corpus":
         """The sources that may give validation pairs. Their pairs keep their positions."""
-        return self._sources(0, len(self.stores) - self.num_train_only)
+        count = len(self.stores) - self.num_train_only
+        return Corpus(self.stores[:count], self.builtins, self.config)
 
     @property
     def parts(self) -> list["Corpus"]:
@@ -85,8 +70,7 @@ class Corpus:
 
     def in_parts(self, positions: Positions) -> list[Positions]:
         """For each part, those of these positions that lie in it, counted from its start."""
-        edges = pairwise(accumulate(map(len, self.parts), initial=0))
-        return [positions[(low <= positions) & (positions < high)] - low for low, high in edges]
+        return _shared_out(positions, map(len, self.parts))
 
     def column(self, name: str) -> Iterator[np.ndarray]:
         """One field of every pair's record, a block at a time."""
@@ -103,12 +87,16 @@ class Corpus:
 
     @cached_property
     def summary(self) -> Summary:
-        drops: dict[Drop, Dropped] = {}
-        for index, store in enumerate(self.stores):
-            for reason, dropped in [*store.drops.items(), *self.only(index)._filtered()]:
-                drops[reason] = drops.get(reason, Dropped()) + dropped
-        kept = int(np.count_nonzero(self.status <= HELD_OUT))
-        return Summary(tuple(store.layout for store in self.stores), kept, drops)
+        dropped: dict[Drop, int] = {}
+        first: dict[Drop, list[Place]] = defaultdict(list)
+        for reason, status in STATUS.items():
+            for store in (store for store in self.stores if status in store.status):
+                found = np.flatnonzero(store.status == status)
+                dropped[reason] = dropped.get(reason, 0) + len(found)
+                numbers = store.numbers()[found[: FIRST_PLACES - len(first[reason])]].tolist()
+                first[reason] += [Place(store.layout.name, store.layout.unit, n) for n in numbers]
+        kept = sum(int(np.count_nonzero(store.status <= HELD_OUT)) for store in self.stores)
+        return Summary([store.layout for store in self.stores], kept, dropped, first)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -122,30 +110,10 @@ class Corpus:
     def text_bytes(self) -> int:
         return sum(int(sizes.sum()) for sizes in self.column("sizes"))
 
-    @cached_property
-    def _is_kept(self) -> Bool[np.ndarray, " stored"]:
-        return self.status == KEPT
-
-    def _sources(self, first: int, last: int) -> "Corpus":
-        starts = list(accumulate(map(len, self.stores), initial=0))
-        status = self.status[starts[first] : starts[last]]
-        return replace(self, stores=self.stores[first:last], status=status, num_train_only=0)
-
-    def _filtered(self) -> Iterator[tuple[Drop, Dropped]]:
-        """What the filters have dropped from a corpus of one source."""
-        (store,) = self.stores
-        for reason, status in STATUS.items():
-            if len(found := np.flatnonzero(self.status == status)):
-                numbers = [store.records(at, 1)["number"][0] for at in found[:FIRST_PLACES]]
-                yield reason, Dropped(len(found), store.places(numbers))
-
     def _blocks(self) -> Iterator[tuple[Store, np.ndarray]]:
-        stored = 0
         for store in self.stores:
-            for start in range(0, len(store), BLOCK):
-                records = store.records(start, BLOCK)
-                yield store, records[self._is_kept[stored : stored + len(records)]]
-                stored += len(records)
+            for records, status in store.blocks():
+                yield store, records[status == KEPT]
 
     def _at(self, positions: Positions) -> Iterator[tuple[Store, np.ndarray]]:
         start = 0
@@ -175,21 +143,37 @@ def open_corpus(
     sources = [*sources, *train_only]
     stores = [open_store(source, config, held_out, direction) for source in sources]
     names = [str(it).removeprefix("builtin:") for it in sources if has_scheme(it, "builtin")]
-    builtins = names if len(names) == len(stores) else []
-    status = np.full(sum(map(len, stores)), KEPT, np.uint8)
-    corpus = Corpus(stores, status, builtins, config, len(train_only))
+    corpus = Corpus(stores, names if len(names) == len(stores) else [], config, len(train_only))
     if not all(map(len, stores)):
-        raise _no_pairs(min(stores, key=len).layout.name, corpus.summary)
+        raise corpus.summary.refusal(f"{min(stores, key=len).layout.name} holds no usable pairs")
 
     if not (config.keep_copies or held_out):
-        corpus = corpus.without(_copies(corpus), Drop.COPY)
-    if config.max_length_ratio:
-        corpus = corpus.without(_lopsided(corpus, config.max_length_ratio), Drop.LOPSIDED)
+        is_copy = np.concatenate([_copies(corpus, index) for index in range(len(stores))])
+        corpus = corpus.without(np.flatnonzero(is_copy), Drop.COPY)
+    if ratio := config.max_length_ratio:  # of bytes, which unlike words are alike across scripts
+        lopsided = corpus.where("sizes", lambda sizes: sizes.max(1) > ratio * sizes.min(1))
+        corpus = corpus.without(lopsided, Drop.LOPSIDED)
     if config.drop_duplicates:
         corpus = corpus.without(repeats(corpus.whole_column("hashes")), Drop.DUPLICATE)
     if not len(corpus):
-        raise _no_pairs("after filtering, the corpus", corpus.summary)
+        raise corpus.summary.refusal("after filtering, the corpus holds no usable pairs")
     return corpus
+
+
+def check_enough_left(corpus: Corpus) -> None:
+    """A source that loses most of its pairs is more likely misread than noisy."""
+    for index, store in enumerate(corpus.stores):
+        summary = corpus.only(index).summary
+        kept = summary.kept + summary.dropped.get(Drop.DUPLICATE, 0)
+        lost = summary.read - kept
+        if store.layout.format == "TMX" and corpus.config.columns:
+            lost -= summary.dropped.get(Drop.MISSING_COLUMN, 0)  # these are in other languages
+        if lost > kept:
+            raise summary.refusal(
+                f"{store.layout.name} loses {lost:,} of its {summary.read:,} pairs",
+                ". To train on only the rest, save them with "
+                "`flax-transformer data SRC --dump > rest.jsonl`",
+            )
 
 
 def repeats(rows: np.ndarray) -> Positions:
@@ -207,27 +191,15 @@ def spread(total: int, count: int) -> Positions:
     return np.random.RandomState(0).randint(edges[:-1], edges[1:])
 
 
-def _is_monolingual(corpus: Corpus, index: int) -> bool:
-    """Whether both sides of a source are said to be in one language, as in grammar correction."""
+def _shared_out(positions: Positions, sizes: Iterable[int]) -> list[Positions]:
+    edges = pairwise(accumulate(sizes, initial=0))
+    return [positions[(low <= positions) & (positions < high)] - low for low, high in edges]
+
+
+def _copies(corpus: Corpus, index: int) -> np.ndarray:
+    """Which pairs of a source are untranslated: none, if it has one language on both sides."""
     layout, given = corpus.stores[index].layout, corpus.config.languages or []
     stated = Direction(*given[index].split(":")) if index < len(given) else layout.direction
     source, target = stated.standard()
-    return layout.name == "builtin:copy" or (source is not None and source == target)
-
-
-def _copies(corpus: Corpus) -> Positions:
-    is_copy = [
-        corpus.only(index).whole_column("is_copy") & (not _is_monolingual(corpus, index))
-        for index in range(len(corpus.stores))
-    ]
-    return np.flatnonzero(np.concatenate(is_copy))
-
-
-def _lopsided(corpus: Corpus, ratio: float) -> Positions:
-    """Lengths are UTF-8 bytes: unlike words or characters, they are alike across scripts."""
-    return corpus.where("sizes", lambda sizes: sizes.max(1) > ratio * sizes.min(1))
-
-
-def _no_pairs(name: str, summary: Summary) -> InputError:
-    advice = f"{name} holds no usable pairs; {summary.remedy()}"
-    return InputError("\n".join([advice, *summary.lines()]))
+    is_monolingual = layout.name == "builtin:copy" or (source is not None and source == target)
+    return corpus.only(index).whole_column("is_copy") & (not is_monolingual)

@@ -1,23 +1,16 @@
-"""From which language into which each corpus is trained, and each validation set is scored."""
+"""From which language into which each corpus runs, and whether the corpora agree on that."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import combinations
 
 from flax_transformer.config import DataConfig
-from flax_transformer.data.checks import SPELL_OUT
-from flax_transformer.data.corpus import Corpus, Source, open_corpus
-from flax_transformer.data.splitting import Split
-from flax_transformer.data.store import Store
-from flax_transformer.data.summary import Direction, Pair
+from flax_transformer.data.corpus import Corpus, open_corpus
+from flax_transformer.data.readers.header import script_of
+from flax_transformer.data.store import Source, Store
+from flax_transformer.data.summary import Direction, Layout, Pair
 from flax_transformer.errors import InputError, warn
 
-
-class ValidationSet(NamedTuple):
-    name: str
-    direction: Direction
-    pairs: list[Pair]
+SPELL_OUT = "give --languages SRC:TGT, such as en:de, once for every --data"
 
 
 def turned(pairs: Iterable[Pair]) -> list[Pair]:
@@ -67,75 +60,44 @@ def directions_of(corpus: Corpus) -> list[Direction]:
     return [each if each.name else common for each in directions]
 
 
-def validation_sets(split: Split) -> list[ValidationSet]:
-    """One for each --valid, or else for each corpus; with --both-ways, two."""
-    whole = split.whole.validated
-    directions = directions_of(split.whole)[: len(whole.parts)]
-    if split.given:
-        stores = split.given.stores
-        found = [
-            (store, _scored_as(stores, at, whole, directions), list(split.given.only(at)))
-            for at, store in enumerate(stores)
-        ]
-    elif len(directions) == 1:
-        found = [(whole.stores[0], directions[0], split.valid)]
-    else:
-        held = (
-            part.take(at) for part, at in zip(whole.parts, whole.in_parts(split.held), strict=True)
-        )
-        distinct = (list(dict.fromkeys(pairs)) for pairs in held)
-        found = list(zip(whole.stores, directions, distinct, strict=True))
+def check_directions(corpus: Corpus, valid: Corpus | None) -> None:
+    """Corpora that are joined into one, and their validation sets, must all run the same way."""
+    config = corpus.config
+    for one, other in combinations(corpus.stores, 2):
+        targets = one.layout.direction.target, other.layout.direction.target
+        targets_differ = not config.is_mixture and all(targets) and targets[0] != targets[1]
+        if targets_differ or (not config.languages and _seems_reversed(one, other)):
+            raise _disagreement(one.layout, other.layout, f"to train both directions, {SPELL_OUT}")
 
-    sets = []
-    for store, direction, pairs in found:
-        # Without its folders, since a run may be resumed from anywhere.
-        name = re.sub(r"[^,]*[/\\](?=[^,])", "", store.layout.name)
-        sets.append(ValidationSet(name, direction, pairs))
-        if whole.config.both_ways:
-            sets.append(ValidationSet(name, direction.back, turned(pairs)))
-    return _named_apart([each for each in sets if each.pairs])
+    for store in valid.stores if valid else ():
+        # In a mixture, each validation set that names its languages finds its own corpus.
+        named = Direction() if config.is_mixture else store.layout.direction
+        if all(
+            named.contradicts(own.layout.direction) or _seems_reversed(own, store)
+            for own in corpus.stores
+        ):
+            raise _disagreement(corpus.stores[0].layout, store.layout, "or give another --valid")
 
 
-def _scored_as(
-    valid: Sequence[Store], place: int, corpus: Corpus, directions: Sequence[Direction]
-) -> Direction:
-    """The direction of one --valid: by the languages that it names, or else by its place."""
-    if not corpus.config.is_mixture:
-        return directions[0]
-    store, named = valid[place], valid[place].layout.direction
-    fitting: dict[int, Direction] = {}  # by the number of the corpus
-    for number, (own, direction) in enumerate(zip(corpus.stores, directions, strict=True)):
-        spellings = own.layout.direction, direction.standard()
-        if not named.name or not direction.name or named in spellings:
-            fitting[number] = direction
-        elif corpus.config.both_ways and named.back in spellings:
-            fitting[number] = direction.back
+def _seems_reversed(one: Store, other: Store) -> bool:
+    """Where a source does not name its languages, the scripts of its two sides may tell."""
 
-    trained = ", ".join(dict.fromkeys(str(each.name) for each in directions))
-    if not fitting:
-        raise InputError(
-            f"--valid {store.layout.name} is {named.name}, but the corpora are {trained}; swap "
-            "its sides, correct --languages, or leave it out"
-        )
-    in_order = len(valid) == len(directions) and place in fitting
-    if len(set(fitting.values())) > 1 and not in_order:
-        raise InputError(
-            f"--valid {store.layout.name} could be for more than one of {trained}; name its "
-            "languages, as in valid.en,valid.de, or give one --valid for every --data, in order"
-        )
-    return fitting[place if in_order else min(fitting)]
+    def scripts(store: Store) -> list[str | None]:
+        records, _ = next(store.blocks())
+        return [script_of(side) for side in zip(*store.pairs(records[:100]), strict=True)]
+
+    if one.layout.direction.name and other.layout.direction.name:
+        return False
+    ours, theirs = scripts(one), scripts(other)
+    return all(ours) and ours != theirs and ours == theirs[::-1]
 
 
-def _named_apart(sets: Sequence[ValidationSet]) -> list[ValidationSet]:
-    """By its direction if that is enough; or else also by its file, and then by its number."""
-    directions = Counter(each.direction for each in sets)
-    names = [
-        " ".join(filter(None, [direction.name, name]))
-        if directions[direction] > 1
-        else direction.name or name
-        for name, direction, _ in sets
-    ]
-    return [
-        each._replace(name=f"{name} ({number})" if names.count(name) > 1 else name)
-        for number, (each, name) in enumerate(zip(sets, names, strict=True), 1)
-    ]
+def _disagreement(one: Layout, other: Layout, otherwise: str) -> InputError:
+    ours, theirs = one.direction, other.direction
+    problem, remedy = f"{other.name} is {theirs}, but {one.name} is {ours}", "leave one of them out"
+    if ours.name and ours == theirs.back:
+        remedy = f"give --columns {ours.source},{ours.target} to read both the same way"
+    elif not ours.contradicts(theirs):
+        problem = f"by its scripts, {other.name} runs the other way from {one.name}"
+        remedy = "swap the sides in one of them"
+    return InputError(f"{problem}; {remedy}; {otherwise}")

@@ -15,14 +15,9 @@ def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int
     """Gives a function to call with each further amount done."""
     if sys.stderr.isatty():
         from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+        from rich.progress import MofNCompleteColumn, Progress
 
-        columns = [
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TextColumn("{task.completed:,} " + unit),
-            TimeRemainingColumn(),
-        ]
+        columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
         console = Console(stderr=True)
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(label, total=total)

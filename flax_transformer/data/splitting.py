@@ -1,13 +1,15 @@
 """Which pairs to validate on: ones whose sentences the model meets nowhere in training."""
 
+from collections import Counter
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt
 
-from flax_transformer.data.checks import check_directions, warn_of_markers
 from flax_transformer.data.corpus import Corpus, Positions, open_corpus, repeats, spread
+from flax_transformer.data.directions import check_directions
+from flax_transformer.data.store import hashes_of
 from flax_transformer.data.summary import Pair, excerpt
 from flax_transformer.errors import InputError, note, warn
 
@@ -31,7 +33,7 @@ class Split(NamedTuple):
 def split_validation(corpus: Corpus, valid: Corpus | None, seen: Sentences | None = None) -> Split:
     """The split of a new run. `seen` is what its model has trained on already."""
     check_directions(corpus, valid)
-    warn_of_markers(corpus)
+    _warn_of_markers(corpus)
     seen = UNKNOWN[:0] if seen is None else seen
     if valid is None and UNKNOWN[0] in seen[:1]:
         warn(
@@ -65,6 +67,20 @@ def restore_split(corpus: Corpus, valid: Corpus | None, held: Positions) -> Spli
     own_pairs = corpus.take(held[held < len(corpus.validated)])
     pairs = list(valid or dict.fromkeys(own_pairs))
     return Split(corpus, held, valid, corpus.without(held), pairs)
+
+
+def _warn_of_markers(corpus: Corpus) -> None:
+    """A side that is the same in over a tenth of all pairs, as `__NULL__` may be."""
+    sample = corpus.sample(2000)
+    texts = [Counter(side).most_common(1)[0][0] for side in zip(*sample, strict=True)]
+    hashes = hashes_of(text.encode() for text in texts)
+    counts = np.sum([(block == hashes).sum(axis=0) for block in corpus.column("hashes")], axis=0)
+    for name, text, count in zip(["source", "target"], texts, counts, strict=True):
+        if count > max(1, len(corpus) / 10):
+            warn(
+                f"the {name} is {excerpt(text)} in {count:,} of {len(corpus):,} pairs; if "
+                "that marks a missing side, remove those pairs, or the model will learn it"
+            )
 
 
 def _builtin_valid(corpus: Corpus) -> Corpus | None:

@@ -4,14 +4,13 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import fields
-from itertools import islice
+from dataclasses import dataclass, fields, replace
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Int, UInt8
 
 from flax_transformer.config import READING, DataConfig
 from flax_transformer.data import cache
@@ -19,20 +18,13 @@ from flax_transformer.data.progress import progress
 from flax_transformer.data.readers.sources import read_object, read_source
 from flax_transformer.data.readers.text import MAX_CHARACTERS
 from flax_transformer.data.readers.urls import without_secrets
-from flax_transformer.data.summary import (
-    FIRST_PLACES,
-    Direction,
-    Drop,
-    Dropped,
-    Entry,
-    Layout,
-    Pair,
-    Place,
-    Reading,
-)
+from flax_transformer.data.summary import Direction, Drop, Entry, Layout, Pair, Reading
 from flax_transformer.errors import InputError, require
 
-# One for each stored pair. A field of two values has one for each side.
+Positions = Int[np.ndarray, " count"]
+Source = str | Path | Iterable
+
+# One for each pair that was read, kept or not. A field of two values has one for each side.
 RECORD = np.dtype(
     [
         ("start", "<i8"),  # of its UTF-8 in text.bin
@@ -44,7 +36,9 @@ RECORD = np.dtype(
         ("is_copy", "?"),  # the target equals the source, and holds words, unlike `007`
     ]
 )
-BLOCK = 2048
+BLOCK = 2048  # records are read and written this many at a time
+KEPT, HELD_OUT = 0, 1
+STATUS = {reason: number for number, reason in enumerate(Drop, HELD_OUT + 1)}
 
 # What tells a model which way to translate: >>de<<, <2de>, [de], __de__, deu_Latn, `de:`, or T5's
 # `translate English to German:`.
@@ -54,98 +48,63 @@ _TAGS = re.compile(
 )
 
 
-class _Normalizing(dict[int, str | None]):
-    """A table for `str.translate` that folds case, and removes punctuation and white space."""
-
-    def __missing__(self, code: int) -> str | None:
-        character = chr(code)
-        is_removed = character.isspace() or unicodedata.category(character).startswith("P")
-        self[code] = None if is_removed else character.casefold()
-        return self[code]
-
-
-_NORMALIZING = _Normalizing()
-
-
+@dataclass(frozen=True, eq=False)
 class Store:
-    """The files are read a block at a time and never mapped, so that memory stays flat."""
-
-    def __init__(self, folder: Path, name: str) -> None:
-        self._folder = folder
-        account = json.loads((folder / "account.json").read_text())
-        self.layout = Layout(**account["layout"] | {"name": name})
-        self.drops = {
-            Drop(reason): Dropped(count, self.places(account["first"][reason]))
-            for reason, count in account["counts"].items()
-        }
+    folder: Path
+    layout: Layout
+    status: UInt8[np.ndarray, " read"]  # of each pair: kept, held out, or why it is dropped
 
     def __len__(self) -> int:
-        return (self._folder / "records.bin").stat().st_size // RECORD.itemsize
+        return int(np.count_nonzero(self.status == KEPT))
 
-    def records(self, start: int, count: int) -> np.ndarray:
-        offset = start * RECORD.itemsize
-        return np.fromfile(self._folder / "records.bin", RECORD, count, offset=offset)
+    def without(self, positions: Positions, reason: Drop | None) -> "Store":
+        kept = np.full(len(self), KEPT, np.uint8)
+        kept[positions] = STATUS[reason] if reason else HELD_OUT
+        status = self.status.copy()
+        status[self.status == KEPT] = kept
+        return replace(self, status=status)
+
+    def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """All the records, with their status."""
+        with (self.folder / "records.bin").open("rb") as file:
+            for start in range(0, len(self.status), BLOCK):
+                yield np.fromfile(file, RECORD, BLOCK), self.status[start : start + BLOCK]
 
     def numbers(self) -> np.ndarray:
         """Where each pair stands in the source, also one that was dropped."""
-        return np.fromfile(self._folder / "numbers.bin", np.int64)
-
-    def dropped(self) -> Iterator[tuple[int, Drop, Pair]]:
-        """What the readers dropped. The texts are empty where a row has no two sides."""
-        with (self._folder / "dropped.jsonl").open() as file:
-            for number, reason, (source, target) in map(json.loads, file):
-                yield number, Drop(reason), (source, target)
+        return cache.map_array(self.folder / "records.bin", RECORD)["number"]
 
     def pairs(self, records: np.ndarray) -> list[Pair]:
         pairs = []
-        with (self._folder / "text.bin").open("rb") as text:
+        with (self.folder / "text.bin").open("rb") as text:
             starts, sizes = records["start"].tolist(), records["sizes"].tolist()
             for start, (source, target) in zip(starts, sizes, strict=True):
                 text.seek(start)
                 pairs.append((text.read(source).decode(), text.read(target).decode()))
         return pairs
 
-    def places(self, numbers: Iterable[int]) -> tuple[Place, ...]:
-        return tuple(Place(self.layout.name, self.layout.unit, int(it)) for it in numbers)
-
 
 def open_store(
-    source: str | Path | Iterable, config: DataConfig, held_out: bool, direction: Direction | None
+    source: Source, config: DataConfig, held_out: bool, direction: Direction | None
 ) -> Store:
-    """One source's pairs, read now unless the very same bytes were read this way before."""
-    wanted = _checked_columns(config)
-    reading = Reading("the given pairs", config=config, wanted=wanted, preferred=direction)
-    with cache.scratch() as folder:
-        if not isinstance(source, str | Path):  # it has no bytes to look up in the cache
-            reading.format, reading.unit = "Python objects", "item"
-            _write(folder, read_object(source, reading), reading)
-            key = cache.cache_key(cache.folder_digest(folder))
-            return Store(cache.publish(folder, "corpora", key), reading.name)
-
-        def build(into: Path) -> None:
-            _write(into, entries, reading)
-            if times != [path.stat().st_mtime_ns for path in paths]:
-                raise InputError(f"{reading.name} changed while it was being read; try again")
-
-        reading.name = without_secrets(str(source))
-        with _reporting(reading):
-            paths, entries = read_source(source, held_out, folder, reading)
-            times = [path.stat().st_mtime_ns for path in paths]
-            # Keyed by content, because a change can keep a file's size and modification time.
-            digests = [(path.name, cache.file_digest(path)) for path in paths]
-            # A path's end may name a format or an archive's member. Its folder changes nothing.
-            name = re.sub(r"^[^#]*[/\\]", "", reading.name) if paths else [source, held_out]
-            options = [getattr(config, name) for name in READING]
-            key = cache.cache_key(digests, name, options, direction)
-            return Store(cache.cached("corpora", key, build), reading.name)
-
-
-def hashes_of(texts: Iterable[bytes]) -> np.ndarray:
-    digests, empty = [], hashlib.blake2b(digest_size=8)
-    for text in texts:  # a copy is made faster than a new one
-        (one := empty.copy()).update(text)
-        digests.append(one.digest())
-    return np.frombuffer(b"".join(digests), ">u8")
+    """One source's pairs. Whatever a library raises in reading it becomes an `InputError`."""
+    name = without_secrets(str(source)) if isinstance(source, str | Path) else "the given pairs"
+    reading = Reading(name, config=config, wanted=_checked_columns(config), preferred=direction)
+    try:
+        folder = _stored(source, held_out, reading)
+    except InputError:
+        raise
+    except Exception as error:
+        if not isinstance(source, str | Path):  # the caller's own iterator has failed
+            raise
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            require(error.name.partition(".")[0], f"reading {name}")
+        cause = " ".join(str(error).split())[:600] or type(error).__name__
+        kind = f" as {reading.format}" if reading.format else ""
+        remedy = "if it is damaged or cut off, fetch or save it again"
+        raise InputError(f"cannot read {name}{kind}: {cause}; {remedy}") from error
+    layout = Layout(**json.loads((folder / "layout.json").read_text()) | {"name": name})
+    return Store(folder, layout, np.fromfile(folder / "status.bin", np.uint8))
 
 
 def _checked_columns(config: DataConfig) -> list[str]:
@@ -161,55 +120,57 @@ def _checked_columns(config: DataConfig) -> list[str]:
     return parts
 
 
-@contextmanager
-def _reporting(reading: Reading) -> Iterator[None]:
-    """Turn the errors of the libraries that unpack and parse into one that names the source."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, InputError) or getattr(error, "errno", None) in cache.CANNOT_WRITE:
-            raise
-        if isinstance(error, ModuleNotFoundError) and error.name:
-            require(error.name.partition(".")[0], f"reading {reading.name}")
-        cause = " ".join(str(error).split())[:600] or type(error).__name__
-        kind = f" as {reading.format}" if reading.format else ""
-        raise InputError(
-            f"cannot read {reading.name}{kind}: {cause}; "
-            "if it is damaged or cut off, fetch or save it again"
-        ) from error
+def _stored(source: Source, held_out: bool, reading: Reading) -> Path:
+    """The source's folder in the cache. It is read unless the same bytes were read this way."""
+    with cache.scratch() as scratch:
+        if not isinstance(source, str | Path):  # it has no bytes to look up in the cache
+            _write(scratch, read_object(source, reading), reading)
+            return cache.publish(scratch, "corpora", cache.content_key(scratch))
+
+        paths, entries = read_source(source, held_out, scratch, reading)
+        times = [path.stat().st_mtime_ns for path in paths]
+
+        def build(folder: Path) -> None:
+            _write(folder, entries, reading)
+            if times != [path.stat().st_mtime_ns for path in paths]:
+                raise InputError(f"{reading.name} changed while it was being read; try again")
+
+        # A path's end may name a format or an archive's member. Its folder changes nothing.
+        name = re.sub(r"^[^#]*[/\\]", "", reading.name) if paths else [source, held_out]
+        options = [getattr(reading.config, option) for option in READING]
+        key = cache.cache_key(cache.digests(paths), name, options, reading.preferred)
+        return cache.cached("corpora", key, build)
 
 
 def _write(folder: Path, entries: Iterator[Entry], reading: Reading) -> None:
-    """Store the pairs, less the white space around them, and count those dropped."""
-    counts: Counter[str] = Counter()
-    first: dict[str, list[int]] = defaultdict(list)
     with (
         (folder / "text.bin").open("wb") as text,
         (folder / "records.bin").open("wb") as records,
-        (folder / "numbers.bin").open("wb") as places,
-        (folder / "dropped.jsonl").open("w") as dropped,
+        (folder / "status.bin").open("wb") as status,
         progress("reading", None, "pairs") as advance,
     ):
         while block := list(islice(entries, BLOCK)):
-            numbers, sides = [], list[bytes]()
-            for number, pair in block:
-                outcome = pair if isinstance(pair, Drop) else _encoded(pair)
-                if isinstance(outcome, Drop):
-                    texts = ("", "") if isinstance(pair, Drop) else pair
-                    print(json.dumps([number, outcome, texts]), file=dropped)
-                    counts[outcome] += 1
-                    if counts[outcome] <= FIRST_PLACES:
-                        first[outcome].append(number)
-                else:
-                    numbers.append(number)
-                    sides += outcome
-            records.write(_records(numbers, sides, text.tell()).tobytes())
+            statuses, pairs = zip(*(_encoded(pair) for _, pair in block), strict=True)
+            sides = list(chain.from_iterable(pairs))
+            records.write(_records([number for number, _ in block], sides, text.tell()).tobytes())
             text.write(b"".join(sides))
-            places.write(np.array([number for number, _ in block], np.int64).tobytes())
+            status.write(bytes(statuses))
             advance(len(block))
     layout = {it.name: getattr(reading, it.name) for it in fields(Layout)}
-    account = {"layout": layout, "counts": counts, "first": first}
-    (folder / "account.json").write_text(json.dumps(account))
+    (folder / "layout.json").write_text(json.dumps(layout))
+
+
+def _encoded(pair: Pair | Drop) -> tuple[int, list[bytes]]:
+    """A pair's status, and its sides less the white space around them."""
+    if isinstance(pair, Drop):
+        return STATUS[pair], [b"", b""]
+    try:
+        sides = [pair[0].strip().encode(), pair[1].strip().encode()]
+    except UnicodeEncodeError:  # the readers give a lone surrogate for whatever is not text
+        return STATUS[Drop.NOT_TEXT], [side.encode(errors="backslashreplace") for side in pair]
+    if len(pair[0]) > MAX_CHARACTERS or len(pair[1]) > MAX_CHARACTERS:
+        return STATUS[Drop.TOO_LONG], sides
+    return KEPT if all(sides) else STATUS[Drop.EMPTY_SIDE], sides
 
 
 def _records(numbers: list[int], sides: list[bytes], start: int) -> np.ndarray:
@@ -218,12 +179,11 @@ def _records(numbers: list[int], sides: list[bytes], start: int) -> np.ndarray:
     records["sizes"] = np.reshape(list(map(len, sides)), (-1, 2))
     sizes = records["sizes"].sum(axis=1)
     records["start"] = start + sizes.cumsum() - sizes
-    records["hashes"] = records["untagged"] = hashes_of(sides).reshape(-1, 2)
+    records["hashes"] = hashes_of(sides)
     untagged = [side[tags.end() :] if (tags := _TAGS.match(side)) else side for side in sides]
-    if untagged != sides:
-        records["untagged"] = hashes_of(untagged).reshape(-1, 2)
+    records["untagged"] = records["hashes"] if untagged == sides else hashes_of(untagged)
     normalized = (side.decode().translate(_NORMALIZING).encode() for side in untagged)
-    records["sentences"] = hashes_of(normalized).reshape(-1, 2)
+    records["sentences"] = hashes_of(normalized)
     records["is_copy"] = [
         source == target and any(map(str.isalpha, source.decode()))
         for source, target in zip(sides[::2], sides[1::2], strict=True)
@@ -231,11 +191,20 @@ def _records(numbers: list[int], sides: list[bytes], start: int) -> np.ndarray:
     return records
 
 
-def _encoded(pair: Pair) -> tuple[bytes, bytes] | Drop:
-    if len(pair[0]) > MAX_CHARACTERS or len(pair[1]) > MAX_CHARACTERS:
-        return Drop.TOO_LONG  # in a format that is not read line by line
-    try:
-        source, target = pair[0].strip().encode(), pair[1].strip().encode()
-    except UnicodeEncodeError:  # a stray byte, or half of a surrogate pair spelt in JSON
-        return Drop.NOT_TEXT
-    return (source, target) if source and target else Drop.EMPTY_SIDE
+def hashes_of(sides: Iterable[bytes]) -> np.ndarray:
+    """[pairs, 2], for sources and targets in turn."""
+    digests = (hashlib.blake2b(side, digest_size=8).digest() for side in sides)
+    return np.frombuffer(b"".join(digests), ">u8").reshape(-1, 2)
+
+
+class _Normalizing(dict[int, str | None]):
+    """A table for `str.translate` that folds case, and removes punctuation and white space."""
+
+    def __missing__(self, code: int) -> str | None:
+        character = chr(code)
+        is_removed = character.isspace() or unicodedata.category(character).startswith("P")
+        self[code] = None if is_removed else character.casefold()
+        return self[code]
+
+
+_NORMALIZING = _Normalizing()

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from flax_transformer.config import DataConfig
 from flax_transformer.data.readers.labels import label_of
+from flax_transformer.errors import InputError
 
 FIRST_PLACES = 5
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class Drop(StrEnum):
@@ -112,60 +114,45 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dropped:
-    """How many pairs were dropped for one reason, and where the first of them stand."""
-
-    count: int = 0
-    first: tuple[Place, ...] = ()
-
-    def __add__(self, other: "Dropped") -> "Dropped":
-        return Dropped(self.count + other.count, (self.first + other.first)[:FIRST_PLACES])
-
-    def where(self, name_sources: bool = False) -> str:
-        """Such as `lines 3, 7, …`."""
-        groups = []
-        for (source, unit), places in groupby(self.first, lambda place: place[:2]):
-            numbers = [str(place.number) for place in places]
-            group = f"{unit if len(numbers) == 1 else unit + 's'} {', '.join(numbers)}"
-            groups.append(f"{source} {group}" if name_sources else group)
-        return "; ".join(groups) + (", …" if self.count > len(self.first) else "")
-
-
-@dataclass(frozen=True)
 class Summary:
-    layouts: tuple[Layout, ...]
+    layouts: list[Layout]
     kept: int
-    drops: dict[Drop, Dropped]
-
-    @property
-    def dropped(self) -> dict[Drop, int]:
-        return {reason: each.count for reason, each in self.drops.items()}
+    dropped: dict[Drop, int]
+    first: dict[Drop, list[Place]]  # the first few that were dropped for each reason
 
     @property
     def read(self) -> int:
         return self.kept + sum(self.dropped.values())
 
-    def remedy(self) -> str:
-        """What to do about the commonest reason for which pairs were lost."""
-        lost = [reason for reason in self.drops if reason != Drop.DUPLICATE]
-        commonest = max(lost, key=self.dropped.__getitem__, default=Drop.EMPTY_SIDE)
-        return REMEDIES.get(commonest, "check the file, --columns and --separator")
-
     def lines(self) -> list[str]:
         lines = [line for layout in self.layouts for line in layout.lines()]
-        lines.append(
-            f"pairs: {self.read:,} read, {self.kept:,} kept, {sum(self.dropped.values()):,} dropped"
-        )
-        for reason, each in self.drops.items():
-            lines.append(f"  {reason}: {each.count:,} ({each.where(len(self.layouts) > 1)})")
+        dropped = self.read - self.kept
+        lines.append(f"pairs: {self.read:,} read, {self.kept:,} kept, {dropped:,} dropped")
+        for reason, count in self.dropped.items():
+            more = ", …" if count > FIRST_PLACES else ""
+            lines.append(f"  {reason}: {count:,} ({self._where(reason)}{more})")
         return [printable(line) for line in lines]
+
+    def refusal(self, problem: str, advice: str = "") -> InputError:
+        """An error with the remedy for the commonest loss, and then this whole account."""
+        lost = [reason for reason in self.dropped if reason != Drop.DUPLICATE]
+        commonest = max(lost, key=self.dropped.__getitem__, default=Drop.EMPTY_SIDE)
+        remedy = REMEDIES.get(commonest, "check the file, --columns and --separator")
+        return InputError("\n".join([f"{problem}; {remedy}{advice}", *self.lines()]))
+
+    def _where(self, reason: Drop) -> str:
+        """Such as `lines 3, 7`."""
+        groups = []
+        for (source, unit), places in groupby(self.first[reason], lambda place: place[:2]):
+            numbers = [str(place.number) for place in places]
+            group = f"{unit if len(numbers) == 1 else unit + 's'} {', '.join(numbers)}"
+            groups.append(f"{source} {group}" if len(self.layouts) > 1 else group)
+        return "; ".join(groups)
 
 
 def printable(text: str) -> str:
     """`text` on one line, with control characters spelt out so that a terminal ignores them."""
-    return re.sub(
-        "[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text
-    )
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def excerpt(text: object, width: int = 40) -> str:

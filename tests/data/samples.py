@@ -48,7 +48,7 @@ def tmx(*units, header='srclang="de"', start='<?xml version="1.0"?>'):
 
 
 def first_numbers(corpus):
-    return {why: [at.number for at in it.first] for why, it in corpus.summary.drops.items()}
+    return {why: [at.number for at in first] for why, first in corpus.summary.first.items()}
 
 
 def account(corpus):

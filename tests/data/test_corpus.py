@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from flax_transformer.config import DataConfig
-from flax_transformer.data.checks import check_enough_left
-from flax_transformer.data.corpus import open_corpus
+from flax_transformer.data.corpus import check_enough_left, open_corpus
 from flax_transformer.data.directions import Direction, directions_of, open_test_set
 from flax_transformer.data.splitting import split_validation
 from flax_transformer.data.tokenizing.fast import FastTokenizer

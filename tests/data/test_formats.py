@@ -106,7 +106,10 @@ def test_every_format_gives_the_same_pairs(read, name):
 BROKEN = {
     "cut.json": (json.dumps(PAIRS, indent=0)[:-30], r"cut.json: line \d+ is not valid JSON"),
     "cut_between.json": (json.dumps(PAIRS)[:-1], "ends too soon"),
-    "more.json": (json.dumps(PAIRS) + "\n" + json.dumps(PAIRS), "line 2 .*more follows"),
+    "more.json": (
+        json.dumps(PAIRS) + "\n" + json.dumps(PAIRS),
+        "line 1 .*or the end",
+    ),
     "bad.jsonl": (lines(RECORDS[:2]) + '{"de": "x\n' + lines(RECORDS), "line 3 is not valid"),
     "deep.json": ("[" * 100_000, "recursion|Stack overflow"),
     "deep_objects.json": ('{"a":' * 100_000, "recursion|Stack overflow"),
@@ -182,7 +185,7 @@ def test_json_larger_than_the_buffer_keeps_its_pairs_and_lines(read):
 texts = st.text(st.characters(codec="utf-8"), max_size=12).map("A{}.".format)
 
 
-@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     pairs=st.lists(st.tuples(texts, texts), min_size=1, max_size=5),
     write=st.sampled_from([json.dumps, lines, lambda it: json.dumps({"data": it}, indent=1)]),

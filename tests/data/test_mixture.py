@@ -11,7 +11,7 @@ import pytest
 import flax_transformer as ft
 from flax_transformer.config import DataConfig, Request
 from flax_transformer.data.batches import Position, fill_batch, read_from
-from flax_transformer.data.directions import validation_sets
+from flax_transformer.data.mixture import validation_sets
 from flax_transformer.data.splitting import split_validation
 from flax_transformer.runs import open_corpora
 from tests.jobs.making import job_for, resumed

@@ -342,6 +342,8 @@ def test_a_killed_builder_leaves_nothing_that_is_used_or_stays(own_cache):
     assert list(own_cache.glob("partial/*/a"))
     entry = cache.cached("kind", "key", lambda to: (to / "a").write_text("whole"))
     assert (entry / "a").read_text() == "whole"
+    os.utime(*own_cache.glob("partial/*"), (0, 0))
+    cache.cached("kind", "other", lambda to: None)
     assert not list(own_cache.glob("partial/*"))
 
 

@@ -9,7 +9,7 @@ import pytest
 from flax_transformer.config import DataConfig
 from flax_transformer.data import splitting
 from flax_transformer.data.corpus import open_corpus
-from flax_transformer.data.directions import validation_sets
+from flax_transformer.data.mixture import validation_sets
 from flax_transformer.data.splitting import UNKNOWN, restore_split, split_validation
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.errors import InputError

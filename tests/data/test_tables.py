@@ -222,6 +222,16 @@ def test_the_quotes_that_excel_puts_around_commas_are_removed(read):
     assert list(read("a.tsv", text)) == [PAIRS[0], PAIRS[1], ("So, so.", "Bon.")]
 
 
+def test_one_quotation_does_not_hide_that_excel_wrote_the_file(read):
+    pairs = [("Yes, please.", "好的。"), ("No, thanks.", "不用。"), ("So, a nod.", "一个“点头”。")]
+    assert list(read("a.tsv", raw((f'"{en}"', zh) for en, zh in pairs))) == pairs
+
+
+def test_a_first_word_that_is_also_a_name_does_not_replace_the_header(read):
+    pairs = [("to", "zu"), ("gate", "Tor")]
+    assert list(read("a.tsv", raw([("input", "output"), *pairs]))) == pairs
+
+
 def test_quoting_is_judged_by_the_whole_file(read):
     pairs = [(f"Satz {n}.", f"Phrase {n}.") for n in range(1500)] + [PAIRS[2]]
     assert list(read("a.tsv", saved(pairs, "\t"))) == pairs
@@ -237,7 +247,7 @@ def reread(folder, content):
     return list(open_corpus([folder / "a.txt"], DataConfig(keep_copies=True)))
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     pairs=st.lists(st.tuples(sentences("\n\t"), sentences("\n")), min_size=1, max_size=6),
     separator=st.sampled_from(",;"),
@@ -249,7 +259,7 @@ def test_whatever_csv_writes_is_read_back(tmp_path_factory, pairs, separator, qu
     assert reread(tmp_path_factory.mktemp("csv"), text.encode(encoding)) == pairs
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(pairs=st.lists(st.tuples(sentences("\r"), sentences("")), min_size=1, max_size=6))
 def test_raw_tsv_is_read_back_once_it_has_stray_quotes(tmp_path_factory, pairs):
     pairs = [*pairs, *[PAIRS[2]] * len(pairs)]

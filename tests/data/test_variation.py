@@ -77,7 +77,7 @@ def test_each_epoch_has_other_numbers_but_the_same_on_both_sides():
 
 
 def test_the_seed_fixes_the_variation():
-    assert varied(PAIRS, seed=1) == varied(PAIRS, seed=1) != varied(PAIRS, seed=2)
+    assert varied(PAIRS, 0.1, seed=1) == varied(PAIRS, 0.1, seed=1) != varied(PAIRS, 0.1, seed=2)
 
 
 def test_nothing_is_varied_at_0_or_in_a_small_corpus_or_one_of_no_language():
@@ -105,7 +105,7 @@ def test_only_a_run_that_varies_has_tokens_for_stand_ins_and_digits(variation, t
 
 
 def test_a_corpus_of_no_language_gets_its_text_as_typed_and_may_repeat():
-    settings = job_for("builtin:copy", steps=9).settings
+    settings = job_for([builtin_pairs("copy", held_out=True)], steps=9).settings
     assert not (settings.text.translates or settings.search.no_repeat_ngram)
 
 

@@ -5,12 +5,7 @@ from collections.abc import Iterator
 from itertools import islice, zip_longest
 from pathlib import PurePath
 
-from flax_transformer.data.readers.columns import (
-    choose_columns,
-    columns_of,
-    preferred_columns,
-    refuse_numbers,
-)
+from flax_transformer.data.readers.columns import choose_columns, columns_of
 from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.readers.text import TextFile
 from flax_transformer.data.summary import Entry, Pair, Reading, excerpt
@@ -31,11 +26,7 @@ def read_aligned(files: list[TextFile], reading: Reading) -> Iterator[Entry]:
         reading.notes.append("the first column of both files is an ID, and is left out")
     names = side_names(first.name, second.name) or ["", ""]
     head = islice(zip(first.lines(), second.lines(), strict=False), 99)
-    columns = columns_of(names, list(head), 2)
-    if not reading.wanted and not preferred_columns(columns, reading):
-        refuse_numbers(columns, reading, declared=True)
-        reading.wanted = ["1", "2"]
-    source, target = choose_columns(columns, reading)
+    source, target = choose_columns(columns_of(names, list(head), 2), reading, in_order=True)
     shared = _suffix_languages(first)
     if not any(reading.languages) and len(shared) == 1 and shared == _suffix_languages(second):
         reading.languages = [shared[0], shared[0]]  # as in wrong.en,right.en

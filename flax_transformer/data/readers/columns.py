@@ -1,15 +1,15 @@
 """Which two columns of a table hold the source and the target."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple
 
 from flax_transformer.data.readers.labels import Label, find_column, is_position, label_of
 from flax_transformer.data.summary import Reading, excerpt, printable
 from flax_transformer.errors import InputError
+
+Cells = Sequence[str]
 
 CREDIT = re.compile(r"CC[- ]BY|CC0|Attribution:|©|^https?://\S+$|^www\.\S+$")
 SENTENCE_END = re.compile(r"[.!?…。！？؟।։።][\s\"'”’»」』）)]*$")
@@ -23,7 +23,7 @@ class Column(NamedTuple):
     at: int  # from 0
     name: str
     label: Label
-    values: Sequence[str]  # its filled cells in the first rows
+    values: Cells  # its filled cells in the first rows
 
     def mostly(self, test: Callable[[str], object], share: float = 0.9) -> bool:
         passed = sum(bool(test(value)) for value in self.values)
@@ -33,48 +33,44 @@ class Column(NamedTuple):
         return f"{self.at + 1}" + (f" ({printable(self.name[:40])})" if self.name else "")
 
 
-def columns_of(names: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> list[Column]:
+def columns_of(names: Cells, rows: Sequence[Cells], width: int) -> list[Column]:
     names = [*names, *[""] * width]
     return [Column(at, names[at], label_of(names[at]), column_at(rows, at)) for at in range(width)]
 
 
-def column_at(rows: Sequence[Sequence[str]], index: int) -> list[str]:
+def column_at(rows: Sequence[Cells], index: int) -> list[str]:
     return [row[index] for row in rows if index < len(row) and row[index]]
 
 
-def choose_columns(columns: list[Column], reading: Reading) -> tuple[int, int]:
-    """The source's and the target's index. The choice goes into `reading`, to be printed."""
+def choose_columns(
+    columns: list[Column], reading: Reading, in_order: bool = False
+) -> tuple[int, int]:
+    """The source's and the target's index. The choice goes into `reading`, to be printed.
+
+    `in_order` is for two columns that the user has put side by side.
+    """
     if reading.wanted:
         source, target = (_asked_for(part, columns, reading) for part in reading.wanted)
         if source is target:
             raise InputError(f"--columns names column {source} twice; give two different ones")
-    elif preferred := preferred_columns(columns, reading):
+    elif preferred := _preferred(columns, reading):
         source, target = preferred
     else:
-        source, target = both = _inferred(columns, reading)
-        is_python_pair = reading.unit == "item" and not source.name
-        refuse_numbers(both, reading, declared=is_python_pair or all(map(_is_named_side, both)))
-        if source.label.role == "target" or target.label.role == "source":
+        source, target = both = columns if in_order else _inferred(columns, reading)
+        _refuse_numbers(both, reading, declared=in_order or all(map(_is_named_side, both)))
+        if not in_order and (source.label.role == "target" or target.label.role == "source"):
             source, target = target, source
-        if unused := [str(it) for it in columns if it.values and it not in (source, target)]:
-            reading.notes.append(
-                f"not used: column {', '.join(unused[:8])}; --columns picks others"
-            )
+        if unused := ", ".join([str(it) for it in columns if it.values and it not in both][:8]):
+            reading.notes.append(f"not used: column {unused}; --columns picks others")
     reading.columns = f"{source} → {target}"
     reading.languages = [source.label.language, target.label.language]
     return source.at, target.at
 
 
-def preferred_columns(columns: Sequence[Column], reading: Reading) -> list[Column]:
+def _preferred(columns: Sequence[Column], reading: Reading) -> list[Column]:
     """The columns for a model's source and target, if just one is named for each."""
-    found = [
-        [
-            it
-            for it in columns
-            if language and it.label.language == language and not _is_named_about(it)
-        ]
-        for language in reading.preferred or ()
-    ]
+    named = [it for it in columns if it.label.language and not _is_named_about(it)]
+    found = [[it for it in named if it.label.language == own] for own in reading.preferred or ()]
     is_clear = list(map(len, found)) == [1, 1] and found[0] != found[1]
     return [each[0] for each in found] if is_clear else []
 
@@ -100,7 +96,8 @@ def _inferred(columns: list[Column], reading: Reading) -> list[Column]:
             f"{reading.name} has text in only one column, and a pair needs two; if the "
             f"translations are in another file, give both as a.en,a.zh{_listing(left)}"
         )
-    left = _narrowed(left, [_is_named_about, _is_counter, _is_credit, _is_code, _is_repetitive])
+    for test in (_is_named_about, _is_credit, _is_code, _is_repetitive):  # the surest first
+        left = _without(test, left)
     named = [it for it in left if it.label.certain]
     languages = [it for it in left if it.label.language and (it in named or _is_prose(it))]
     if len(languages) == 2:
@@ -110,7 +107,7 @@ def _inferred(columns: list[Column], reading: Reading) -> list[Column]:
         return named
     if len(languages) < 2:
         fullest = max(len(it.values) for it in left)
-        left = _narrowed(left, [lambda it: len(it.values) < fullest / 2, _is_template])
+        left = _without(lambda it: len(it.values) < fullest / 2, left)
         # Beside two columns of sentences, short unpunctuated text is no third translation.
         sizes = [_mean_bytes(it) for it in left if it.mostly(SENTENCE_END.search, 0.6)]
         left = [it for it in left if len(sizes) != 2 or _mean_bytes(it) >= 0.75 * min(sizes)]
@@ -124,44 +121,32 @@ def _inferred(columns: list[Column], reading: Reading) -> list[Column]:
     return left
 
 
-def refuse_numbers(both: list[Column], reading: Reading, declared: bool) -> None:
+def _without(test: Callable[[Column], bool], columns: list[Column]) -> list[Column]:
+    """Set aside what `test` finds, unless fewer than two columns would remain."""
+    others = [column for column in columns if not test(column)]
+    return others if len(others) >= 2 else columns
+
+
+def _refuse_numbers(both: list[Column], reading: Reading, declared: bool) -> None:
     """Scores or row IDs are no translation, though a `declared` side may be whole numbers."""
     numbers = [it for it in both if it.mostly((_FRACTION if declared else _NUMBER).fullmatch, 0.7)]
     if not declared and not numbers and both[0].mostly(_ID.fullmatch):
         has_text = both[1].mostly(lambda value: not re.search(r"\d", value), 0.5)
         numbers = both[:1] if has_text and len(both[0].values) > 2 else []
-    counts = not declared and any(map(_is_counter, both))
-    if (len(numbers) == 1 or counts) and not reading.config.as_text:
+    if (len(numbers) == 1 or any(map(_is_named_about, numbers))) and not reading.config.as_text:
         raise InputError(
             f"{reading.name}: column {numbers[0]} holds numbers, such as scores or row IDs; "
             f"if it really is one side of the pairs, say so with --columns{_listing(both)}"
         )
 
 
-def _narrowed(columns: list[Column], tests: Sequence[Callable[[Column], bool]]) -> list[Column]:
-    """Set aside what each test finds, the surest first, for as long as two columns remain."""
-    for test in tests:
-        if len(others := [column for column in columns if not test(column)]) >= 2:
-            columns = others
-    return columns
-
-
-def _mean_bytes(column: Column) -> float:
-    return fmean(len(value.encode(errors="replace")) for value in column.values or [""])
-
-
 def is_annotation(column: Column) -> bool:
     """Whether its cells alone show that a column is not running text."""
-    return any(test(column) for test in (_is_credit, _is_code, _is_repetitive, _is_template))
+    return _is_credit(column) or _is_code(column) or _is_repetitive(column)
 
 
 def _is_credit(column: Column) -> bool:
     return column.mostly(CREDIT.search)
-
-
-def _is_counter(column: Column) -> bool:
-    numbered = len(column.values) >= 3 and column.mostly(is_position, 1)
-    return numbered and all(int(b) == int(a) + 1 for a, b in pairwise(column.values))
 
 
 def _is_prose(column: Column) -> bool:
@@ -193,10 +178,8 @@ def _is_repetitive(column: Column) -> bool:
     return len(set(column.values)) <= max(1, len(column.values) // 10) < len(column.values)
 
 
-def _is_template(column: Column) -> bool:
-    """Cells that differ only in their numbers, or that nearly all begin with the same two words."""
-    starts = Counter(tuple(re.sub(r"\d+", "0", value).split()[:2]) for value in column.values)
-    return len(column.values) > 1 and max(starts.values()) >= 0.9 * len(column.values)
+def _mean_bytes(column: Column) -> float:
+    return fmean(len(value.encode(errors="replace")) for value in column.values or [""])
 
 
 def _listing(columns: Sequence[Column]) -> str:

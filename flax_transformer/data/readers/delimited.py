@@ -31,7 +31,8 @@ def read_delimited(file: TextFile, reading: Reading) -> Iterator[Entry]:
     if quoted or (quoted is None and (in_prose or _is_quoted(file, head, separator, reading))):
         rows = _unquoted_rows(file.lines(), separator)
     else:
-        rows = enumerate((line.split(separator) for line in file.lines()), 1)
+        split = (list(map(str.strip, line.split(separator))) for line in file.lines())
+        rows = enumerate(split, 1)
     return read_table(rows, reading, extras="none" if in_prose else "notes")
 
 
@@ -39,8 +40,8 @@ def _separator(head: list[str], file: TextFile, reading: Reading) -> str:
     """The one that reveals a header; or else a tab; or else the one that splits lines evenly."""
     shares = {}  # of rows that have the usual number of cells
     for separator in (it for it in SEPARATORS if it in "\n".join(head)):
-        rows = [[] if isinstance(it, Drop) else it for _, it in _unquoted_rows(head, separator)]
-        top = [[it.strip() for it in row] if len(row) > 1 else [] for row in rows[:SEARCHED_ROWS]]
+        rows = [cells if is_valid else [] for _, cells, is_valid in _rows(head, separator)]
+        top = [list(map(_unquoted, row)) if len(row) > 1 else [] for row in rows[:SEARCHED_ROWS]]
         if named_header(top, reading.wanted) is not None:
             return separator
         widths = Counter(len(row) for row in rows if len(row) > 1)
@@ -69,7 +70,7 @@ def _separator(head: list[str], file: TextFile, reading: Reading) -> str:
 
 def _is_quoted(file: TextFile, head: list[str], separator: str, reading: Reading) -> bool:
     """Whether a spreadsheet or a CSV library wrote this TSV, by the evidence of the whole file."""
-    if not file.may_have_quotes:
+    if not any('"' in chunk for chunk in file.chunks()):
         return False
     widths = Counter(len(line.split(separator)) for line in head if separator in line)
     width = max(widths, key=widths.__getitem__, default=2)
@@ -81,7 +82,7 @@ def _is_quoted(file: TextFile, head: list[str], separator: str, reading: Reading
     quoted = (
         seen["needed"] > seen["stray"]
         or (seen["all"] and seen["all"] + seen["needed"] >= 0.8 * (seen.total() - seen["title"]))
-        or (seen["commas"] and not seen["stray"] + seen["bare comma"] + seen["wrapped"])
+        or (seen["commas"] > seen["wrapped"] and not seen["stray"] + seen["bare comma"])
     )
     if quoted:
         reading.notes.append("quotes around cells are removed; --no-quoted keeps them as text")
@@ -96,7 +97,7 @@ def _evidence(cells: list[str], separator: str, width: int) -> str:
     They are `needed` around a separator, line break or quote; around `all` of its cells; around
     just those with `commas`; `wrapped` around another cell; or `stray`, where CSV has none.
     """
-    quoted = [_unquoted(cell) for cell in cells if _QUOTED.match(cell)]
+    quoted = [cell.strip()[1:-1] for cell in cells if _QUOTED.match(cell)]
     bare = "".join(cell for cell in cells if not _QUOTED.match(cell))
     if '"' in bare:
         return "stray"
@@ -118,14 +119,16 @@ def _evidence(cells: list[str], separator: str, width: int) -> str:
 
 def _unquoted_rows(lines: Iterable[str], separator: str) -> Rows:
     for number, cells, is_valid in _rows(lines, separator):
-        if is_valid:
-            yield number, list(map(_unquoted, cells))
-        else:  # typed by hand, as in `"Stop," he said`: safe only if no quotation is cut in two
-            yield number, Drop.BROKEN_QUOTES if any(it.count('"') % 2 for it in cells) else cells
+        # A row typed by hand, as in `"Stop," he said`, is safe only if no quotation is cut in two.
+        is_broken = not is_valid and any(cell.count('"') % 2 for cell in cells)
+        texts = list(map(_unquoted if is_valid else str.strip, cells))
+        yield number, Drop.BROKEN_QUOTES if is_broken else texts
 
 
 def _unquoted(cell: str) -> str:
-    return cell.strip()[1:-1].replace('""', '"') if '"' in cell and _QUOTED.match(cell) else cell
+    if '"' in cell and _QUOTED.match(cell):
+        cell = cell.strip()[1:-1].replace('""', '"')
+    return cell.strip()
 
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str], bool]]:

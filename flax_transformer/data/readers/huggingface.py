@@ -1,23 +1,14 @@
-"""The rows of Hugging Face data sets, on the Hub, on disk or in memory, and of Parquet files."""
+"""The rows of Hugging Face data sets: on the Hub, on disk or in memory."""
 
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from flax_transformer.data.readers.text import File
 from flax_transformer.data.summary import Reading
 from flax_transformer.errors import InputError
 
 BATCH = 2000
-
-
-def parquet_rows(files: list[File], reading: Reading) -> Iterator[dict]:
-    from pyarrow.parquet import ParquetFile
-
-    reading.format, reading.unit = "Parquet", "row"
-    batches = (batch for file in files for batch in ParquetFile(file.path).iter_batches(BATCH))
-    return (row for batch in batches for row in batch.to_pylist())
 
 
 def saved_rows(folder: Path, split: str | None, reading: Reading) -> Iterator[dict]:
@@ -39,7 +30,10 @@ def named_rows(source: str, reading: Reading) -> Iterator[dict]:
         dataset = load_dataset(name, config, split=split, streaming=True)
     except (OSError, RuntimeError, ValueError) as error:
         cause = " ".join(str(error).split())[:600].rstrip(".")
-        raise InputError(f"cannot load {source}: {cause}; {_remedy(error)}") from error
+        remedy = "check the name and the connection; a gated data set needs `hf auth login`"
+        if isinstance(error, ValueError):
+            remedy = "the form is hf:NAME:CONFIG:SPLIT, or hf:NAME::SPLIT"
+        raise InputError(f"cannot load {source}: {cause}; {remedy}") from error
     sides = (config or "").split("-")
     for row in dataset_rows(dataset, None, "hf:NAME:CONFIG:SPLIT", reading):
         # The configuration `zh-en` gives a direction, but its languages may be stored as en, zh.
@@ -47,18 +41,6 @@ def named_rows(source: str, reading: Reading) -> Iterator[dict]:
         if not reading.wanted and len(sides) == 2 and set(sides) <= set(languages):
             reading.wanted = sides
         yield row
-
-
-def _remedy(error: Exception) -> str:
-    from datasets.exceptions import DatasetNotFoundError
-
-    if isinstance(error, DatasetNotFoundError):
-        return "check the name, and for a private or gated data set run `hf auth login`"
-    if isinstance(error, ConnectionError | TimeoutError):
-        return "check the connection, and that HF_HUB_OFFLINE is not set"
-    if isinstance(error, ValueError):
-        return "the form is hf:NAME:CONFIG:SPLIT, or hf:NAME::SPLIT for the default configuration"
-    return "give a data set that holds plain data files, or give those files directly"
 
 
 def split_name(source: str) -> tuple[str, str | None, str | None]:

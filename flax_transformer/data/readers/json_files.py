@@ -22,13 +22,15 @@ MOST_COLUMNS = 64  # a list with more texts than this is a whole column, and no 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 # In one JSON value, a comma would stand between two objects.
 _NEXT_OBJECT = re.compile(r"\}\s*[\r\n]\ufeff?\s*\{|[\r\n]\}\{")
-_TOKEN = re.compile("[^ \t\r\n\ufeff]")
+# What stands before the first record, between two, and after the last.
+_ARRAY = [re.compile(gap) for gap in (r"[\s\ufeff]*\[\s*", r"\s*,\s*", r"\s*(,\s*)?\]\s*")]
+_LINES = [re.compile(r"[\s\ufeff]*")] * 3
 
 
 def json_records(file: TextFile, reading: Reading) -> Iterator[tuple[int, Any]]:
     reading.format, reading.unit = "JSON", "record"
     if re.match(r"\s*\[\s*[\[{]", file.head):
-        return enumerate(_Cursor(file).items(), 1)
+        return enumerate((record for _, record in _values(file, *_ARRAY)), 1)
     if re.match(r"\s*\{", file.head) and not _NEXT_OBJECT.search(file.head):
         try:
             document = _DECODER.decode("".join(file.chunks()).lstrip("\ufeff"))
@@ -36,65 +38,35 @@ def json_records(file: TextFile, reading: Reading) -> Iterator[tuple[int, Any]]:
             raise _invalid(file, error.lineno, error.msg) from None
         return enumerate(_records_in(document, reading), 1)
     reading.format, reading.unit = "JSON Lines", "line"
-    return _Cursor(file).lines()
+    return _values(file, *_LINES)
 
 
-class _Cursor:
-    """Decodes one value after another, from a window that moves over the file."""
-
-    def __init__(self, file: TextFile) -> None:
-        self._file, self._chunks = file, file.chunks()
-        self._text, self._at, self._line = "", 0, 1
-
-    def items(self) -> Iterator[Any]:
-        """Those of a file that is one array."""
-        self._peek()
-        while True:
-            self._move_to(self._at + 1)  # past the bracket or a comma
-            if self._peek() != "]":
-                yield self._value()
-            if (mark := self._peek()) != ",":
-                break
-        if mark != "]":
-            problem = "expecting ','" if mark else "the file ends too soon"
-            raise _invalid(self._file, self._line, problem)
-        self._move_to(self._at + 1)
-        if self._peek():
-            raise _invalid(self._file, self._line, "more follows the end of the list")
-
-    def lines(self) -> Iterator[tuple[int, Any]]:
-        """Those of a file of several values, each with its line."""
-        while self._peek():
-            line, record = self._line, self._value()
-            if isinstance(record, list) and len(record) > MOST_COLUMNS:
-                raise _invalid(self._file, line, "expecting a pair, not one long list of texts")
-            yield line, record
-
-    def _peek(self) -> str:
-        """The next character that is not white space. A whole record is then in the window."""
-        while True:
-            token = _TOKEN.search(self._text, self._at)
-            self._move_to(token.start() if token else len(self._text))
-            is_full = len(self._text) - self._at > MAX_CHARACTERS
-            if is_full or not (more := "".join(islice(self._chunks, 16))):
-                return token[0] if token else ""
-            self._text, self._at = self._text[self._at :] + more, 0
-
-    def _value(self) -> Any:
+def _values(
+    file: TextFile, gap: re.Pattern, between: re.Pattern, last: re.Pattern
+) -> Iterator[tuple[int, Any]]:
+    """One value after another, each with its line, from a window that moves over the file."""
+    chunks, text, at = file.chunks(), "", 0
+    line, counted = 1, 0  # the line at the window's position `counted`
+    while True:
+        if len(text) - at <= MAX_CHARACTERS and (more := "".join(islice(chunks, 32))):
+            text, at, counted = text[counted:] + more, at - counted, 0
+        if last.fullmatch(text, at):
+            return
+        if not (found := gap.match(text, at)):
+            problem = "expecting ',' or the end" if text[at:].strip() else "the file ends too soon"
+            raise _invalid(file, line + text.count("\n", counted, at), problem)
+        line, counted, gap = line + text.count("\n", counted, found.end()), found.end(), between
         try:
-            value, end = _DECODER.raw_decode(self._text, self._at)
+            value, at = _DECODER.raw_decode(text, counted)
         except json.JSONDecodeError as error:
-            end = len(self._text) if error.msg.startswith("Unterminated") else error.pos
-            if end - self._at > MAX_CHARACTERS:
-                raise self._file.too_long(f"the record on line {self._line}") from None
-            line = self._line + self._text[self._at : error.pos].rstrip().count("\n")
-            raise _invalid(self._file, line, error.msg) from None
-        self._move_to(end)
-        return value
-
-    def _move_to(self, position: int) -> None:
-        self._line += self._text.count("\n", self._at, position)
-        self._at = position
+            end = len(text) if error.msg.startswith("Unterminated") else error.pos
+            if end - counted > MAX_CHARACTERS:
+                raise file.too_long(f"the record on line {line}") from None
+            line += text[counted : error.pos].rstrip().count("\n")
+            raise _invalid(file, line, error.msg) from None
+        if isinstance(value, list) and len(value) > MOST_COLUMNS:
+            raise _invalid(file, line, "expecting a pair, not one long list of texts")
+        yield line, value
 
 
 def _records_in(document: dict[str, Any], reading: Reading) -> Iterable[Any]:

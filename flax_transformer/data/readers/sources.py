@@ -3,18 +3,16 @@
 import difflib
 import re
 import shutil
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from flax_transformer.data.readers import huggingface
 from flax_transformer.data.readers.archives import choose_members, unpack
-from flax_transformer.data.readers.download import download
 from flax_transformer.data.readers.formats import read_files
 from flax_transformer.data.readers.tables import read_records
 from flax_transformer.data.readers.text import File
-from flax_transformer.data.readers.urls import is_url, lacks_secrets, without_secrets
+from flax_transformer.data.readers.urls import download, is_url, lacks_secrets, without_secrets
 from flax_transformer.data.summary import Entry, Reading
 from flax_transformer.data.synthetic.corpora import builtin_pairs
 from flax_transformer.errors import InputError
@@ -26,7 +24,7 @@ _FORMS = "a corpus is a file, two files as a.en,a.zh, a URL, hf:NAME or builtin:
 def read_source(
     source: str | Path, held_out: bool, scratch: Path, reading: Reading
 ) -> tuple[list[Path], Iterator[Entry]]:
-    """Nothing is read until the entries are asked for, so a cache can pass them over."""
+    """The files behind SRC, and its entries. Those are read only if the cache lacks them."""
     name = str(source)
     if has_scheme(source, "builtin"):
         return [], read_records(enumerate(_builtin_records(name, held_out, reading), 1), reading)
@@ -51,13 +49,12 @@ def read_source(
 
 
 def read_object(source: Any, reading: Reading) -> Iterator[Entry]:
-    # Without importing them: if a library is not loaded, the source is none of its objects.
-    datasets, pandas = sys.modules.get("datasets"), sys.modules.get("pandas")
-    if datasets and hasattr(source, "with_format"):
+    """The entries of a data set, a `DataFrame` or any iterable of pairs or records."""
+    reading.format, reading.unit = "Python objects", "item"
+    if hasattr(source, "with_format"):
         source = huggingface.dataset_rows(source, None, "dataset[SPLIT]", reading)
-    elif pandas and isinstance(source, pandas.DataFrame):
-        names = list(source.columns)
-        source = (dict(zip(names, row, strict=True)) for row in source.itertuples(index=False))
+    elif hasattr(source, "itertuples"):
+        source = source.to_dict("records")
     elif isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError(
             f"a {type(source).__name__} is not a corpus; pass a path, or pairs of texts such as "

@@ -1,7 +1,7 @@
 """Rows of cells, or records with keys, as pairs."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, dropwhile, islice
 from numbers import Real
 from typing import Any, Literal
@@ -15,16 +15,17 @@ from flax_transformer.data.summary import Drop, Entry, Pair, Reading, excerpt
 from flax_transformer.errors import InputError
 
 Records = Iterator[tuple[int, Any]]  # each with its number
-Rows = Iterator[tuple[int, Sequence[Any] | Drop]]  # cells, or the reason that a row has none
+Rows = Iterator[tuple[int, list[str] | Drop]]  # stripped cells, or the reason that a row has none
 Extras = Literal["none", "notes", "any"]  # what a row may hold beyond the width, and be kept
 
 SAMPLED_ROWS = 1000  # the header and the columns are chosen from these
+NOT_TEXT = "\udcff"  # how Python reads a stray byte; a pair that holds it is dropped
 
 
 def read_table(rows: Rows, reading: Reading, extras: Extras, bare: bool = False) -> Iterator[Entry]:
     """A pair from each row, below any title and header. A `bare` table has neither."""
-    head = list(islice(dropwhile(lambda row: _is_blank(row[1]), rows), SAMPLED_ROWS))
-    texts = [[] if isinstance(cells, Drop) else list(map(plain, cells)) for _, cells in head]
+    head = list(islice(dropwhile(lambda row: not any(row[1]), rows), SAMPLED_ROWS))
+    texts = [[] if isinstance(cells, Drop) else cells for _, cells in head]
     header, start = (None, 0) if bare else find_header(texts, reading.wanted)
     start = start if any(map(any, texts)) else len(head)
     for at, (number, cells) in enumerate(head[:start]):
@@ -33,7 +34,7 @@ def read_table(rows: Rows, reading: Reading, extras: Extras, bare: bool = False)
             reading.notes.append(f"header: {reading.unit} {number}")
         elif len(filled) == 1:
             reading.notes.append(f"title: {reading.unit} {number}, {excerpt(filled[0])}")
-        elif filled or isinstance(cells, Drop):  # it might be a pair, so it is counted as one
+        elif any(cells):  # it might be a pair, so it is counted as one
             yield number, cells if isinstance(cells, Drop) else Drop.TITLE
     names = [] if header is None else texts[header]
     body = [row for row in texts[start:] if any(row)]
@@ -44,23 +45,22 @@ def read_table(rows: Rows, reading: Reading, extras: Extras, bare: bool = False)
         reading.notes.append("if the first pair is a header, give its names with --columns")
     width = _width(names, body, reading.wanted, extras)
     columns = columns_of(names, [row for row in body if not any(row[width:])], width)
-    source, target = choose_columns(columns, reading)
+    source, target = choose_columns(columns, reading, in_order=bare and width == 2)
     last = max(source, target)
     # Where every row ends in a separator, a cell too many spills into that empty last column.
     spill = width - (last < width - 1 and len(columns[-1].values) < len(body) / 2)
     repeat = (names[source], names[target]) if last < len(names) else None
 
+    def pair_in(cells: list[str]) -> Pair | Drop:
+        if len(cells) > width and extras != "any" and any(cells[spill:]):
+            return Drop.EXTRA_COLUMNS
+        if len(cells) <= last or (len(cells) < width and CREDIT.search(cells[last])):
+            return Drop.MISSING_COLUMN
+        return Drop.REPEATED_HEADER if (pair := (cells[source], cells[target])) == repeat else pair
+
     for number, cells in chain(head[start:], rows):
-        if isinstance(cells, str):
-            found: Pair | Drop = Drop(cells)
-        elif len(cells) > width and extras != "any" and any(map(plain, cells[spill:])):
-            found = Drop.EXTRA_COLUMNS
-        elif len(cells) <= last or (len(cells) < width and CREDIT.search(plain(cells[last]))):
-            found = Drop.MISSING_COLUMN
-        else:
-            found = _pair(cells[source], cells[target])
-        if (isinstance(found, tuple) and found[0]) or not _is_blank(cells):
-            yield number, Drop.REPEATED_HEADER if found == repeat else found
+        if any(cells):
+            yield number, cells if isinstance(cells, Drop) else pair_in(cells)
 
 
 def read_records(records: Records, reading: Reading, schemaless: bool = False) -> Iterator[Entry]:
@@ -69,7 +69,8 @@ def read_records(records: Records, reading: Reading, schemaless: bool = False) -
     If `schemaless`, the first list may be a header, and a key may first appear anywhere.
     """
     head = list(islice(records, SAMPLED_ROWS))
-    keyed, listed = _keyed(head), sum(_is_list(record) for _, record in head)
+    keyed = [_flat(record) for _, record in head if isinstance(record, Mapping)]
+    listed = sum(_is_list(record) for _, record in head)
     if head and not keyed and not listed:
         raise InputError(
             f"{reading.name}: {reading.unit} {head[0][0]} is {excerpt(head[0][1])}, not a pair; "
@@ -84,71 +85,53 @@ def read_records(records: Records, reading: Reading, schemaless: bool = False) -
         if not (more := list(islice(records, SAMPLED_ROWS))):
             break
         yield from ((number, Drop.MISSING_COLUMN) for number, _ in head)
-        head, keyed = more, _keyed(more)
+        head, keyed = more, [_flat(record) for _, record in more if isinstance(record, Mapping)]
     keys = _keys(keyed)
     languages = [key for key in keys if key.startswith("translation.")]
     if len(languages) >= 2 and not names:
         keys = languages  # Hugging Face's layout: any other field is about the pair
-    columns = columns_of(keys, [[plain(it.get(key)) for key in keys] for it in keyed], len(keys))
+    columns = columns_of(keys, [[it.get(key, "") for key in keys] for it in keyed], len(keys))
     source, target = (keys[index] for index in choose_columns(columns, reading))
     for number, record in chain(head, records):
         flat = _flat(record) if isinstance(record, Mapping) else {}
         whole = source in flat and target in flat
-        yield number, _pair(flat[source], flat[target]) if whole else Drop.MISSING_COLUMN
+        yield number, (flat[source], flat[target]) if whole else Drop.MISSING_COLUMN
 
 
-def plain(cell: Any) -> str:
-    """A cell's text without the space around it; empty if it is not text."""
-    return cell.strip() if isinstance(cell, str) else _text(cell) or ""
-
-
-def _text(cell: Any) -> str | None:
-    if isinstance(cell, str):
-        return cell
-    if cell is None or (isinstance(cell, float) and np.isnan(cell)):
+def text_of(value: Any) -> str:
+    """A number is written out, but a date or a boolean is no longer what was typed."""
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or (isinstance(value, float) and np.isnan(value)):
         return ""
-    return str(cell) if isinstance(cell, Real) and not isinstance(cell, bool) else None
+    return str(value) if isinstance(value, Real) and not isinstance(value, bool) else NOT_TEXT
 
 
-def _is_blank(cells: Sequence[Any]) -> bool:
-    return not any(map(plain, cells)) and None not in map(_text, cells)
-
-
-def _pair(source: Any, target: Any) -> Pair | Drop:
-    if type(source) is not str or type(target) is not str:
-        source, target = _text(source), _text(target)
-    return Drop.NOT_TEXT if source is None or target is None else (source.strip(), target.strip())
-
-
-def _cells(record: Any) -> Sequence[Any] | Drop:
+def _cells(record: Any) -> list[str] | Drop:
     if not _is_list(record):
         return Drop.MISSING_COLUMN
-    return Drop.EMPTY_SIDE if _is_blank(record) else list(record)
+    return cells if any(cells := list(map(text_of, record))) else Drop.EMPTY_SIDE
 
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def _keyed(records: Iterable[tuple[int, Any]]) -> list[dict[str, Any]]:
-    return [_flat(record) for _, record in records if isinstance(record, Mapping)]
-
-
-def _keys(records: Sequence[Mapping[str, Any]]) -> list[str]:
+def _keys(records: Sequence[Mapping[str, str]]) -> list[str]:
     """In the order that most records have, so that one odd record cannot turn the direction."""
     shapes = Counter(map(tuple, records))
     usual_first = sorted(shapes, key=lambda shape: (-shapes[shape], -len(shape)))
     return list(dict.fromkeys(chain.from_iterable(usual_first)))[:SAMPLED_ROWS]
 
 
-def _flat(record: Any, prefix: str = "") -> dict[str, Any]:
+def _flat(record: Any, prefix: str = "") -> dict[str, str]:
     """`{"translation": {"en": …}}` as `{"translation.en": …}`; a list's keys count from 1."""
-    flat: dict = {}
+    flat: dict[str, str] = {}
     for key, value in record.items() if isinstance(record, Mapping) else enumerate(record, 1):
         if not isinstance(value, str) and (isinstance(value, Mapping) or _is_list(value)):
             flat |= _flat(value, f"{prefix}{key}.")
         else:
-            flat[f"{prefix}{key}"] = value
+            flat[f"{prefix}{key}"] = text_of(value)
     return flat
 
 

@@ -52,8 +52,7 @@ class TextFile:
         feeds = self.head.count("\n")
         returns = self.head.count("\r") - self.head.count("\r\n")
         self._newline = "\r" if returns and (not feeds or returns >= 10 * feeds) else "\n"
-        self.may_have_quotes = True
-        self._scan()
+        self._check()
 
     def lines(self, errors: str = "surrogateescape") -> Iterator[str]:
         with self._path.open(encoding=self._codec, errors=errors, newline=self._newline) as file:
@@ -73,15 +72,15 @@ class TextFile:
             "a corpus holds one sentence or paragraph in each"
         )
 
-    def _scan(self) -> None:
-        """One pass, which checks the encoding and looks for quotes."""
+    def _check(self) -> None:
         if self.head.count("\0") > max(8, len(self.head) // 20):
             raise InputError(
                 f"{self.name} is not text, or is UTF-16 with no byte-order mark; "
                 "if so, give --encoding utf-16-le or utf-16-be"
             )
         try:
-            self.may_have_quotes = sum('"' in chunk for chunk in self.chunks("strict")) > 0
+            if not sum(not chunk.isspace() for chunk in self.chunks("strict")):
+                raise InputError(f"{self.name} is empty; a corpus needs at least one pair")
         except UnicodeError as error:
             if codecs.lookup(self._codec).name.startswith("utf-8") and self._has_few_bad_bytes():
                 return

@@ -7,6 +7,7 @@ from functools import cache
 from xml.etree.ElementTree import Element, iterparse
 
 from flax_transformer.data.readers.labels import find_column
+from flax_transformer.data.readers.tables import NOT_TEXT
 from flax_transformer.data.readers.text import CHUNK, MAX_CHARACTERS, TextFile
 from flax_transformer.data.summary import Reading
 from flax_transformer.errors import InputError
@@ -85,7 +86,7 @@ def tmx_units(file: TextFile, reading: Reading) -> Iterator[dict[str, str]]:
 
 def _text_of(segment: Element) -> str:
     text = _GAP_BETWEEN_WORDS.sub(" ", "".join(segment.itertext())).replace(_GAP, "")
-    return text.replace(_BAD_BYTE, "\udcff")
+    return text.replace(_BAD_BYTE, NOT_TEXT)
 
 
 def _tag(written: str) -> str:
