@@ -12,7 +12,7 @@ from itertools import islice
 from flax_transformer.config import Request
 from flax_transformer.data.batches import Position, fill_batch, read_from
 from flax_transformer.devices.hardware import detect
-from flax_transformer.jobs.new import new_job
+from flax_transformer.jobs.resolve import new_job
 
 
 def tokens_per_second(source: str, batch_tokens: int, batches: int) -> float:

@@ -7,17 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from flax_transformer.cli.options import AsJson, with_settings
-from flax_transformer.config import (
-    SETTINGS,
-    DataConfig,
-    Request,
-    settings_of,
-)
+from flax_transformer.config import SETTINGS, DataConfig, Request, settings_of
 from flax_transformer.errors import InputError, note, warn
 
 if TYPE_CHECKING:
-    from flax_transformer.data.corpus import Corpus
-    from flax_transformer.data.tokenizing.tokens import TokenizedPairs
+    from flax_transformer.jobs.corpus import EncodedCorpus
 
 SAMPLES = 5
 PERCENTILES = {"least": 0, "median": 50, "p95": 95, "most": 100}
@@ -45,66 +39,56 @@ def command(
     **options: Any,
 ) -> None:
     """Show a corpus as training would see it: how it is read, what is dropped, and why."""
-    from flax_transformer.data.checks import check_enough_left
+    from flax_transformer.data.corpus import check_enough_left
     from flax_transformer.jobs.corpus import new_corpus
 
     if as_json and dump:
         raise InputError("give only one of --json, --dump")
     request = Request.of(sources, valid, **options)
-    text, max_length = new_corpus(request), request.settings.model.max_length
-    split, kept = text.split, text.usable
+    corpus = new_corpus(request)
     try:
-        check_enough_left(kept)
+        check_enough_left(corpus.usable)
     except InputError as error:
         warn(f"`train` will refuse this: {str(error).splitlines()[0]}")
-    held_out = len(kept) - (len(split.training) - len(text.too_long))
-    facts = _facts(kept, text.pairs) | {
-        "training": len(text.pairs),
-        "validation": len(split.valid) if split.given else min(len(split.valid), held_out),
-        "parts": [
-            {
-                "corpus": part.name,
-                "languages": part.direction.name,
-                "pairs": len(ids),
-                "draws": draws,
-            }
-            for part, ids, draws in zip(text.parts, text.encoded, text.draws, strict=True)
-        ],
-        "validation_sets": {each.name: len(each.pairs) for each in text.valid_sets},
-        "vocab_size": text.tokenizer.vocab_size,
-        "max_length": max_length,
-    }
+    facts = _facts(corpus) | {"max_length": request.settings.model.max_length}
+    account = corpus.usable.summary.lines()
     if dump:
-        note("\n".join(kept.summary.lines()))
-        for pair in kept:
+        note("\n".join(account))
+        for pair in corpus.usable:
             print(_json(pair))
     elif as_json:
         print(_json(facts))
     else:
-        print(*kept.summary.lines(), *_description(facts, text.mixture_lines()), sep="\n")
+        print(*account, *_description(facts, corpus.mixture_lines()), sep="\n")
 
 
-def _facts(kept: "Corpus", pairs: "TokenizedPairs") -> dict[str, Any]:
+def _facts(corpus: "EncodedCorpus") -> dict[str, Any]:
     import numpy as np
 
-    summary = kept.summary
+    split, summary = corpus.split, corpus.usable.summary
+    held_out = len(corpus.usable) - (len(split.training) - len(corpus.too_long))
     lengths = {
         side: {"mean": round(float(counts.mean()), 1)}
         | {name: int(np.percentile(counts, rank)) for name, rank in PERCENTILES.items()}
-        for side, counts in zip(("source", "target"), pairs.lengths.T, strict=True)
+        for side, counts in zip(("source", "target"), corpus.pairs.lengths.T, strict=True)
         if len(counts)
     }
     return {
         "read": summary.read,
         "kept": summary.kept,
         "dropped": summary.dropped,
-        "first_dropped": {
-            reason: [place._asdict() for place in each.first]
-            for reason, each in summary.drops.items()
-        },
+        "first_dropped": {why: [it._asdict() for it in at] for why, at in summary.first.items()},
         "sources": [asdict(layout) for layout in summary.layouts],
         "lengths": lengths,
-        "samples": kept.sample(SAMPLES),
+        "samples": corpus.usable.sample(SAMPLES),
+        "training": len(corpus.pairs),
+        "validation": len(split.valid) if split.given else min(len(split.valid), held_out),
+        "parts": [
+            {"corpus": it.name, "languages": it.direction.name, "pairs": len(ids), "draws": draws}
+            for it, ids, draws in zip(corpus.parts, corpus.encoded, corpus.draws, strict=True)
+        ],
+        "validation_sets": {each.name: len(each.pairs) for each in corpus.valid_sets},
+        "vocab_size": corpus.tokenizer.vocab_size,
     }
 
 

@@ -91,7 +91,7 @@ def cache_key(*ingredients: object) -> str:
     return hashlib.sha256(json.dumps([_code_digest(), *ingredients]).encode()).hexdigest()[:32]
 
 
-def content_key(folder: Path) -> str:
+def folder_digest(folder: Path) -> str:
     return cache_key(digests(sorted(folder.iterdir())))
 
 

@@ -125,7 +125,7 @@ def _stored(source: Source, held_out: bool, reading: Reading) -> Path:
     with cache.scratch() as scratch:
         if not isinstance(source, str | Path):  # it has no bytes to look up in the cache
             _write(scratch, read_object(source, reading), reading)
-            return cache.publish(scratch, "corpora", cache.content_key(scratch))
+            return cache.publish(scratch, "corpora", cache.folder_digest(scratch))
 
         paths, entries = read_source(source, held_out, scratch, reading)
         times = [path.stat().st_mtime_ns for path in paths]

@@ -11,8 +11,15 @@ import numpy as np
 from flax_transformer import runs
 from flax_transformer.config import DataConfig, Request
 from flax_transformer.data.corpus import Corpus, Positions
-from flax_transformer.data.directions import Direction, ValidationSet, validation_sets
-from flax_transformer.data.mixture import Part, draws_of, parts_of, sample_of
+from flax_transformer.data.directions import Direction
+from flax_transformer.data.mixture import (
+    Part,
+    ValidationSet,
+    draws_of,
+    parts_of,
+    sample_of,
+    validation_sets,
+)
 from flax_transformer.data.splitting import Sentences, Split, split_validation
 from flax_transformer.data.summary import Pair, printable
 from flax_transformer.data.tokenizing import extension, tasks

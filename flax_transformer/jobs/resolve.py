@@ -18,8 +18,8 @@ from flax_transformer.config import (
     TrainConfig,
     flag,
 )
-from flax_transformer.data.checks import check_enough_left
 from flax_transformer.data.concatenation import is_plain
+from flax_transformer.data.corpus import check_enough_left
 from flax_transformer.data.tokenizing import extension, tasks
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.devices.hardware import Hardware, detect

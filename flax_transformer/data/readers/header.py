@@ -71,21 +71,20 @@ def _looks_like_names(row: Cells, below: Sequence[Cells]) -> bool:
         return any(names.count(name) > 1 and _names_a_language(name) for name in names)
     if names == [str(number) for number in range(len(names))]:  # as pandas names columns
         return any(map(str.isalpha, "".join(below[0])))
-    # Names are all in one script, while the columns under them may each have their own.
-    scripts = {script_of([name]) for name in names}
+    own_scripts = {script_of([name]) for name in names}
     for at, name in enumerate(row):
-        cells = column_at(below, at)
-        if len(cells) < (2 if name else max(2, len(below))):
+        if len(cells := column_at(below, at)) < (2 if name else max(2, len(below))):
             continue
-        others = {script_of([cell]) for cell in cells} - {None}
-        heads_numbers = not others and not re.search(r"\d", name) and len(row) > 2
+        scripts = {script_of([cell]) for cell in cells} - {None}
+        is_one_code = len(set(cells)) == 1 and label_of(cells[0]).language and name != cells[0]
+        heads_numbers = not scripts and not re.search(r"\d|^n/?an?$", name, re.IGNORECASE)
         is_about = label_of(name).role == "about" and not _is_value(name, cells, row)
-        if (
-            heads_numbers
-            or (is_about and len(row) > 2)
-            or (re.fullmatch(r"\w+_\w+", name) and "_" not in "".join(cells))
-            or (name and others and len(scripts) == 1 and scripts.isdisjoint([*others, None]))
-        ):
+        if len(row) > 2 and (is_one_code or heads_numbers or is_about):
+            return True
+        if re.fullmatch(r"\w+_\w+", name) and "_" not in "".join(cells):
+            return True
+        # Names are all in one script, while the columns under them may each have their own.
+        if name and scripts and len(own_scripts) == 1 and own_scripts.isdisjoint([*scripts, None]):
             return True
     return False
 

@@ -84,7 +84,7 @@ def _fetch(url: str, name: str, key: str, copy: Path | None) -> Path:
                 advance(file.write(block))
         _refuse_web_page(File(folder / "file", name), response.headers.get("Content-Type", ""))
         (folder / "etag").write_text(response.headers.get("ETag", ""), "utf-8")
-        return cache.publish(folder, "downloads", f"{key}-{cache.content_key(folder)}")
+        return cache.publish(folder, "downloads", f"{key}-{cache.folder_digest(folder)}")
 
 
 def _refuse_web_page(file: File, content_type: str) -> None:
