@@ -181,9 +181,9 @@ def check_search(case: Case, hardware: Hardware, devices: list[Any]) -> Result:
     params, room = blank_weights(config), search.output_limit(config, width)
     model = buckets.search_model(hardware, Transformer(config), search, sentences, params)
     shape = buckets.search_shape(hardware, config, search, sentences, width, room)
-    arrivals = next(continuous.pack_arrivals([([config.eos_id], 1, 0, {})], shape, config.pad_id))
-    state = continuous.start_state.eval_shape(model, shape)
-    arrays = placed((params, state, arrivals, arrivals.starts, np.int32(0)), Placement.on(devices))
+    arrivals = continuous.as_requests([], shape.rows // continuous.TURNOVER, width, config)
+    state = continuous.state_shapes(model, shape, params)
+    arrays = placed((params, state, arrivals, arrivals.limit, np.int32(0)), Placement.on(devices))
     with without_tf32(hardware):
         program = continuous.admit_and_search.lower(model, shape, *arrays, 1.0).compile()
     needed = bytes_needed(program)

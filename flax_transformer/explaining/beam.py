@@ -1,6 +1,6 @@
 """The real beam search, a step at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,9 @@ from flax_transformer.config import SearchConfig
 from flax_transformer.decoding.bans import Bans
 from flax_transformer.explaining.stages import quick_jit
 from flax_transformer.fast.model import FastTransformer
-from flax_transformer.fast.search.cache import Cache, empty_cache, read_source
-from flax_transformer.fast.search.steps import (
-    Hypotheses,
-    Request,
-    Rows,
-    beam_step,
-    start_rows,
-)
+from flax_transformer.fast.search.cache import Cache
+from flax_transformer.fast.search.continuous import Query, SearchShape, as_requests, start_state
+from flax_transformer.fast.search.steps import Hypotheses, Rows, beam_step
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params
 
@@ -29,15 +24,15 @@ def follow_search(
     params: Params,
     source: list[int],
     search: SearchConfig,
-    quotas: Mapping[int, int],
+    banned: Collection[int],
 ) -> dict[str, Any]:
     """For each step, the hypotheses kept, and each earlier one's best continuation and ending."""
     model = FastTransformer(model.config, model.dtype)
     steps: list[dict[str, Any]] = []
     limit = search.output_limit(model.config, len(source))
-    ids, most = np.array([*quotas.items()], np.int32).reshape(-1, 2).T
-    request = Request(*map(jnp.array, ([limit], np.zeros(1, np.uint32), [ids], [most])))
-    rows, cache = _start(model, params, np.array([source]), request, limit, search.beam)
+    shape = SearchShape(1, len(source), limit, search.beam, search.beam)  # as `translate` asks
+    requests = as_requests([Query(source, limit, 0, banned)], 1, len(source), model.config)
+    rows, cache = _start(model, shape, params, requests)
 
     def listed(found: Hypotheses, penalty: float) -> list[dict[str, Any]]:
         length = len(steps) + 1
@@ -61,15 +56,7 @@ def follow_search(
     }
 
 
-@partial(quick_jit, static_argnames=("model", "limit", "beam"))
-def _start(
-    model: FastTransformer, params: Params, src: Any, request: Request, limit: int, beam: int
-) -> tuple[Rows, Cache]:
-    cache = empty_cache(model, 1, src.size, limit * beam)._replace(
-        sources=read_source(model, params, src, jnp.ones_like(src)),
-        source_mask=jnp.ones((1, *src.shape), bool),
-    )
-    return start_rows(model, request, beam, n_best=beam, room=limit), cache  # as `translate` asks
+_start = quick_jit(start_state.__wrapped__, static_argnames=("model", "shape"))
 
 
 @partial(quick_jit, static_argnames=("model", "search"))

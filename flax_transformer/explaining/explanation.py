@@ -75,7 +75,7 @@ def explain_sentence(
     read = [model.config.start_id, *written[:-1]]
 
     progress("2/4 following the search, step by step")
-    steps = follow_search(model, params, followed, search, searched[0].quotas)
+    steps = follow_search(model, params, followed, search, searched[0].banned)
     progress("3/4 recording each stage of the model")
     calls = jax.device_get(record(model, params, np.array([source]), np.array([read])))
     stages = describe_stages(model, params, calls, written)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -68,7 +68,7 @@ class CTranslate2Engine:
         self,
         sources: Sequence[Ids],
         search: SearchConfig,
-        quotas: Sequence[Mapping[int, int]] = (),
+        banned: Sequence[Collection[int]] = (),
         seeds: Sequence[int] = (),
     ) -> list[list[Hypothesis]]:
         if search.sampling:
@@ -79,11 +79,11 @@ class CTranslate2Engine:
         # independent of the sentences beside it.
         groups = defaultdict(list)
         for index, source in sorted(enumerate(sources), key=lambda each: -len(each[1])):
-            banned = tuple(id for id, most in quotas[index].items() if not most) if quotas else ()
-            groups[self._limit(len(source), search), banned].append(index)
+            bans = frozenset(banned[index] if banned else ())
+            groups[self._limit(len(source), search), bans].append(index)
         pending: dict[int, Any] = {}
-        for (limit, banned), indices in groups.items():
-            results = self._start([sources[i] for i in indices], search, limit, banned)
+        for (limit, bans), indices in groups.items():
+            results = self._start([sources[i] for i in indices], search, limit, bans)
             pending.update(zip(indices, results, strict=True))
         # The longest finish first, and are converted while the others are still being searched.
         found = {index: self._hypotheses(result.result()) for index, result in pending.items()}
@@ -106,7 +106,7 @@ class CTranslate2Engine:
         limit = next_power_of_2(search.output_limit(self.config, source_length))
         return min(max(limit, SHORTEST_LIMIT), self.config.max_length)
 
-    def _start(self, sources: list[Ids], search: SearchConfig, limit: int, banned: Ids) -> list:
+    def _start(self, sources: list[Ids], search: SearchConfig, limit: int, bans: frozenset) -> list:
         tokens, first = self._target_tokens, search.forced_first_id
         return self._translator.translate_batch(
             [[self._source_tokens[id] for id in source] for source in sources],
@@ -117,7 +117,7 @@ class CTranslate2Engine:
             num_hypotheses=search.n_best,
             length_penalty=search.length_penalty,
             no_repeat_ngram_size=search.no_repeat_ngram or 0,
-            suppress_sequences=[[tokens[id]] for id in banned if id < len(tokens)],
+            suppress_sequences=[[tokens[id]] for id in bans if id < len(tokens)],
             max_input_length=0,
             min_decoding_length=0,
             max_decoding_length=limit,

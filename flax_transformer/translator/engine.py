@@ -1,6 +1,6 @@
 """What a translator needs of a model: to search and to score token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from flax_transformer.config import ModelConfig, SearchConfig
@@ -24,14 +24,10 @@ class Engine(Protocol):
         self,
         sources: Sequence[Ids],
         search: SearchConfig,
-        quotas: Sequence[Mapping[int, int]] = (),
+        banned: Sequence[Collection[int]] = (),
         seeds: Sequence[int] = (),
     ) -> list[list[Hypothesis]]:
-        """Each source's best hypotheses, best first. Sampling takes one seed for each source.
-
-        A source's quotas say how often a token may be written. An engine must obey a quota of 0,
-        and may pass over the others.
-        """
+        """Each source's best hypotheses, best first. Each may have `banned` ids and a seed."""
 
     def score(self, pairs: Sequence[tuple[Ids, Ids]], search: SearchConfig) -> list[float]:
         """The log-probability of each target given its source, summed over its tokens."""

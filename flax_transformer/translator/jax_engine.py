@@ -1,6 +1,6 @@
 """Our own engine: the Flax model with its weights, searched by `fast.search`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from flax_transformer.decoding.likelihood import log_probabilities
 from flax_transformer.devices.memory import explaining_memory
 from flax_transformer.devices.process import check_not_forked
 from flax_transformer.errors import InputError
-from flax_transformer.fast.search.buckets import LESS_MEMORY, bucket_width, search_all
+from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params, check_shapes, parameter_shapes
 from flax_transformer.translator.engine import Ids
@@ -47,15 +47,12 @@ class JaxEngine:
         self,
         sources: Sequence[Ids],
         search: SearchConfig,
-        quotas: Sequence[Mapping[int, int]] = (),
+        banned: Sequence[Collection[int]] = (),
         seeds: Sequence[int] = (),
     ) -> list[list[Hypothesis]]:
         check_not_forked()
-        width, longest = self.width, max(map(len, sources), default=0)
-        if width and longest > width:
-            width = bucket_width(longest, self.config)
-        with explaining_memory(LESS_MEMORY):
-            return search_all(self.model, self.params, sources, search, width, seeds, quotas)
+        with explaining_memory("lower --beam or --batch-size"):
+            return search_all(self.model, self.params, sources, search, self.width, seeds, banned)
 
     def score(self, pairs: Sequence[tuple[Ids, Ids]], search: SearchConfig) -> list[float]:
         check_not_forked()

@@ -49,25 +49,26 @@ class Sentence:
     seed: int
     no_repeat_ngram: int | None = None
     beam: int = 1
-    quotas: dict[int, int] = field(default_factory=dict)
+    banned: frozenset[int] = frozenset()
     drafts: list[Draft] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
 class Searcher:
-    engine: Engine
-    tokenizer: Tokenizer
-    search: SearchConfig
-    config: TextConfig
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, search: SearchConfig, config: TextConfig
+    ) -> None:
+        self.engine, self.tokenizer, self.search, self.config = engine, tokenizer, search, config
+        vocabulary, names = tokenizer.vocabulary(target=True), stand_ins_for(tokenizer).names
+        self._reserved = [(name, vocabulary[name]) for name in names if name in vocabulary]
 
     def translate(self, sentences: Sequence[Sentence]) -> None:
         """Give each sentence its `drafts`: at most `n_best`, each with every stand-in once."""
-        vocabulary, names = self.tokenizer.vocabulary(True), stand_ins_for(self.tokenizer).names
-        reserved = {name: vocabulary[name] for name in names if name in vocabulary}
         for sentence in sentences:
             sentence.beam, sentence.no_repeat_ngram = self.search.beam, self._ngram_ban(sentence)
             if sentence.translates or sentence.placing:
-                sentence.quotas = {id: int(name in sentence.text) for name, id in reserved.items()}
+                sentence.banned = frozenset(
+                    id for it, id in self._reserved if it not in sentence.text
+                )
 
         waiting = list(sentences)
         while waiting:  # a sentence only comes back with a new ban, or once for a wider beam
@@ -77,8 +78,8 @@ class Searcher:
             waiting = []
             for (ngram, beam), group in groups.items():
                 search = replace(self.search, no_repeat_ngram=ngram, beam=beam, n_best=beam)
-                sources, quotas = [it.ids for it in group], [it.quotas for it in group]
-                found = self.engine.search(sources, search, quotas, [it.seed for it in group])
+                sources, banned = [it.ids for it in group], [it.banned for it in group]
+                found = self.engine.search(sources, search, banned, [it.seed for it in group])
                 waiting += [
                     it for it, its in zip(group, found, strict=True) if self._retry(it, its)
                 ]
@@ -108,8 +109,8 @@ class Searcher:
                 break
         sound = whole or [draft for draft in drafts if not draft.invented]
         sentence.drafts = (sound or drafts)[: self.search.n_best]
-        bans = set() if sound else self._tokens_of_inventions(drafts) - sentence.quotas.keys()
-        sentence.quotas |= dict.fromkeys(bans, 0)
+        bans = set() if sound else self._tokens_of_inventions(drafts) - sentence.banned
+        sentence.banned |= bans
         return bool(bans)
 
     def _draft(self, hypothesis: Hypothesis, sentence: Sentence, numbers: list[str]) -> Draft:
@@ -176,6 +177,7 @@ class Searcher:
         for id in used.intersection(writable):
             if (piece := tokens[id].strip(b" ")) and any(piece in sign for sign in signs):
                 found.add(id)
+        found -= {id for _, id in self._reserved}
         # Tokens such as </s> and >>de<< hold signs, but they are not text.
         return {id for id in found if self.tokenizer.decode([id]) or len(tokens[id]) < 4}
 

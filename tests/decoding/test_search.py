@@ -11,6 +11,7 @@ from flax_transformer.decoding.search import beam_search, greedy_search
 from flax_transformer.fast.model import FastTransformer
 from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.fast.search.continuous import (
+    Query,
     SearchShape,
     admit_and_search,
     search_continuously,
@@ -40,7 +41,7 @@ def test_cached_greedy_equals_uncached(random_params, settings):
     found = [
         best
         for (best,) in search_continuously(
-            fast(model), params, SOURCES, limits, SearchShape(2, 5, 9)
+            fast(model), params, list(map(Query, SOURCES, limits)), SearchShape(2, 5, 9)
         )
     ]
     tokens = np.array([best.ids + [PAD] * (9 - len(best.ids)) for best in found])
@@ -58,7 +59,7 @@ def test_a_beam_as_wide_as_the_search_equals_brute_force(random_params, penalty)
     model = ft.create_model(6, 6, **SMALL)
     params, limits = random_params(model, seed=1), [4, 3, 4]
     found = search_continuously(
-        fast(model), params, SOURCES, limits, SearchShape(2, 5, 4, 27, 5), penalty
+        fast(model), params, list(map(Query, SOURCES, limits)), SearchShape(2, 5, 4, 27, 5), penalty
     )
 
     endings = [[*words, EOS] for n in range(4) for words in itertools.product((3, 4, 5), repeat=n)]
@@ -109,18 +110,16 @@ def test_sharing_rows_and_moving_to_a_wider_bucket_changes_no_result(random_para
 
 
 @pytest.mark.parametrize("beam", [1, 3])
-def test_each_source_keeps_its_own_quotas_with_no_new_compile(random_params, beam):
+def test_each_source_keeps_its_own_bans_with_no_new_compile(random_params, beam):
     model = ft.create_model(30, 30, max_length=16, **SMALL)
     params, search = random_params(model, seed=2), SearchConfig(beam=beam)
 
-    def written(quotas):
-        return [best.ids for (best,) in search_all(model, params, SOURCES, search, quotas=quotas)]
+    def written(banned):
+        return [best.ids for (best,) in search_all(model, params, SOURCES, search, banned=banned)]
 
     free, compiled = written(()), admit_and_search._cache_size()
     first, second = (max(ids, key=ids.count) for ids in free[:2])
-    assert min(free[0].count(first), free[1].count(second)) > 1
-    limited = written([{first: 0}, {second: 1, 29: 0}, {}])
-    assert first not in limited[0]
-    assert limited[1].count(second) in ((1,) if beam == 1 else (0, 1))  # a beam may do without it
+    limited = written([{first}, {second, 29}, set()])
+    assert first not in limited[0] and second not in limited[1]
     assert limited[2] == free[2]
     assert admit_and_search._cache_size() == compiled

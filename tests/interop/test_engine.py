@@ -40,7 +40,7 @@ def test_bans_and_limits_are_each_sentences_own(plain_run, tmp_path):
     (source,) = export.tokenizer.encode(["Good morning."])
     ((free,),) = engine.search([source], search)
     assert isinstance(free, Cut) and len(free.ids) == engine.config.max_length
-    (banned,), (other,) = engine.search([source] * 2, search, [{free.ids[0]: 0}, {free.ids[0]: 1}])
+    (banned,), (other,) = engine.search([source] * 2, search, [{free.ids[0]}, set()])
     assert free.ids[0] not in banned.ids and other.ids == free.ids
 
 

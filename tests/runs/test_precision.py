@@ -13,6 +13,7 @@ from flax_transformer.devices import hardware
 from flax_transformer.fast.model import transposed_weights
 from flax_transformer.fast.search.buckets import search_model
 from flax_transformer.fast.search.continuous import (
+    Query,
     SearchShape,
     admit_and_search,
     search_continuously,
@@ -94,4 +95,6 @@ def test_xla_widens_no_product_of_a_search(sizes, random_params):
         raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        search_continuously(model, params, [[5, 2]], [9], SearchShape(64, 16, 9, 4), program=count)
+        search_continuously(
+            model, params, [Query([5, 2], 9)], SearchShape(64, 16, 9, 4), program=count
+        )

@@ -26,7 +26,7 @@ class Shouting:
     def starting_with(self, start_id):
         return self
 
-    def search(self, sources, search, quotas=(), seeds=()):
+    def search(self, sources, search, banned=(), seeds=()):
         texts = list(map(self.tokenizer.decode, sources))
         self.batches.append(texts)
         assert self.free.wait(30)

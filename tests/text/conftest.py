@@ -33,14 +33,14 @@ class ScriptedEngine:
     def starting_with(self, start_id):
         return self
 
-    def search(self, sources, search, quotas=(), seeds=()):
+    def search(self, sources, search, banned=(), seeds=()):
         found = []
-        for ids, quota in zip(sources, quotas or [{}] * len(sources), strict=True):
+        for ids, bans in zip(sources, banned, strict=True):
             self.read.append(self.tokenizer.decode(ids))
             self.searches.append(search)
             texts = self.write(self.read[-1])
             encoded = self.tokenizer.encode([texts] if isinstance(texts, str) else texts, True)
-            allowed = [[id for id in ids if quota.get(id) != 0] for ids in encoded]
+            allowed = [[id for id in ids if id not in bans] for ids in encoded]
             found.append([Hypothesis(ids, -1.0 - rank) for rank, ids in enumerate(allowed)])
         return found
 

@@ -16,11 +16,12 @@ from flax_transformer.devices.cards import CARDS
 from flax_transformer.devices.hardware import Hardware
 from flax_transformer.fast.model import FastPaths, FastTransformer
 from flax_transformer.fast.search.buckets import search_shape
-from flax_transformer.fast.search.cache import empty_cache
 from flax_transformer.fast.search.continuous import (
+    Query,
     SearchShape,
     admit_and_search,
     search_continuously,
+    state_shapes,
 )
 from flax_transformer.fast.training import loss
 from flax_transformer.fast.training.step import StepPlan, train_step
@@ -63,7 +64,7 @@ def test_the_search_lowers_to_a_loop_over_a_donated_cache(platform, beam, random
 
     shape, fast = SearchShape(4, 16, 24, beam), FastTransformer(MODEL.config)
     with pytest.raises(InterruptedError):
-        search_continuously(fast, random_params(MODEL), [[5, 2]], [9], shape, program=lower)
+        search_continuously(fast, random_params(MODEL), [Query([5, 2], 9)], shape, program=lower)
 
 
 def test_the_validation_loss_is_not_rounded_to_tf32_on_a_gpu(monkeypatch):
@@ -78,5 +79,7 @@ def test_a_gpus_batches_are_sized_by_its_memory():
     """4,096 short lines, for a model of opus-mt's size on a GPU of 16 GB."""
     model, t4 = ft.create_model(65_001, 65_001, max_length=512), Hardware.of(CARDS["t4"])
     shape = search_shape(t4, model.config, SearchConfig(beam=1), 4096, 16, 512)
-    cache = jax.eval_shape(lambda: empty_cache(model, shape.rows, shape.width, shape.room))
+    ids = jax.ShapeDtypeStruct((1, 1), "int32")
+    params = jax.eval_shape(model.init, jax.random.key(0), ids, ids)["params"]
+    _, cache = state_shapes(FastTransformer(model.config), shape, params)
     assert 2e9 < sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache)) < 4e9

@@ -2,21 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from multiprocessing.pool import ThreadPool
-from typing import Any
 
 import jax
 
 from flax_transformer.config import ModelConfig, SearchConfig
 from flax_transformer.decoding.bans import Bans
 from flax_transformer.decoding.hypothesis import Hypothesis
-from flax_transformer.decoding.widths import bucket_width, next_power_of_2
+from flax_transformer.decoding.widths import bucket_width
 from flax_transformer.devices.hardware import Hardware, detect, without_tf32
 from flax_transformer.devices.memory import check_fits
 from flax_transformer.fast.model import FastPaths, FastTransformer, transposed_weights
-from flax_transformer.fast.search.continuous import LIMITED_IDS, SearchShape, search_continuously
+from flax_transformer.fast.search.continuous import Query, SearchShape, search_continuously
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params
 
@@ -26,7 +25,6 @@ MOST_THREADS = 4
 CPU_SLOTS, GPU_SLOTS = 4096, 32_768  # for the sources of a greedy batch
 MEMORY_SHARE = 0.25  # of the device's, for all searches at once
 MOST_COPIED = 2e9  # bytes of weights; a larger model is not copied, to spare the memory
-LESS_MEMORY = "lower --beam or --batch-size"
 CPU_ROWS = 64  # of a greedy batch; more multiply no faster
 
 
@@ -38,50 +36,49 @@ def search_all(
     search: SearchConfig,
     width: int | None = None,
     seeds: Sequence[int] = (),
-    quotas: Sequence[Mapping[int, int]] = (),
+    banned: Sequence[Collection[int]] = (),
 ) -> list[list[Hypothesis]]:
     """Each source's best hypotheses, in order. A `width` puts all of them in one bucket.
 
-    Sampling takes one of `seeds` for each source. A source's `quotas` say how often some token
-    ids may be written in its translation, where 0 bans an id.
+    Each source may have its own `banned` ids, and for sampling its own seed.
     """
     if not sources:
         return []
-    config, hardware = model.config, detect()
+    config, hardware, penalty = model.config, detect(), float(search.length_penalty)
     fast = search_model(hardware, model, search, len(sources), params)
     params = jax.device_put(params)
     if fast.fast.transposed:
         params = transposed_weights(fast, params)
+    results: dict[int, list[Hypothesis]] = {}
 
     def limit(source_length: int) -> int:
         fixed = search.beam == 1 and not search.cut_short
         return search.greedy_limit(config) if fixed else search.output_limit(config, source_length)
 
-    def run(shape: SearchShape, part: list[int]) -> list[list[Hypothesis] | None]:
-        ids, most = [sources[i] for i in part], [limits[i] for i in part]
-        own_seeds = [seeds[i] for i in part] if seeds else []
-        own_quotas = [quotas[i] for i in part] if quotas else []
-        return search_continuously(
-            fast, params, ids, most, shape, penalty, seeds=own_seeds, quotas=own_quotas
-        )
+    def run(shape: SearchShape, share: list[int]) -> None:
+        found = search_continuously(fast, params, [queries[i] for i in share], shape, penalty)
+        results.update((i, it) for i, it in zip(share, found, strict=True) if it is not None)
 
     def attempt(waiting: list[int], columns: int, room: int) -> list[int]:
         """Search for these sources, and return those that need more room."""
         shape = search_shape(hardware, config, search, len(waiting), columns, room)
-        fitting = _rows_that_fit(hardware, config, columns, room, search.beam)
-        parts = _shares(waiting, shape.rows, min(_threads(hardware), fitting // shape.rows))
-        shape = shape._replace(limited=next_power_of_2(max([LIMITED_IDS, *map(len, quotas)])))
-        for part, found in zip(parts, _side_by_side(partial(run, shape), parts), strict=True):
-            results.update((i, it) for i, it in zip(part, found, strict=True) if it is not None)
+        fitting = _rows_that_fit(hardware, config, columns, room, search.beam) // shape.rows
+        count = min(len(waiting) // max(2 * shape.rows, FEW), _threads(hardware), fitting)
+        if count <= 1:
+            run(shape, waiting)
+        else:
+            with ThreadPool(count) as threads:  # unlike an executor, it lets Ctrl-C through at once
+                threads.map(partial(run, shape), [waiting[i::count] for i in range(count)])
         return [i for i in waiting if i not in results]
 
-    by_width = defaultdict(list)
+    queries, by_width, longest = [], defaultdict(list), max(map(len, sources))
+    if width and longest > width:
+        width = bucket_width(longest, config)
     for i, ids in enumerate(sources):
+        seed, bans = seeds[i] if seeds else 0, banned[i] if banned else ()
+        queries.append(Query(ids, limit(len(ids)), seed, bans))
         by_width[width or bucket_width(len(ids), config)].append(i)
 
-    limits = [limit(len(ids)) for ids in sources]
-    penalty = float(search.length_penalty)
-    results: dict[int, list[Hypothesis]] = {}
     waiting: list[int] = []
     widest = max(by_width)
     check_fits(row_bytes(config, widest, limit(widest), search.beam), "lower --beam")
@@ -159,15 +156,3 @@ def _rows_that_fit(
 def _threads(hardware: Hardware) -> int:
     """A step's products are too small to keep a CPU's cores busy, so batches run side by side."""
     return min(hardware.cores, MOST_THREADS) if hardware.on_cpu else 1
-
-
-def _shares(waiting: list[int], rows: int, most: int) -> list[list[int]]:
-    count = max(min(len(waiting) // (2 * rows), len(waiting) // FEW, most), 1)
-    return [waiting[i::count] for i in range(count)]
-
-
-def _side_by_side(run: Callable[..., Any], jobs: list[list[int]]) -> list[Any]:
-    if len(jobs) == 1:
-        return [run(jobs[0])]
-    with ThreadPool(len(jobs)) as threads:  # unlike an executor, it lets Ctrl-C through at once
-        return threads.map(run, jobs)

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from flax_transformer.fast.model import FastTransformer
-from flax_transformer.model import Transformer
 from flax_transformer.model.attention import KeyValues
 from flax_transformer.model.masks import sentence_positions
 from flax_transformer.model.weights import Params
@@ -38,25 +37,17 @@ class Cache(NamedTuple):
         return -(steps_ago % (self.slots // beams))[None]
 
 
-def empty_cache(model: Transformer, batch: int, source: int, slots: int) -> Cache:
-    """Room for `source` tokens and for `slots` target tokens in each row."""
-    config = model.config
-
-    def empty(length: int) -> list[KeyValues]:
-        zeros = jnp.zeros((batch, config.num_heads, length, config.head_width), model.dtype)
-        return [KeyValues(zeros, zeros)] * config.decoder_layers
-
-    return Cache(empty(source), jnp.zeros((batch, 1, source), bool), empty(slots), jnp.int32(0))
-
-
-def read_source(
-    model: FastTransformer, params: Params, src: Array, segments: Array
-) -> list[KeyValues]:
-    """Each decoder layer's keys and values for the source, which a search computes once."""
-    bound = model.bind({"params": params})
+def start_cache(
+    model: FastTransformer, params: Params, src: Array, segments: Array, slots: int
+) -> Cache:
+    """The source's keys and values, which a search computes once, and empty `slots` for targets."""
+    bound, config = model.bind({"params": params}), model.config
     memory = bound.encode(src, segments, False)
     with nn.intercept_methods(model.fast.intercept):
-        return bound.decoder.project(memory, sentence_positions(segments))
+        sources = bound.decoder.project(memory, sentence_positions(segments))
+    zeros = jnp.zeros((len(src), config.num_heads, slots, config.head_width), model.dtype)
+    targets = [KeyValues(zeros, zeros)] * config.decoder_layers
+    return Cache(sources, segments[:, None] > 0, targets, jnp.int32(0))
 
 
 def decode_step(
@@ -86,6 +77,5 @@ def decode_step(
     with nn.intercept_methods(with_cache), nn.intercept_methods(model.fast.intercept):
         x = bound.decoder(x, positions, cache.sources, visible, cache.source_mask, False)
     logits = bound.logits(x)[..., : model.config.num_outputs]
-    return logits, cache._replace(
-        targets=targets, next_slot=(cache.next_slot + beams) % cache.slots
-    )
+    next_slot = (cache.next_slot + beams) % cache.slots
+    return logits, cache._replace(targets=targets, next_slot=next_slot)

@@ -6,11 +6,11 @@ length ** length_penalty; its length counts the end token.
 """
 
 import math
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from flax_transformer.config import Sampling
@@ -18,6 +18,7 @@ from flax_transformer.decoding.bans import Bans
 from flax_transformer.fast.model import FastTransformer
 from flax_transformer.fast.search.cache import Cache, decode_step
 from flax_transformer.fast.search.top_k import top_k
+from flax_transformer.model.weights import Params
 
 
 class Hypotheses(NamedTuple):
@@ -27,19 +28,20 @@ class Hypotheses(NamedTuple):
     scores: Float[Array, "batch count"]
 
 
-class Request(NamedTuple):
+class Requests(NamedTuple):
     """What is asked of each row's search."""
 
+    source: Int[Array, "batch width"]
+    segments: Int[Array, "batch width"]  # 1 for the source's tokens, and 0 for padding
     limit: Int[Array, "batch"]  # most tokens to write; 0 for a row with no sentence
     seed: UInt32[Array, "batch"]  # a row's own, so that its samples do not depend on the batch
-    limited_ids: Int[Array, "batch limited"]
-    quotas: Int[Array, "batch limited"]  # how often each of `limited_ids` may be written
+    banned: Bool[Array, "batch vocab"]
 
 
 class Rows(NamedTuple):
     """How far the search of each row has come."""
 
-    request: Request
+    requests: Requests
     length: Int[Array, "batch"]
     done: Bool[Array, "batch"]
     last: Int[Array, "batch beam"]
@@ -49,16 +51,11 @@ class Rows(NamedTuple):
     ancestors: Bool[Array, "batch beam slots"]  # the cache's slots that hold each beam's tokens
 
 
-def blank_request(batch: int, limited: int) -> Request:
-    """NumPy arrays to fill in: limits of 0, and quotas that no row can reach."""
-    zeros: Any = np.zeros((batch, limited), np.int32)
-    limit: Any = np.zeros(batch, np.int32)
-    return Request(limit, limit.astype(np.uint32), zeros, zeros + np.iinfo(np.int32).max)
-
-
-def start_rows(model: FastTransformer, request: Request, beam: int, n_best: int, room: int) -> Rows:
+def start_rows(
+    model: FastTransformer, requests: Requests, beam: int, n_best: int, room: int
+) -> Rows:
     """Rows that have written nothing yet, with `room` for that many tokens."""
-    batch, dtype = len(request.limit), jnp.promote_types(model.dtype, jnp.float32)
+    batch, dtype = len(requests.limit), jnp.promote_types(model.dtype, jnp.float32)
 
     def blank(count: int) -> Hypotheses:
         tokens = jnp.full((batch, count, room), model.config.pad_id, jnp.int32)
@@ -66,9 +63,9 @@ def start_rows(model: FastTransformer, request: Request, beam: int, n_best: int,
 
     alive = blank(beam)
     return Rows(
-        request=request,
+        requests=requests,
         length=jnp.zeros(batch, jnp.int32),
-        done=request.limit <= 0,
+        done=requests.limit <= 0,
         last=jnp.full((batch, beam), model.config.start_id, jnp.int32),
         # All beams start alike, so only the first may continue.
         alive=alive._replace(scores=alive.scores.at[:, 0].set(0)),
@@ -80,7 +77,7 @@ def start_rows(model: FastTransformer, request: Request, beam: int, n_best: int,
 
 def greedy_step(
     model: FastTransformer,
-    params: dict[str, Any],
+    params: Params,
     rows: Rows,
     cache: Cache,
     length_penalty: float,
@@ -98,7 +95,7 @@ def greedy_step(
     tokens, sums = _write(rows.alive.tokens, rows.length, last), rows.alive.scores + highest
     after = rows._replace(
         length=length,
-        done=(last[:, 0] == model.config.eos_id) | (length >= rows.request.limit),
+        done=(last[:, 0] == model.config.eos_id) | (length >= rows.requests.limit),
         last=last,
         alive=Hypotheses(tokens, sums),
         finished=Hypotheses(tokens, _score(sums, length, length_penalty)),
@@ -109,7 +106,7 @@ def greedy_step(
 
 def beam_step(
     model: FastTransformer,
-    params: dict[str, Any],
+    params: Params,
     rows: Rows,
     cache: Cache,
     length_penalty: float,
@@ -138,16 +135,16 @@ def beam_step(
 
     # The rule for stopping is that of `decoding.search.beam_search`.
     endings = rows.endings + jnp.sum(ended > worst, 1, dtype=jnp.int32)
-    hopeless = _score(best, rows.request.limit, length_penalty)[:, 0] <= finished.scores[:, -1]
+    hopeless = _score(best, rows.requests.limit, length_penalty)[:, 0] <= finished.scores[:, -1]
     lagging = _score(best, length, length_penalty)[:, 0] <= finished.scores[:, 0]
-    done = hopeless | (lagging & (endings >= beam)) | (length >= rows.request.limit)
+    done = hopeless | (lagging & (endings >= beam)) | (length >= rows.requests.limit)
     ancestors = _take(visible, parents)
-    after = Rows(rows.request, length, done, last, alive, finished, endings, ancestors)
+    after = Rows(rows.requests, length, done, last, alive, finished, endings, ancestors)
     return _unless_done(rows, after), cache
 
 
 def _next_log_probs(
-    model: FastTransformer, params: dict[str, Any], rows: Rows, cache: Cache, bans: Bans
+    model: FastTransformer, params: Params, rows: Rows, cache: Cache, bans: Bans
 ) -> tuple[Float[Array, "batch beam vocab"], Bool[Array, "batch beam slots"], Cache]:
     """Log-probabilities, with −inf for what may not come next, and the slots each beam saw."""
     _, beam, slots = rows.ancestors.shape
@@ -155,33 +152,24 @@ def _next_log_probs(
     visible = rows.ancestors | (jnp.arange(slots) == own_slots[:, None])
     logits, cache = decode_step(model, params, rows.last, rows.length, visible, cache)
 
-    vocab = logits.shape[-1]
-    banned = bans.mask(model.config, (rows.length == 0)[:, None], vocab)
+    banned = bans.mask(model.config, (rows.length == 0)[:, None], logits.shape[-1])
+    banned |= rows.requests.banned[:, None]
     log_probs = jnp.where(banned, -jnp.inf, jax.nn.log_softmax(logits))
-
-    def ban(log_probs: Array, tokens: Array, length: Array, request: Request) -> Array:
-        """For one beam. An id of `vocab` is out of range, and so bans nothing."""
-        counts = (tokens == request.limited_ids[:, None]).sum(1)
-        ids = jnp.where(counts >= request.quotas, request.limited_ids, vocab)
-        if bans.no_repeat_ngram:
-            repeats = _would_repeat(bans.no_repeat_ngram, tokens, length)
-            ids = jnp.concatenate([ids, jnp.where(repeats, tokens, vocab)])
-        return log_probs.at[ids].set(-jnp.inf, mode="drop")
-
-    ban_in_row = jax.vmap(ban, (0, 0, None, None))
-    log_probs = jax.vmap(ban_in_row)(log_probs, rows.alive.tokens, rows.length, rows.request)
+    if bans.no_repeat_ngram:
+        for_beams = jax.vmap(partial(_ban_repeats, bans.no_repeat_ngram), (0, 0, None))
+        log_probs = jax.vmap(for_beams)(log_probs, rows.alive.tokens, rows.length)
     return jax.nn.log_softmax(log_probs) if bans.renormalize else log_probs, visible, cache
 
 
-def _would_repeat(
-    n: int, tokens: Int[Array, " room"], length: Int[Array, ""]
-) -> Bool[Array, " room"]:
-    """True at each token that came after the same n − 1 tokens as were written last."""
+def _ban_repeats(
+    n: int, log_probs: Float[Array, " vocab"], tokens: Int[Array, " room"], length: Int[Array, ""]
+) -> Float[Array, " vocab"]:
+    """Ban each token that came after the same n − 1 tokens as were written last."""
     positions = jnp.arange(len(tokens))
     follows = (n - 1 <= positions) & (positions < length)
     for back in range(1, n):
         follows &= jnp.roll(tokens, back) == tokens[length - back]
-    return follows
+    return log_probs.at[jnp.where(follows, tokens, len(log_probs))].set(-jnp.inf, mode="drop")
 
 
 def _draw(
@@ -195,7 +183,7 @@ def _draw(
         within = likelier < (sampling.top_p if sampling.top_p < 1 else math.inf)
         least = kept.min(-1, keepdims=True, where=within, initial=0)
         logits = jnp.where(logits < least, -jnp.inf, logits)
-    keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(rows.request.seed), rows.length)
+    keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(rows.requests.seed), rows.length)
     return jax.vmap(jax.random.categorical)(keys, logits).astype(jnp.int32)
 
 

@@ -13,6 +13,7 @@ from flax_transformer.fast.attention import KEYS_PER_QUERY
 from flax_transformer.fast.model import FastPaths, transposed_weights
 from flax_transformer.fast.search.buckets import search_all
 from flax_transformer.fast.search.continuous import (
+    Query,
     SearchShape,
     admit_and_search,
     search_continuously,
@@ -46,7 +47,8 @@ def check_decoding(subject: Subject) -> list[Check]:
             params = quick_jit(transposed_weights, 0)(model, params)
             model = model.clone(fast=FastPaths(transposed=True))
         search = quick_jit(admit_and_search, 0, 1)
-        return search_continuously(model, params, 2 * sources, 2 * limits, shape, penalty, search)
+        queries = 2 * list(map(Query, sources, limits))
+        return search_continuously(model, params, queries, shape, penalty, search)
 
     with computing_in("float64"):
         greedy, beam = in_flax(1, 1, 1.0), in_flax(BEAM, N_BEST, LENGTH_PENALTY)
