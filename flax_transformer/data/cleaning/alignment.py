@@ -21,6 +21,7 @@ PAD, UNKNOWN = 0, 1
 ROUNDS = 4
 TENSION = 1.5  # how fast a link's prior falls with its distance from the diagonal
 UNLINKED = 0.3  # the prior that a token translates nothing on the other side
+GAINS = [0, 5]  # the columns of `evidence` that hold each side's whole gain
 
 Tokens = Int[np.ndarray, "pairs length"]
 Links = Float[np.ndarray, "pairs source target"]

@@ -1,7 +1,7 @@
 """The steps of cleaning, from the surest to the least sure. Each learns from what is left."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Sequence
+from itertools import chain
 from math import log, sqrt
 from random import Random
 
@@ -9,7 +9,7 @@ import numpy as np
 import regex
 from jaxtyping import Bool
 
-from flax_transformer.data.cleaning.alignment import Aligner, Subwords
+from flax_transformer.data.cleaning.alignment import GAINS, Aligner, Subwords
 from flax_transformer.data.cleaning.classifier import Features, NoiseModel
 from flax_transformer.data.cleaning.languages import Languages
 from flax_transformer.data.corpus import Corpus, Positions, repeats, spread
@@ -18,6 +18,7 @@ from flax_transformer.data.summary import Drop, Pair
 from flax_transformer.errors import warn
 
 Marks = Bool[np.ndarray, " pairs"]
+Pairs = Sequence[Pair]
 
 FEWEST = 200  # pairs to learn from
 LANGUAGE_PAIRS = 20_000  # that the languages are learnt from
@@ -26,7 +27,8 @@ SPOILT_PAIRS = 8000  # that the classifier learns from
 FOLDS = 5
 BLOCK = 10_000  # pairs in memory at once
 MANY_SOURCES = 4  # for one target
-CUT_ODDS = 5  # Free translations look cut short too, so that verdict needs better odds than even.
+# Good pairs may look cut short or shifted too, so these verdicts need better odds than even.
+CUT_ODDS, SHIFT_ODDS = 10, 3
 
 _BODY = regex.compile(r"(?s).*[^\s\p{P}]|.+")  # a text less its final punctuation
 _WORD_START = regex.compile(r"\d+|(?<!\p{Latin})\p{Latin}{3,4}")
@@ -49,8 +51,8 @@ def without_noise(corpus: Corpus) -> Corpus:
 def _wrong_languages(corpus: Corpus) -> dict[Drop, Marks]:
     languages, verdicts = Languages(corpus.sample(LANGUAGE_PAIRS)), []
     with progress("checking languages", len(corpus), "pairs") as advance:
-        for block in _blocks(corpus):
-            verdicts.append(languages.judge(block))
+        for block in _blocks(np.arange(len(corpus))):
+            verdicts.append(languages.judge(corpus.take(block)))
             advance(len(block))
     swapped, foreign = map(np.concatenate, zip(*verdicts, strict=True))
     sources, targets = corpus.whole_column("sentences").T  # hashes that ignore case and punctuation
@@ -70,7 +72,7 @@ def _mismatches(corpus: Corpus) -> dict[Drop, Marks]:
     model = NoiseModel(originals, spoilt)
     ratios = model.ratios(features)
     unrelated, shifted, cut, cut_with_ending = (ratios * model.prior_odds).T
-    misaligned, cut = unrelated + shifted, cut + cut_with_ending
+    misaligned, cut = unrelated + shifted / SHIFT_ODDS, cut + cut_with_ending
     # Of the many sources of one target, the prior is that a single one is right.
     is_repeated &= (ratios[:, 0] * num_sources > 1) | (misaligned > 1)
     return {
@@ -96,26 +98,33 @@ def _cross_validated(corpus: Corpus, taught: Positions) -> tuple[Features, list[
 
     real, spoilt, chance = [], [], Random(0)
     with progress("aligning", len(corpus), "pairs") as advance:
-        for fold, sample in enumerate(samples):
+        for fold in range(FOLDS):
             aligner = Aligner(list(chain(*batches[:fold], *batches[fold + 1 :])), subwords.sizes)
-            versions = _spoilt(sample, SPOILT_PAIRS // FOLDS, chance)
-            spoilt.append([_features(pairs, subwords, aligner) for pairs in versions])
-            for block in _blocks(corpus.without(np.flatnonzero(fold_of != fold))):
-                real.append(_features(block, subwords, aligner))
+            own = taught[fold_of[taught] == fold]
+            pairs, *around = _with_neighbours(corpus, own[spread(len(own), SPOILT_PAIRS // FOLDS)])
+            versions = _spoilt(pairs, around[0], chance)
+            spoilt.append([_features(each, around, subwords, aligner) for each in versions])
+            for block in _blocks(np.flatnonzero(fold_of == fold)):
+                pairs, *around = _with_neighbours(corpus, block)
+                real.append(_features(pairs, around, subwords, aligner))
                 advance(len(block))
     features = np.concatenate(real)[np.argsort(np.argsort(fold_of, kind="stable"))]
     return features, list(map(np.concatenate, zip(*spoilt, strict=True)))
 
 
-def _spoilt(pairs: Sequence[Pair], count: int, chance: Random) -> list[Sequence[Pair]]:
-    """Five versions of some pairs, which differ in the target.
+def _with_neighbours(corpus: Corpus, positions: Positions) -> list[Pairs]:
+    """The pairs at these positions, those just before them, and those just after."""
+    return [corpus.take((positions + step).clip(0, len(corpus) - 1)) for step in (0, -1, 1)]
+
+
+def _spoilt(pairs: Pairs, previous: Pairs, chance: Random) -> list[Pairs]:
+    """Five versions of the pairs, which differ in the target.
 
     That is their own; an unrelated one; their neighbour's; the start of their own; and that start
     with their final punctuation.
     """
     versions = []
-    for at in spread(len(pairs), count):
-        (source, target), before = pairs[at], pairs[at - 1]
+    for (source, target), before in zip(pairs, previous, strict=True):
         unrelated = chance.choice(pairs)[1]
         shifted = unrelated if before[0] == source or before[1] == target else before[1]
         body = _BODY.findall(target)[0]
@@ -126,12 +135,22 @@ def _spoilt(pairs: Sequence[Pair], count: int, chance: Random) -> list[Sequence[
     return list(zip(*versions, strict=True))
 
 
-def _features(pairs: Sequence[Pair], subwords: Subwords, aligner: Aligner) -> Features:
-    batches = list(subwords.batches(pairs))
-    evidence = np.concatenate([aligner.evidence(source, target) for _, source, target in batches])
-    order = np.argsort(np.concatenate([indices for indices, _, _ in batches]))
+def _features(
+    pairs: Pairs, neighbours: Sequence[Pairs], subwords: Subwords, aligner: Aligner
+) -> Features:
+    def evidence(sources: Pairs) -> Features:
+        """That each of these pairs' sources is translated by our target."""
+        joined = [(theirs[0], ours[1]) for theirs, ours in zip(sources, pairs, strict=True)]
+        indices, *sides = zip(*subwords.batches(joined), strict=True)
+        found = np.concatenate(list(map(aligner.evidence, *sides)))
+        return found[np.argsort(np.concatenate(indices))]
+
+    own = evidence(pairs)
+    # Where lines have slipped, a target fits the source above or below better than its own.
+    fits = [each[:, GAINS].sum(axis=1) for each in (own, *map(evidence, neighbours))]
+    slip = (np.maximum(fits[1], fits[2]) - fits[0]).clip(min=0)
     surface = [_surface(source, target) for source, target in pairs]
-    return np.column_stack([evidence[order], surface]).astype(np.float32)
+    return np.column_stack([own, slip, surface]).astype(np.float32)
 
 
 def _surface(source: str, target: str) -> list[float]:
@@ -142,7 +161,5 @@ def _surface(source: str, target: str) -> list[float]:
     return [log(len(source) / len(target)), sqrt(shared), sqrt(lone_numbers), *endings]
 
 
-def _blocks(corpus: Corpus) -> Iterator[list[Pair]]:
-    pairs = iter(corpus)
-    while block := list(islice(pairs, BLOCK)):
-        yield block
+def _blocks(positions: Positions) -> list[Positions]:
+    return np.split(positions, range(BLOCK, len(positions), BLOCK))
