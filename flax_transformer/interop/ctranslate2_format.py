@@ -1,22 +1,21 @@
 """A folder that CTranslate2 loads. translator/ctranslate2.py translates with it."""
 
 import struct
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from flax_transformer.config import BANNED_LOGIT, BEAM, ModelConfig, SavedConfig
+from flax_transformer.config import BANNED_LOGIT, BEAM, ModelConfig
 from flax_transformer.data.json_objects import read_json, write_json
 from flax_transformer.data.tokenizing.loading import load_tokenizer
-from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.errors import InputError, note, warn
 from flax_transformer.interop import explicit
-from flax_transformer.interop.checkpoint import own_config
 from flax_transformer.interop.classic import novel_settings
 from flax_transformer.interop.explicit import BIAS, OUTPUT, POSITIONS, SOURCE, TARGET, Tensors
+from flax_transformer.interop.folders import OWN_SETTINGS, own_settings
 from flax_transformer.interop.self_check import TOLERANCE, Copy, Ids
-from flax_transformer.interop.stock import OWN_SETTINGS
 from flax_transformer.runs import SavedModel
 
 INT8_TOLERANCE = 0.1
@@ -45,7 +44,7 @@ _TOP_LEVEL = {
     POSITIONS[1]: "decoder/position_encodings/encodings",
 }
 
-# Modules with the same place are stacked into one matrix, in this order.
+# Modules with the same place are stacked into one matrix: query, key, value.
 _MODULES = {
     "positions.norm": "layernorm_embedding",
     "norm": "layer_norm",
@@ -66,17 +65,16 @@ _MODULES = {
 }
 
 
-def unsupported(config: ModelConfig) -> str:
-    """The settings that CTranslate2 lacks, or an empty string."""
-    return novel_settings(config, _CHOICES)
+def check_fits(config: ModelConfig) -> None:
+    if novel := novel_settings(config, _CHOICES):
+        raise InputError(f"export --to ctranslate2 cannot express {novel}; use --to torch")
 
 
 def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> None:
     from ctranslate2.specs.model_spec import index_spec
 
     config, search = saved.config, saved.search
-    if novel := unsupported(config):
-        raise InputError(f"export --to ctranslate2 cannot express {novel}; use --to torch")
+    check_fits(config)
     tensors, banned = explicit.to_explicit(config, saved.params), search.banned_ids(config)
     true_biases = tensors[BIAS][banned].tolist()
     tensors[BIAS][banned] = BANNED_LOGIT  # so that no caller has to ban them
@@ -92,8 +90,7 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
         else:
             setattr(layer, attribute, np.concatenate([tensors[name] for name in names]))
 
-    saved.tokenizer.save(folder)
-    source_tokens, target_tokens = _token_names(saved.tokenizer, config)
+    source_tokens, target_tokens = _token_names(saved)
     spec.register_source_vocabulary(source_tokens)
     spec.register_target_vocabulary(target_tokens)
     spec.config.bos_token = spec.config.decoder_start_token = target_tokens[config.start_id]
@@ -120,14 +117,13 @@ def write(saved: SavedModel, folder: Path, quantization: str = "float32") -> Non
         note(f"if you call CTranslate2 yourself, give each sentence a target_prefix of {prefix}")
 
 
-def open_copy(folder: Path, settings: SavedConfig, quantization: str) -> Copy:
+def open_copy(folder: Path, saved: SavedModel, quantization: str) -> Copy:
     import ctranslate2
 
     translator = ctranslate2.Translator(str(folder), intra_threads=1)
-    tokenizer = load_tokenizer(folder)
-    source_tokens, target_tokens = _token_names(tokenizer, settings.model)
+    source_tokens, target_tokens = _token_names(saved)
     id_of = {token: index for index, token in enumerate(target_tokens)}
-    first, options = settings.search.forced_first_id, read_json(folder / OPTIONS)
+    first, options = saved.search.forced_first_id, read_json(folder / OPTIONS)
 
     def greedy(source: Ids, limit: int) -> Ids:
         (result,) = translator.translate_batch(
@@ -143,14 +139,13 @@ def open_copy(folder: Path, settings: SavedConfig, quantization: str) -> Copy:
             [[source_tokens[each] for each in source]],
             [[target_tokens[each] for each in labels[:-1]]],  # it adds the end token itself
         )
-        is_finished = labels[-1] == settings.model.eos_id
+        is_finished = labels[-1] == saved.config.eos_id
         return np.array(result.log_probs if is_finished else result.log_probs[:-1])
 
     return Copy(
         f"CTranslate2 ({quantization})",
         log_probs=log_probs,
         greedy=greedy,
-        decode=tokenizer.decode,
         tolerance=INT8_TOLERANCE if quantization == "int8" else TOLERANCE,
     )
 
@@ -162,7 +157,7 @@ def read(folder: Path) -> SavedModel:
             f"{folder} is a CTranslate2 model that `export` did not write; "
             "import the checkpoint that it was converted from"
         )
-    own = own_config(settings[OWN_SETTINGS], folder)
+    own = own_settings(settings[OWN_SETTINGS], folder)
     config, path = own.model, folder / "model.bin"
     try:
         with path.open("rb") as file:
@@ -174,10 +169,8 @@ def read(folder: Path) -> SavedModel:
             tensors[TARGET] = tensors[SOURCE]
         tensors[BIAS] = tensors[BIAS].copy()
         tensors[BIAS][own.search.banned_ids(config)] = settings[TRUE_BIASES]
-    except KeyError as error:
-        raise InputError(f"{path} lacks {error.args[0]}; export it again") from error
-    except (struct.error, ValueError, IndexError) as error:
-        raise InputError(f"{path} is damaged ({error}); export it again") from error
+    except (struct.error, ValueError, LookupError) as error:
+        raise InputError(f"{path} is damaged ({error!r}); export it again") from error
     if extra := [place for place, value in variables.items() if value.ndim]:
         raise InputError(f"{path} holds {extra[0]}, which its settings do not; export it again")
     return SavedModel.of(own, explicit.from_explicit(config, tensors), load_tokenizer(folder))
@@ -211,21 +204,20 @@ def _quantized(matrices: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 def _table(config: ModelConfig) -> dict[str, list[str]]:
     """Each of CTranslate2's variables, and the twin's names for the tensors that it stacks."""
-    names, rows = explicit.explicit_shapes(config), []
-    table = {place: [name] for name, place in _TOP_LEVEL.items() if name in names}
-    for stack, depth in ("encoder", config.num_layers), ("decoder", config.decoder_layers):
-        if (name := f"{stack}.relative.table.weight") in names:  # each layer has its own copy
-            place = stack + "/layer_{}/self_attention/relative_attention_bias"
-            table |= {place.format(layer): [name] for layer in range(depth)}
     modules = _MODULES | ({"feed_forward.expand": "ffn/linear_0_noact"} if config.gated else {})
-    for name in names.keys() - {name for (name,) in table.values()}:
-        scope, module, leaf = explicit.split_name(name, modules, "CTranslate2")
+    table = defaultdict(list)
+    for name in sorted(explicit.names(config), key=lambda name: (".query." not in name, name)):
+        if name in _TOP_LEVEL:
+            table[_TOP_LEVEL[name]].append(name)
+            continue
+        scope, module, leaf = explicit.split_name(name, [*modules, "relative.table"], "CTranslate2")
+        if module == "relative.table":  # each layer has its own copy
+            for layer in range(config.num_layers if scope == "encoder" else config.decoder_layers):
+                table[f"{scope}/layer_{layer}/self_attention/relative_attention_bias"].append(name)
+            continue
         if module.endswith("norm"):
             leaf = "gamma" if leaf == "weight" else "beta"
-        place = f"{scope.replace('.layers.', '/layer_')}/{modules[module]}/{leaf}"
-        rows.append((list(_MODULES).index(module), place, name))
-    for _, place, name in sorted(rows):
-        table.setdefault(place, []).append(name)
+        table[f"{scope.replace('.layers.', '/layer_')}/{modules[module]}/{leaf}"].append(name)
     return table
 
 
@@ -254,14 +246,14 @@ def _empty_spec(config: ModelConfig) -> Any:
     return specs.TransformerSpec(encoder, decoder)
 
 
-def _token_names(tokenizer: Tokenizer, config: ModelConfig) -> tuple[list[str], list[str]]:
+def _token_names(saved: SavedModel) -> tuple[list[str], list[str]]:
     """A name for each row of the source and target embeddings: CTranslate2 takes no ids."""
 
     def names(target: bool, rows: int) -> list[str]:
-        tokens = {index: token for token, index in tokenizer.vocabulary(target).items()}
+        tokens = {index: token for token, index in saved.tokenizer.vocabulary(target).items()}
         return [tokens.get(index, f"<unused {index}>") for index in range(rows)]
 
-    return names(False, config.src_vocab_size), names(True, _output_rows(config))
+    return names(False, saved.config.src_vocab_size), names(True, _output_rows(saved.config))
 
 
 def _read_variables(file: BinaryIO) -> Tensors:

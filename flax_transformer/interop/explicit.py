@@ -6,7 +6,6 @@ form holds them all, under the twin's names and in its layout, so a format's tab
 
 import re
 from collections.abc import Container, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,11 +22,9 @@ POSITIONS = ("encoder.positions.table.weight", "decoder.positions.table.weight")
 BIAS = "output_bias"
 
 
-def explicit_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    positions = "learned" if config.positions in FIXED_POSITIONS else config.positions
-    untied = {"tie_embeddings": False, "share_inputs": False, "output_bias": True}
-    explicit = replace(config, positions=positions, **untied)  # type: ignore[arg-type]
-    return {row.torch_name: row.torch_shape for row in weight_table(explicit)}
+def names(config: ModelConfig) -> set[str]:
+    fixed = POSITIONS if config.positions in FIXED_POSITIONS else ()
+    return {row.torch_name for row in weight_table(config)} | {SOURCE, OUTPUT, BIAS, *fixed}
 
 
 def to_explicit(config: ModelConfig, params: Mapping[str, Any]) -> Tensors:
@@ -51,10 +48,10 @@ def output_ban(config: ModelConfig) -> np.ndarray:
 
 def from_explicit(config: ModelConfig, tensors: Tensors) -> dict[str, Any]:
     """Flax parameters, without the tensors that `config` implies."""
-    implied = explicit_shapes(config).keys() - {row.torch_name for row in weight_table(config)}
     if config.output_bias:
         tensors = tensors | {BIAS: tensors[BIAS] - output_ban(config)}
-    return from_torch(config, {name: each for name, each in tensors.items() if name not in implied})
+    kept = {row.torch_name: tensors[row.torch_name] for row in weight_table(config)}
+    return from_torch(config, kept)
 
 
 def split_name(name: str, modules: Container[str], library: str) -> tuple[str, str, str]:

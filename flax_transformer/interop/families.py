@@ -1,31 +1,32 @@
-"""The stock classes of transformers that can hold our model: a table of settings and of names."""
+"""The classes of transformers that can hold our model: their settings, and a table of weights."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from flax_transformer.interop.explicit import BIAS, OUTPUT, SOURCE, TARGET
+import numpy as np
 
-SHARED = "shared"  # the one input table, which the twin has no name for
+from flax_transformer.config import ModelConfig
+from flax_transformer.errors import InputError
+from flax_transformer.interop import explicit
+from flax_transformer.interop.classic import novel_settings
+from flax_transformer.interop.explicit import BIAS, OUTPUT, POSITIONS, SOURCE, TARGET
+
+ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "silu": "silu"}
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """What a group of classes calls our settings and the twin's tensors."""
 
     keys: Mapping[str, str]  # a setting → its keys in config.json
-    tables: Mapping[str, str]
-    scope: str  # the name of a stack, and of its layers
+    scope: str  # what the names of the stacks and input tables begin with
     layers: str
     modules: Mapping[str, str]
 
 
-_PROJECTIONS = {"query": "q", "key": "k", "value": "v"}
-
-
-def _attention(ours: str, theirs: str, suffix: str, output: str) -> dict[str, str]:
-    names = _PROJECTIONS | {"output": output}
-    return {f"{ours}_attention.{part}": f"{theirs}.{name}{suffix}" for part, name in names.items()}
+def _attention(ours: str, theirs: str, names: str) -> dict[str, str]:
+    parts = zip(("query", "key", "value", "output"), names.split(), strict=True)
+    return {f"{ours}_attention.{part}": f"{theirs}.{name}" for part, name in parts}
 
 
 BART = Layout(
@@ -41,22 +42,15 @@ BART = Layout(
         "scale_embeddings": "scale_embedding",
         "tie_embeddings": "tie_word_embeddings",
     },
-    tables={
-        SHARED: "model.shared.weight",
-        SOURCE: "model.encoder.embed_tokens.weight",
-        TARGET: "model.decoder.embed_tokens.weight",
-        OUTPUT: "lm_head.weight",
-        BIAS: "final_logits_bias",
-    },
     scope="model.",
     layers="layers",
     modules={
         "positions.table": "embed_positions",
         "positions.norm": "layernorm_embedding",
         "norm": "layer_norm",
-        **_attention("self", "self_attn", "_proj", "out"),
+        **_attention("self", "self_attn", "q_proj k_proj v_proj out_proj"),
         "self_residual.norm": "self_attn_layer_norm",
-        **_attention("cross", "encoder_attn", "_proj", "out"),
+        **_attention("cross", "encoder_attn", "q_proj k_proj v_proj out_proj"),
         "cross_residual.norm": "encoder_attn_layer_norm",
         "feed_forward.expand": "fc1",
         "feed_forward.contract": "fc2",
@@ -79,21 +73,15 @@ T5 = Layout(
         "relative_distance": "relative_attention_max_distance",
         "tie_embeddings": "tie_word_embeddings",
     },
-    tables={
-        SHARED: "shared.weight",
-        SOURCE: "encoder.embed_tokens.weight",
-        TARGET: "decoder.embed_tokens.weight",
-        OUTPUT: "lm_head.weight",
-    },
     scope="",
     layers="block",
     # {last} numbers a layer's last sublayer, and {second} is _1 beside a gate.
     modules={
         "relative.table": "block.0.layer.0.SelfAttention.relative_attention_bias",
         "norm": "final_layer_norm",
-        **_attention("self", "layer.0.SelfAttention", "", "o"),
+        **_attention("self", "layer.0.SelfAttention", "q k v o"),
         "self_residual.norm": "layer.0.layer_norm",
-        **_attention("cross", "layer.1.EncDecAttention", "", "o"),
+        **_attention("cross", "layer.1.EncDecAttention", "q k v o"),
         "cross_residual.norm": "layer.1.layer_norm",
         "feed_forward.gate": "layer.{last}.DenseReluDense.wi_0",
         "feed_forward.expand": "layer.{last}.DenseReluDense.wi{second}",
@@ -103,37 +91,99 @@ T5 = Layout(
 )
 
 
-@dataclass(frozen=True)
-class Family:
+class Family(NamedTuple):
     """One class of transformers. Its stacks end in a norm if it is pre-norm."""
 
     model_type: str
     architecture: str
     fixed: Mapping[str, Any]  # the settings that it always has
-    layout: Layout = field(default=BART, repr=False)
+    layout: Layout = BART
     position_offset: int = 0  # unused rows at the top of each position table
     own_sinusoids: bool = False  # all sines, then all cosines, unless the file has other tables
-    translates: bool = False  # whether its published models are translators
-    # Marian's converter once saved a random output layer beside a config that ties it. Flan-T5's
-    # config also says that it is tied, but there the saved layer is the trained one.
-    may_have_junk_head: bool = False
 
 
-def _norms(pre_norm: bool, embed_norm: bool, **others: Any) -> dict[str, Any]:
+def _form(pre_norm: bool, embed_norm: bool, **others: Any) -> dict[str, Any]:
     return {"pre_norm": pre_norm, "embed_norm": embed_norm, **others}
 
 
-_MARIAN: dict[str, Any] = {"own_sinusoids": True, "translates": True, "may_have_junk_head": True}
-_M2M100 = _norms(True, False, positions="fairseq", output_bias=False)
-_T5 = _norms(True, False, positions="relative", output_bias=False, norm="rms", bias=False)
+_M2M100 = _form(True, False, positions="fairseq", output_bias=False)
+_T5 = _form(True, False, positions="relative", output_bias=False, norm="rms", bias=False)
 
 # An export uses the first class that fits its model.
 FAMILIES = (
-    Family("pegasus", "PegasusForConditionalGeneration", _norms(True, False), own_sinusoids=True),
-    Family("mbart", "MBartForConditionalGeneration", _norms(True, True), BART, 2, translates=True),
-    Family("marian", "MarianMTModel", _norms(False, False), **_MARIAN),
-    Family("bart", "BartForConditionalGeneration", _norms(False, True), BART, 2),
-    Family("m2m_100", "M2M100ForConditionalGeneration", _M2M100, translates=True),
+    Family("pegasus", "PegasusForConditionalGeneration", _form(True, False), own_sinusoids=True),
+    Family("mbart", "MBartForConditionalGeneration", _form(True, True), position_offset=2),
+    Family("marian", "MarianMTModel", _form(False, False), own_sinusoids=True),
+    Family("bart", "BartForConditionalGeneration", _form(False, True), position_offset=2),
+    Family("m2m_100", "M2M100ForConditionalGeneration", _M2M100),
     Family("t5", "T5ForConditionalGeneration", _T5, T5),
     Family("mt5", "MT5ForConditionalGeneration", _T5, T5),
 )
+
+
+def family_of(config: ModelConfig) -> Family:
+    """The class that computes what `config` describes, or an error that names the obstacle."""
+
+    def obstacles(family: Family) -> str:
+        free = dict.fromkeys([*family.layout.keys, *(["gated"] if family.layout is T5 else [])])
+        fixed = {name: [value] for name, value in family.fixed.items()}
+        return novel_settings(config, {"activation": ACTIVATIONS, **free, **fixed})
+
+    # The positions choose the group of classes, and the norms the class.
+    own_positions = [it for it in FAMILIES if it.fixed.get("positions") == config.positions]
+    family = min(own_positions or FAMILIES, key=lambda it: obstacles(it).count("="))
+    if obstacle := obstacles(family):
+        obstacle += f" beside positions = {config.positions!r}" if own_positions else ""
+    elif config.has_final_norm != config.pre_norm:
+        obstacle = f"pre_norm = {config.pre_norm} with final_norm = {config.final_norm}".lower()
+    elif config.src_vocab_size != config.tgt_vocab_size and family.model_type != "marian":
+        obstacle = "src_vocab_size unequal to tgt_vocab_size with pre_norm or embed_norm"
+    else:
+        return family
+    raise InputError(f"export --to transformers cannot express {obstacle}; use --to torch")
+
+
+class Weight(NamedTuple):
+    """A tensor in transformers: ours times `factor`, below `offset` unused rows."""
+
+    name: str
+    factor: float = 1.0
+    offset: int = 0
+
+    def exported(self, tensor: np.ndarray) -> np.ndarray:
+        tensor = np.pad(tensor, [(self.offset, 0), (0, 0)]) if self.offset else tensor
+        return tensor if self.factor == 1 else tensor * self.factor
+
+    def imported(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor[self.offset :] if self.factor == 1 else tensor / self.factor
+
+
+def weight_table(config: ModelConfig, scales_output: bool) -> dict[str, Weight]:
+    """Each tensor of the explicit form that the class stores, but for the output's bias.
+
+    A T5 that `scales_output` divides its decoder's output by √width, as T5 1.0 does.
+    """
+    family = family_of(config)
+    layout = family.layout
+    names = {
+        SOURCE: f"{layout.scope}encoder.embed_tokens.weight",
+        TARGET: f"{layout.scope}decoder.embed_tokens.weight",
+        OUTPUT: "lm_head.weight",
+    }
+    implied = POSITIONS if "positions" in family.fixed else ()
+    for name in explicit.names(config) - {*names, *implied, BIAS}:
+        scope, module, leaf = explicit.split_name(name, layout.modules, "transformers")
+        last, second = 2 if scope.startswith("decoder") else 1, "_1" if config.gated else ""
+        module = layout.modules[module].format(last=last, second=second)
+        names[name] = f"{layout.scope}{scope.replace('layers', layout.layers)}.{module}.{leaf}"
+
+    factors = {}
+    if layout is T5:  # which scales neither its inputs nor its attention's scores
+        root = math.sqrt(config.embed_dim)
+        inputs = root if config.scale_embeddings else 1.0
+        output = inputs if config.tie_embeddings else 1.0
+        factors = {name: config.head_width**-0.5 for name in names if ".query." in name}
+        factors |= {SOURCE: inputs, TARGET: inputs, OUTPUT: output}
+        factors["decoder.norm.weight"] = (root if scales_output else 1.0) / output
+    offsets = dict.fromkeys(POSITIONS, family.position_offset)
+    return {it: Weight(names[it], factors.get(it, 1.0), offsets.get(it, 0)) for it in names}

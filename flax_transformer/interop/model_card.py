@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from flax_transformer.data.tokenizing.tokenizer import Task
 from flax_transformer.model.counts import count_parameters
 from flax_transformer.runs import SavedModel
 
@@ -71,27 +72,21 @@ def write(saved: SavedModel, to: str, score: Mapping[str, Any] | None, folder: P
     codes = saved.text.language_pair.split(":") if saved.text.language_pair else []
     tags = ["translation"] if saved.text.translates else []
     header = {"library_name": to, "tags": tags, "language": codes}
+    prefix = f"{start!r} + " if (start := saved.tokenizer.task.prompted("")) else ""
+    sources = f"[{prefix}text]"
+    if saved.text.translates:  # such a model was trained on single sentences
+        language = codes[0] if codes else "en"
+        sources = f"[{prefix}sentence.strip() for sentence in segment({language!r}, text)]"
     card = CARD.format(
         header="\n".join(f"{key}: {json.dumps(value)}" for key, value in header.items() if value),
         task="translation" if saved.text.translates else "text-to-text tasks",
         parameters=count_parameters(saved.config),
         max_length=saved.config.max_length,
-        languages=_languages(saved),
+        languages=_languages(saved.tokenizer.task, codes),
         scores=_scores(score) if score else "It was not scored on any corpus.",
-        usage=usage(saved, to),
+        usage=USAGE[to].format(sources=sources),
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
-
-
-def usage(saved: SavedModel, to: str) -> str:
-    """A program that prints a line for each of `texts`, with the export in `folder`."""
-    source = saved.tokenizer.task.prompted("")
-    prefix = f"{source!r} + " if source else ""
-    sources = f"[{prefix}text]"
-    if saved.text.translates:  # such a model was trained on single sentences
-        language = (saved.text.language_pair or "en").split(":")[0]
-        sources = f"[{prefix}sentence.strip() for sentence in segment({language!r}, text)]"
-    return USAGE[to].format(sources=sources)
 
 
 def _scores(score: Mapping[str, Any]) -> str:
@@ -104,10 +99,9 @@ def _scores(score: Mapping[str, Any]) -> str:
     )
 
 
-def _languages(saved: SavedModel) -> str:
-    task = saved.tokenizer.task
-    if saved.text.language_pair:
-        return "It translates from `{}` to `{}`.".format(*saved.text.language_pair.split(":"))
+def _languages(task: Task, codes: list[str]) -> str:
+    if codes:
+        return "It translates from `{}` to `{}`.".format(*codes)
     if task.layout == "typed" and task.tags:
         tags = ", ".join(f"`{tag}`" for tag in task.tags.values())
         return f"Each sentence begins with the tag of the language to write: {tags}."

@@ -1,15 +1,13 @@
 """Check that another library's copy of a model computes what ours does, on sample sentences."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import combinations
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from flax_transformer.config import BANNED_LOGIT, ModelConfig
-from flax_transformer.data.tokenizing.tokenizer import written
+from flax_transformer.config import BANNED_LOGIT
 from flax_transformer.devices.memory import spare_memory
 from flax_transformer.model import Transformer
 from flax_transformer.runs import SavedModel
@@ -22,7 +20,6 @@ SENTENCES = (
 )
 LONGEST = 48  # tokens on either side; a wrong weight shows long before that
 TOLERANCE = 1e-4  # as a share of the largest logit
-BROKEN = "\ufffd"  # other libraries write this for an unfinished character, and we write nothing
 
 Ids = list[int]
 
@@ -37,104 +34,83 @@ class Copy(NamedTuple):
     encode: Callable[[str], Ids] | None = None
     decode: Callable[[Ids], str] | None = None
     tolerance: float = TOLERANCE
-    suppressed: Sequence[int] = ()  # tokens that its search bans, whatever their logits
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     ok: bool
     lines: list[str]
 
 
 def self_check(saved: SavedModel, copy: Copy) -> Verdict:
-    """Compare the two on each text as its own target, and on the copy's translation of it."""
-    config, tokenizer, texts = saved.config, saved.tokenizer, SENTENCES
+    """Compare the two on the copy's translation of each text, and on each as its own target."""
+    config, tokenizer = saved.config, saved.tokenizer
     longest = min(LONGEST, config.max_length)
-    encoded = tokenizer.encode(texts)
-    sources = [_shortened(ids, longest) for ids in encoded]
     limit = min(LONGEST, saved.search.greedy_limit(config))
+    sources, labels = (
+        [ids[:-1][: longest - 1] + ids[-1:] for ids in tokenizer.encode(SENTENCES, target)]
+        for target in (False, True)
+    )
     outputs = [copy.greedy(ids, limit) for ids in sources] if copy.greedy else []
-    labels = [_shortened(ids, longest) for ids in tokenizer.encode(texts, target=True)]
     pairs = [*zip(sources, outputs, strict=False), *zip(sources, labels, strict=True)]
     if any(max(ids, default=0) >= config.num_outputs for _, ids in pairs):
         return Verdict(False, [f"{copy.library} wrote a token that only sources may hold"])
     with spare_memory():  # the other library is about to load the weights too
-        ours = _our_logits(saved, pairs)
+        ours = _our_logits(saved, pairs, longest)
 
     gaps = [_gap(saved, copy, *pair, logits) for pair, logits in zip(pairs, ours, strict=True)]
-    difference = float(np.max(gaps))
-    magnitude = float(np.abs(np.concatenate(ours)).max())
-    ok = difference <= copy.tolerance * magnitude
-    lines = [
-        f"checked against {copy.library} on {len(texts)} sentences",
-        f"largest difference in {'logits' if copy.logits else 'log-probabilities'}: "
-        f"{difference:.1e}, or {difference / (magnitude or 1):.1e} of the largest logit "
-        f"(at most {copy.tolerance:.0e})",
-    ]
+    gap, largest = float(np.max(gaps)), float(np.abs(np.concatenate(ours)).max())
+    same = {}
     if copy.greedy:
-        same = sum(
-            _is_our_greedy(saved, output, limit, logits, tie=TOLERANCE * magnitude)
-            for output, logits in zip(outputs, ours, strict=False)
-        )
-        # Quantized weights may well choose another token.
-        ok &= same == len(texts) or copy.tolerance > TOLERANCE
-        lines.append(f"same greedy tokens: {same} of {len(texts)}")
+        same["greedy tokens"] = [
+            _is_our_greedy(saved, ids, limit, logits, tie=TOLERANCE * largest)
+            for ids, logits in zip(outputs, ours, strict=False)
+        ]
     if copy.decode:
-        copied = [copy.decode([it for it in ids if it < tokenizer.vocab_size]) for ids in outputs]
-        same = sum(
-            text.replace(BROKEN, "").split() == written(tokenizer, ids).replace(BROKEN, "").split()
-            for text, ids in zip(copied, outputs, strict=True)
-        )
-        ok &= same == len(texts)
-        lines.append(f"same text: {same} of {len(texts)}")
+        known = [[id for id in ids if id < tokenizer.vocab_size] for ids in outputs]
+        same["text"] = [_words(copy.decode(ids)) == _words(tokenizer.decode(ids)) for ids in known]
     if copy.encode:
-        same = sum(
-            copy.encode(tokenizer.task.prompted(text)) == ids
-            for text, ids in zip(texts, encoded, strict=True)
-        )
-        ok &= same == len(texts)
-        lines.append(f"same source tokens: {same} of {len(texts)}")
-    return Verdict(ok, lines)
+        texts = map(tokenizer.task.prompted, SENTENCES)
+        same["source tokens"] = [[copy.encode(text)] == tokenizer.encode([text]) for text in texts]
+
+    lines = [
+        f"checked against {copy.library} on {len(SENTENCES)} sentences",
+        f"largest difference in {'logits' if copy.logits else 'log-probabilities'}: {gap:.1e}, "
+        f"or {gap / (largest or 1):.1e} of the largest logit (at most {copy.tolerance:.0e})",
+        *(f"same {what}: {sum(each)} of {len(each)}" for what, each in same.items()),
+    ]
+    if copy.tolerance > TOLERANCE:  # quantized weights may well choose another token
+        del same["greedy tokens"]
+    return Verdict(gap <= copy.tolerance * largest and all(map(all, same.values())), lines)
 
 
-def _shortened(ids: Ids, longest: int) -> Ids:
-    return ids[:-1][: longest - 1] + ids[-1:]
+def _words(text: str) -> list[str]:
+    """Other libraries write U+FFFD for an unfinished character, and we write nothing."""
+    return text.replace("\ufffd", "").split()
 
 
-def _decoder_input(config: ModelConfig, labels: Ids) -> Ids:
-    return [config.start_id, *labels[:-1]]
-
-
-def _our_logits(saved: SavedModel, pairs: list[tuple[Ids, Ids]]) -> list[np.ndarray]:
+def _our_logits(saved: SavedModel, pairs: list[tuple[Ids, Ids]], length: int) -> list[np.ndarray]:
     config = saved.config
-    src, tgt = np.full((2, len(pairs), min(LONGEST, config.max_length)), config.pad_id, np.int32)
+    src, tgt = np.full((2, len(pairs), length), config.pad_id, np.int32)
     for row, (source, labels) in enumerate(pairs):
         src[row, : len(source)] = source
-        tgt[row, : len(labels)] = _decoder_input(config, labels)
+        tgt[row, : len(labels)] = [config.start_id, *labels[:-1]]
     with jax.default_matmul_precision("highest"):
-        logits = np.asarray(_forward(Transformer(config), saved.params, src, tgt))
-    return [
-        row[: len(labels), : config.num_outputs]
-        for row, (_, labels) in zip(logits, pairs, strict=True)
-    ]
+        logits = np.asarray(_forward(Transformer(config), {"params": saved.params}, src, tgt))
+    return [logits[row, : len(ids), : config.num_outputs] for row, (_, ids) in enumerate(pairs)]
 
 
-_forward = jax.jit(
-    lambda model, params, *ids: model.apply({"params": params}, *ids), static_argnums=0
-)
+_forward = jax.jit(Transformer.apply, static_argnums=0)
 
 
 def _gap(saved: SavedModel, copy: Copy, source: Ids, labels: Ids, logits: np.ndarray) -> float:
-    config = saved.config
     if copy.logits:
-        theirs = copy.logits(source, _decoder_input(config, labels))
-        theirs[:, [it for it in copy.suppressed if it >= config.num_outputs]] = BANNED_LOGIT
-        unbanned = theirs[:, config.num_outputs :] > BANNED_LOGIT / 2
-        return np.inf if unbanned.any() else np.abs(theirs[:, : config.num_outputs] - logits).max()
+        theirs = copy.logits(source, [saved.config.start_id, *labels[:-1]])
+        writable, banned = np.split(theirs, [saved.config.num_outputs], axis=1)
+        return np.inf if (banned > BANNED_LOGIT / 2).any() else np.abs(writable - logits).max()
     assert copy.log_probs
     allowed = _without_banned(saved, logits)
-    ours = allowed[np.arange(len(labels)), labels] - np.logaddexp.reduce(allowed, axis=-1)
     theirs = copy.log_probs(source, labels)  # one short if the labels were cut before their end
+    ours = allowed[np.arange(len(labels)), labels] - np.logaddexp.reduce(allowed, axis=-1)
     ours = ours[: len(theirs)]
     return np.abs(theirs - ours).max(where=~np.isneginf(ours), initial=0)
 

@@ -114,7 +114,8 @@ def assert_same_model(our_greedy):
         tgt = torch.cat([start, labels.input_ids[:, :-1]], dim=1)
         with torch.no_grad():
             expected = model(**batch, decoder_input_ids=tgt).logits.numpy()
-        apply = jax.jit(Transformer(config).apply)
+        quickly = {"xla_backend_optimization_level": 0}
+        apply = jax.jit(Transformer(config).apply, compiler_options=quickly)
         logits = np.asarray(apply({"params": saved.params}, batch.input_ids.numpy(), tgt.numpy()))
         real = labels.attention_mask.bool().numpy()
         error = np.abs(logits - expected)[real].max() / np.abs(expected[real]).max()

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from flax_transformer.interop import (
     torch_format,
 )
 from flax_transformer.interop.convert import export_run, fitting_exports
+from flax_transformer.interop.folders import drafting
 from flax_transformer.interop.twin import to_torch
 from torch_reference.decoding.search import greedy_search
 
@@ -48,7 +51,11 @@ SETTINGS = {
 
 @pytest.fixture(scope="module", params=SETTINGS)
 def family_run(request, make_run):
-    return request.param, make_run(**SETTINGS[request.param])
+    return make_run(**SETTINGS[request.param])
+
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def load_stock(folder):
@@ -72,24 +79,24 @@ def assert_round_trip(cli, run, to, folder):
     assert runs.read_tokenizer(back).encode(texts) == runs.read_tokenizer(run).encode(texts)
 
 
-@pytest.mark.parametrize(
-    "to", [pytest.param("torch", marks=pytest.mark.slow), "transformers", "ctranslate2"]
-)
+@pytest.mark.parametrize("to", [*slow("torch"), "transformers", "ctranslate2"])
 def test_an_export_imports_to_the_same_bytes(cli, family_run, to, tmp_path):
-    assert_round_trip(cli, family_run[1], to, tmp_path)
+    assert_round_trip(cli, family_run, to, tmp_path)
 
 
+@pytest.mark.parametrize("family", ["t5", *slow("pegasus", "marian", "bart", "mbart", "m2m_100")])
 def test_stock_classes_give_our_logits_and_greedy_tokens(
-    cli, family_run, assert_same_model, tmp_path
+    cli, make_run, family, assert_same_model, tmp_path
 ):
-    family, run = family_run
+    """The round trip above makes the export's own check of the same, on unpadded sentences."""
+    run = make_run(**SETTINGS[family])
     assert cli("export", run, "--to", "transformers", "--out", tmp_path).status == 0
     model, tokenizer = load_stock(tmp_path)
     assert model.config.model_type == family
     assert_same_model(run, model, tokenizer, SHORT_PAIRS)
 
 
-@pytest.mark.parametrize("pre_norm", [True, False])
+@pytest.mark.parametrize("pre_norm", [*slow(True), False])
 def test_sinusoid_classes_take_learned_positions_and_untied_tables(
     cli, make_run, pre_norm, tmp_path
 ):
@@ -117,6 +124,7 @@ def test_an_export_never_writes_what_our_decoding_bans(cli, make_run, to, tmp_pa
     assert "same greedy tokens: 4 of 4" in result.out
 
 
+@pytest.mark.slow
 def test_each_library_translates_a_trained_run_as_we_do(cli, tiny_run, pairs, tmp_path):
     texts = [source for source, _ in pairs[:8]]
     expected = ft.load(tiny_run).translate(texts, beam=1)
@@ -211,7 +219,18 @@ def test_a_setting_that_no_stock_class_has_is_named(cli, make_run, settings, nam
     assert named in result.err
     assert not any(tmp_path.iterdir())
     assert fitting_exports(runs.read_config(run).model) == ["torch", "ctranslate2"]
-    assert_round_trip(cli, run, "ctranslate2", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"pre_norm": False, "final_norm": True, "src_vocab_size": 410},
+        {"final_norm": False, "positions": "relative"},
+        *slow({"norm": "rms", "gated": True}),
+    ],
+)
+def test_ctranslate2_holds_what_no_stock_class_does(cli, make_run, settings, tmp_path):
+    assert_round_trip(cli, make_run(**settings), "ctranslate2", tmp_path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -326,11 +345,49 @@ def test_a_used_folder_is_left_alone(cli, plain_run, tmp_path):
     assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == [{}]
 
 
-def test_the_draft_of_a_killed_export_is_cleared_away(cli, plain_run, tmp_path):
-    (tmp_path / ".unfinished1234").mkdir()
-    (tmp_path / ".unfinished1234/config.json").write_text("{")
-    assert cli("export", plain_run, "--to", "torch", "--out", tmp_path).status == 0
-    assert not list(tmp_path.glob(".*"))
+def fill(out):
+    with drafting(out) as (draft, publish):
+        for name in "config.json", "model.bin", "tokenizer.json":
+            (draft / name).write_text(name)
+        publish()
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_killed_export_is_whole_or_absent_and_can_run_again(tmp_path, monkeypatch, exists):
+    """A kill runs no clean-up, so it leaves the files as they are before or after some rename."""
+    out, rename, moments = tmp_path / "live/out", os.rename, []
+    (out if exists else out.parent).mkdir(0o700, parents=True)
+
+    def watched(*paths):
+        moments.append(shutil.copytree(out.parent, tmp_path / f"moment{len(moments)}"))
+        rename(*paths)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rename", watched)
+        fill(out)
+    (killed,) = moments
+    assert (killed / "out").exists() == exists and not list(killed.glob("out/*"))
+    fill(killed / "out")
+    for folder in out.parent, killed:
+        assert [path.name for path in folder.iterdir()] == ["out"]
+        assert len(list(folder.glob("out/*"))) == 3
+    assert not exists or out.stat().st_mode & 0o777 == 0o700
+
+
+def test_the_current_folder_and_a_link_stay_what_they_are(tmp_path, monkeypatch):
+    for name in "here", "there":
+        (tmp_path / name).mkdir()
+    (tmp_path / "link").symlink_to("there")
+    (tmp_path / "here/.unfinished/killed").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    for out in Path(), tmp_path / "link":
+        fill(out)
+        assert sorted(it.name for it in out.iterdir()) == [
+            "config.json",
+            "model.bin",
+            "tokenizer.json",
+        ]
+    assert (tmp_path / "link").is_symlink()
 
 
 def test_a_folder_that_was_filled_meanwhile_is_left_alone(cli, plain_run, monkeypatch, tmp_path):
@@ -354,7 +411,7 @@ def test_a_cut_ctranslate2_file_is_named(cli, plain_run, tmp_path):
     assert "model.bin is damaged" in result.err
 
 
-@pytest.mark.parametrize("to", ["torch", "transformers", "ctranslate2"])
+@pytest.mark.parametrize("to", ["transformers", "ctranslate2", "torch"])
 def test_an_export_keeps_to_the_output_vocabulary(cli, make_run, to, tmp_path):
     """The table is random, so the tokens left out would be as likely as any."""
     run = make_run(targets=["一"])

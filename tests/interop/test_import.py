@@ -116,6 +116,8 @@ def with_generation_settings_in_the_config(folder, model):
 
 def with_custom_code(folder, model):
     (folder / "custom.py").write_text("raise RuntimeError('the folder ran code')")
+    (folder / "custom_generate").mkdir()
+    shutil.copy(folder / "custom.py", folder / "custom_generate/generate.py")
     names = ("AutoConfig", "AutoModelForSeq2SeqLM")
     edit_json(folder / "config.json", auto_map=dict.fromkeys(names, "custom.Custom"))
     settings = {"auto_map": {"AutoTokenizer": ["custom.Custom", None]}}
@@ -146,6 +148,15 @@ def test_half_precision_is_widened_exactly(bart, bart_folder, imported, dtype):
     edit_tensors(bart_folder, lambda all: {name: it.to(dtype) for name, it in all.items()})
     table = runs.load_model(imported(bart_folder)).params["tgt_embedding"]["embedding"]
     np.testing.assert_array_equal(table, bart[1].lm_head.weight.detach().to(dtype).float())
+
+
+def test_pegasus_needs_no_position_tables_in_its_file(cli, plain_run, imported, tmp_path):
+    cli("export", plain_run, "--to", "transformers", "--out", tmp_path / "export")
+    edit_tensors(tmp_path / "export", lambda all: {n: all[n] for n in all if "positions" not in n})
+    back, original = (
+        load_file(it / runs.WEIGHTS) for it in (imported(tmp_path / "export"), plain_run)
+    )
+    torch.testing.assert_close(back, original, rtol=0, atol=0)
 
 
 def test_an_untied_output_beside_one_shared_table(bart_folder, imported):

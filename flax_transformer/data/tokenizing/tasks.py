@@ -72,23 +72,28 @@ def for_directions(
     targets = {target for _, target in directions}
     if task == Task() and len(set(directions)) == 1 and not prefix:
         return tokenizer
-    tags, trained = dict(task.tags), {}
-    tagged = task.layout != "typed", bool(tags) or len(targets) > 1
+    tags = dict(task.tags)
 
-    def language(name: str | None, side: int) -> str | None:
+    def tagged(name: str) -> str:
+        """The model's code for a language, which gets a tag if it is new."""
+        if code := name if name in tags else find_language(name, task.tags):
+            return code
+        if task.tags and not CODE.fullmatch(name):  # a misspelt name, not a new language
+            known_language(name, task.tags, "--languages")
+        tags[name] = tag_like(name, next(iter(tags.values()), ">>en<<"))
+        if task.tags:
+            note(f"the model has no tag for {name}, so it gets a new one: {tags[name]}")
+        return name
+
+    def code(name: str | None, side: int, needs_tag: bool) -> str | None:
         if not name:
             return (task.source, task.target)[side]
-        if not tagged[side]:
-            return find_language(name, [key.split(":")[side] for key in task.directions]) or name
-        if not (found := name if name in tags else find_language(name, task.tags)):
-            if task.tags and not CODE.fullmatch(name):  # a misspelt name, not a new language
-                known_language(name, task.tags, "--languages")
-            tags[found := name] = tag_like(name, next(iter(tags.values()), ">>en<<"))
-            if task.tags:
-                note(f"the model has no tag for {name}, so it gets a new one: {tags[name]}")
-        return found
+        if needs_tag:
+            return tagged(name)
+        return find_language(name, [key.split(":")[side] for key in task.directions]) or name
 
-    resolved = [(language(source, 0), language(target, 1)) for source, target in directions]
+    tag_sources, tag_targets = task.layout != "typed", bool(tags) or len(targets) > 1
+    resolved = [(code(src, 0, tag_sources), code(tgt, 1, tag_targets)) for src, tgt in directions]
     if task.layout != "typed" and not all(map(all, resolved)):
         raise InputError("this model needs its languages named; add --languages SRC:TGT")
     if task.layout == "last" and len({target for _, target in resolved}) > 1:
@@ -96,14 +101,15 @@ def for_directions(
     if prefix and len(targets) > 1:
         warn(f"every direction gets the prefix {prefix!r}; leave it out if it names a language")
     inherited = "" if task.target else task.prefix  # a named direction keeps its own
-    for key in (_key(*direction) for direction in resolved):
-        trained[key] = task.directions.get(key, inherited) if prefix is None else prefix
+    keys = [_key(*direction) for direction in resolved]
+    trained = {it: task.directions.get(it, inherited) if prefix is None else prefix for it in keys}
 
     if new := [tag for tag in tags.values() if tag not in task.tags.values()]:
         tokenizer = tokenizer.with_tags(new)
     others = {key: text for key, text in task.directions.items() if key not in trained}
-    (source, target), first = resolved[0], next(iter(trained.values()))
-    task = Task(source, target, first, trained | others, tags, task.layout, task.stock_class)
+    task = Task(
+        *resolved[0], trained[keys[0]], trained | others, tags, task.layout, task.stock_class
+    )
     return tokenizer.with_task(task)
 
 
