@@ -28,7 +28,7 @@ FOLDS = 5
 BLOCK = 10_000  # pairs in memory at once
 MANY_SOURCES = 4  # for one target
 # Good pairs may look cut short or shifted too, so these verdicts need better odds than even.
-CUT_ODDS, SHIFT_ODDS = 10, 3
+CUT_ODDS, SHIFT_ODDS = 5, 3
 
 _BODY = regex.compile(r"(?s).*[^\s\p{P}]|.+")  # a text less its final punctuation
 _WORD_START = regex.compile(r"\d+|(?<!\p{Latin})\p{Latin}{3,4}")
