@@ -21,7 +21,7 @@ from flax_transformer.devices.mesh import gather
 from flax_transformer.fast import products
 from flax_transformer.fast.attention import Kernel, fused_attention, scores_for_few_queries
 from flax_transformer.model.attention import MultiHeadAttention
-from flax_transformer.model.layers import DecoderLayer, EncoderLayer
+from flax_transformer.model.layers import DecoderLayer, EncoderLayer, Residual
 from flax_transformer.model.linear import Linear
 from flax_transformer.model.transformer import Transformer
 from flax_transformer.model.weights import Params
@@ -33,6 +33,7 @@ class FastPaths:
     remat: bool = False  # keep only each layer's input, and redo the layer in the backward pass
     bf16_products: bool = False  # round only the factors of products with weights, as suits a CPU
     laid_out: bool = False  # transpose in memory for each kernel's gradient, as suits a CPU
+    barriers: bool = False  # let no GPU kernel span two sublayers
     transposed: bool = False  # the weights are as `transposed_weights` gives them
 
     def product(self, x: Float[Array, "... inputs"], kernel: Array) -> Float[Array, "... outputs"]:
@@ -59,6 +60,10 @@ class FastPaths:
                     return fused_attention(queries, keys, values, mask, bias, self.kernel)
             case MultiHeadAttention(), "scores":
                 return scores_for_few_queries(*args)
+            case Residual(), "__call__" if self.barriers:
+                # XLA would fuse the sums of all earlier sublayers into each norm, and the time
+                # that it takes to compile a deep model would explode.
+                return jax.lax.optimization_barrier(method(*args, **kwargs))
             case EncoderLayer() | DecoderLayer() as layer, "__call__" if self.remat:
                 static = tuple(i for i, arg in enumerate(args, 1) if isinstance(arg, bool))
                 return nn.remat(_run_layer, static_argnums=static)(layer, *args)

@@ -35,6 +35,7 @@ def training_model(hardware: Hardware, model: ModelConfig, config: TrainConfig) 
         kernel="cudnn" if fused else None,
         bf16_products=hardware.rounds_products(config.precision),
         laid_out=hardware.on_cpu and model.embed_dim > EIGEN_UP_TO,
+        barriers=not hardware.on_cpu,
     )
     return FastTransformer(model, hardware.dtype(config.precision), fast)
 
