@@ -1,25 +1,18 @@
 import json
 import time
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import flax_transformer as ft
 from flax_transformer.cli.options import AsJson, with_settings
 from flax_transformer.config import SETTINGS, Request, flag
-from flax_transformer.devices.cards import CARDS
 from flax_transformer.errors import InputError, note, require
-from flax_transformer.planning import answers
-from flax_transformer.planning.budget import TABLE_DAYS, TABLE_GPUS, Plan, Run, budget_table, solve
-from flax_transformer.planning.hardware import Cluster
-from flax_transformer.planning.laws import Law
-from flax_transformer.planning.quantities import format_count
+from flax_transformer.planning.arithmetic import budget_table, solve
+from flax_transformer.planning.laws import CAVEAT, LAWS
 from flax_transformer.planning.question import Question
-
-if TYPE_CHECKING:
-    from flax_transformer.plots.page import Block
 
 
 @with_settings([*fields(Question), "valid", "train_only", "preset", "config", *SETTINGS])
@@ -29,6 +22,7 @@ def command(
     **options: Any,
 ) -> None:
     """Say how large a model, how many tokens, how long, and whether it will fit."""
+    started = time.monotonic()
     asked = {each.name: options.pop(each.name) for each in fields(Question)}
     if not asked["data"] and (given := [flag(it) for it in options if options[it] is not None]):
         raise InputError(
@@ -36,85 +30,32 @@ def command(
             "such as --data builtin:en-zh"
         )
     question = Question(**asked)
-    chosen_law, cluster = question.chosen_law, question.cluster
-    if out is not None:
+    if out:
         require("plotly", "plan --out")
+        from flax_transformer.planning.page import draw_plan
         from flax_transformer.plots.page import check_destination
 
         check_destination(out)
 
-    plan: Plan | None
     if question.data:
         request = Request.of(question.data, **options)
-        plan, rows, values = _plan_corpus(question, request, options["preset"])
+        ft.tune_process()
+        from flax_transformer.planning.forecast import forecast
+
+        answer = forecast(question, request, options["preset"], started)
     else:
-        plan = solve(question)
-        rows, values = answers.plan_rows(plan) if plan else [], answers.plan_values(plan)
-    text, values = answers.answer(question, rows, values)
+        answer = solve(question)
+    name, description = question.law_name, LAWS[question.law_name].description
+    answer.add("Law", f"{name}: {description}", law=name, law_description=description)
+    answer.add("", CAVEAT, caveat=CAVEAT)
+    if question.card:
+        answer.values |= {"gpu": question.card._asdict(), "efficiency": question.share_of_peak}
 
-    if out is not None:
-        from flax_transformer.plots.planning import planning_page
-
-        cluster = cluster or Cluster(CARDS["a100"])
-        sections = [_budgets(chosen_law, cluster, plan), _equal_compute(chosen_law, cluster, plan)]
-        note(f"wrote {planning_page(rows, sections, out)}")
-    print(json.dumps(values) if as_json else text)
-
-
-def _plan_corpus(
-    question: Question, request: Request, preset: str | None
-) -> tuple[Plan, answers.Rows, dict[str, Any]]:
-    started = time.monotonic()
-    ft.tune_process()
-    from flax_transformer.planning import forecast
-
-    law, cluster = question.chosen_law, question.cluster
-    found = (
-        forecast.forecast_on(cluster, request)
-        if cluster
-        else forecast.forecast_here(request, started)
-    )
-    work = found.work
-    forecast.warn_of_small_corpus(work, law)
-    line = forecast.train_command(work.job, preset)
-    # On the page, this run stands as the decoder-only model of the same size and FLOPs.
-    run = Run(work.params, (found.flops or work.epoch_flops) / (6 * work.params))
-    plan = Plan(law, run, cluster, optimal=False)
-    return plan, forecast.forecast_rows(found, law, line), forecast.forecast_values(found, line)
-
-
-def _budgets(law: Law, cluster: Cluster, plan: Plan | None) -> tuple[str, str, "Block"]:
-    """The budgets around the plan's own, if it has one."""
-    from flax_transformer.plots.planning import budget_grid
-
-    explanation = (
-        "Each cell gives the optimal parameters, above their training tokens. "
-        f"Each GPU: {answers.describe_gpu(cluster)}."
-    )
-    gpus, days, own = set(TABLE_GPUS), set(map(float, TABLE_DAYS)), None
-    if plan and plan.cluster and plan.days:
-        own = plan.cluster.count, float(f"{plan.days:.9g}")  # so that 1.9999999999 days are 2
-        gpus = {max(plan.cluster.count * 2**power // 4, 1) for power in range(5)}
-        days.add(own[1])
-        explanation += " Your budget is marked."
-    labels = {}
-    for count in gpus:
-        for duration in days:
-            params, tokens = law.optimum(replace(cluster, count=count).flops_a_day * duration)
-            labels[count, duration] = f"{format_count(params)}\n{format_count(tokens)}"
-    return "Optimal size for each budget", explanation, budget_grid(labels, own)
-
-
-def _equal_compute(law: Law, cluster: Cluster, plan: Plan | None) -> tuple[str, str, "Block"]:
-    from flax_transformer.planning.curves import equal_compute_curves
-    from flax_transformer.plots.planning import equal_compute_figure
-
-    table = budget_table(law, cluster)
-    middle = table[len(table) // 2][len(TABLE_DAYS) // 2]
-    curves = equal_compute_curves(law, plan.run if plan else middle, mark_run=plan is not None)
-    return (
-        "Loss against size at equal compute",
-        "Along a curve, a larger model gets fewer tokens. The loss is "
-        f"{curves.fitted_by.description}.",
-        equal_compute_figure(curves.points, curves.optima, curves.marks),
-    )
+    width = max(len(label) for label, _ in answer.rows)
+    text = "\n".join(f"{label:<{width}}  {words}" for label, words in answer.rows)
+    if question.table:
+        table, answer.values["table"] = budget_table(question)
+        text = f"{table}\n\n{text}"
+    if out:
+        note(f"wrote {draw_plan(question, answer, out)}")
+    print(json.dumps(answer.values) if as_json else text)

@@ -1,13 +1,12 @@
 """NVIDIA's cards, with the figures of their datasheets."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     name: str
     peak_tflops: float  # in dense bf16 with float32 sums, or in float32 if the card has no bf16
-    memory_gb: float
+    memory_gb: float | None = None  # None if it is not known
     bf16: bool = True
 
 
