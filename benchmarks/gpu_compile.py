@@ -4,8 +4,8 @@ Nothing is executed. It exits with 1 if a program has lost a property that it sh
 """
 
 import argparse
+import os
 import sys
-import time
 from collections import Counter
 from dataclasses import replace
 from functools import cache, partial
@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from benchmarks import gpu_compiler
-from benchmarks.harness import table
+from benchmarks.harness import table_of
 from flax_transformer.config import ModelConfig, Request, SearchConfig, TrainConfig
 from flax_transformer.data.packing import Shape, choose_shape
 from flax_transformer.devices.cards import CARDS
@@ -25,7 +25,7 @@ from flax_transformer.errors import note
 from flax_transformer.fast.search import buckets, continuous
 from flax_transformer.fast.training.compiling import bytes_needed, compile_step, training_model
 from flax_transformer.fast.training.feed import padded
-from flax_transformer.fast.training.memory import Saving, estimate
+from flax_transformer.fast.training.memory import estimate
 from flax_transformer.fast.training.step import StepPlan, train_step
 from flax_transformer.jobs.job import Job
 from flax_transformer.jobs.resolve import new_job
@@ -108,21 +108,17 @@ def placed(arrays: Any, placement: Placement) -> Any:
 
 def check_step(case: Case, hardware: Hardware, devices: list[Any]) -> Result:
     model, config, shape = chosen_by_train(case, hardware)
-    shape, placement = (
-        padded(shape, case.devices, config),
-        Placement.on(devices, config.shard_weights),
-    )
+    shape = padded(shape, case.devices, config)
+    placement = Placement.on(devices, config.shard_weights)
     state = placed(blank_state(model, config), placement)
     frozen = placed(blank_weights(model), placement) if config.lora else None
     fast = training_model(hardware, model, config)
     plan, program = compile_step(hardware, fast, config, placement, shape, state, frozen)
 
     text, needed = program.as_text() or "", bytes_needed(program)
-    planned = estimate(hardware, model, config, shape, Saving(plan.model.fast.remat, plan.pieces))
-    fused, attentions = (
-        gpu_compiler.cudnn_attentions(text),
-        model.num_layers + 2 * model.decoder_layers,
-    )
+    planned = estimate(hardware, model, config, shape, plan.model.fast.remat, plan.pieces)
+    fused = gpu_compiler.cudnn_attentions(text)
+    attentions = model.num_layers + 2 * model.decoder_layers
     share = muon_share(plan, program, hardware)
     transfers = [each for each in gpu_compiler.transfers(text) if each.size > 4]  # not the scalars
     sent = Counter[str]()
@@ -197,6 +193,11 @@ def check_search(case: Case, hardware: Hardware, devices: list[Any]) -> Result:
     }
 
 
+def cpu_seconds() -> float:
+    """With those of the assemblers that the compiler starts."""
+    return sum(os.times()[:4])
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
@@ -204,18 +205,16 @@ def main(arguments: list[str] | None = None) -> int:
     jax.config.update("jax_enable_compilation_cache", False)
     rows, lost = [], []
     for name in parser.parse_args(arguments).cases:
-        case, began = CASES[name], time.process_time()
+        case, began = CASES[name], cpu_seconds()
         hardware = Hardware.of(CARDS[case.card], case.devices)
         check = check_search if case.search else check_step
-        row, properties = check(
-            case, hardware, gpu_compiler.stand_in_devices(case.card, case.devices)
-        )
-        rows.append({"case": name, **row, "CPU seconds": f"{time.process_time() - began:.0f}"})
+        devices = gpu_compiler.stand_in_devices(case.card, case.devices)
+        row, properties = check(case, hardware, devices)
+        rows.append({"case": name, **row, "CPU seconds": f"{cpu_seconds() - began:.0f}"})
         lost += [f"{name}: not true that {what}" for what, holds in properties.items() if not holds]
         note(" | ".join([*rows[-1].values(), "ok" if all(properties.values()) else "FAILED"]))
         jax.clear_caches()
-    header = list(dict.fromkeys(column for row in rows for column in row))
-    print(table(header, [[row.get(it, "") for it in header] for row in rows]), *lost, sep="\n")
+    print(table_of(rows), *lost, sep="\n")
     return 1 if lost else 0
 
 

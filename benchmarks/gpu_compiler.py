@@ -48,7 +48,7 @@ def stand_in_devices(card: str, count: int) -> list[Any]:
         "core_count": chip.multiprocessors,
         "fpus_per_core": chip.lanes,
         "clock_rate_ghz": chip.ghz,
-        "device_memory_size": int(CARDS[card].memory_gb * 2**30),
+        "device_memory_size": int((CARDS[card].memory_gb or 0) * 2**30),
         "memory_bandwidth": chip.gb_per_second * 10**9,
         "l2_cache_size": chip.cache_mb * 2**20,
         "shared_memory_per_core": chip.shared_kb[0] * 1024,

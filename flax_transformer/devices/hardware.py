@@ -1,5 +1,6 @@
 """One description of the hardware. Every choice that depends on the machine is made from it."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -31,7 +32,7 @@ class Hardware:
     @classmethod
     def of(cls, card: Card, count: int = 1) -> Self:
         """Cards that this machine need not have."""
-        return cls(card.name, False, card.bf16, JAX_SHARE * card.memory_gb * 1e9, count)
+        return cls(card.name, False, card.bf16, JAX_SHARE * (card.memory_gb or math.inf) * 1e9, count)
 
     def precision(self, asked: Precision) -> Precision:
         """`auto` follows from what the processor says of itself, and never from a timing."""
@@ -87,7 +88,6 @@ def gpu_has_bf16(device: object) -> bool:
 @contextmanager
 def without_tf32(hardware: Hardware | None = None) -> Iterator[None]:
     """A GPU would otherwise round the factors of a float32 product to 10 bits."""
-    with (
-        nullcontext() if (hardware or detect()).on_cpu else jax.default_matmul_precision("float32")
-    ):
+    on_cpu = (hardware or detect()).on_cpu
+    with nullcontext() if on_cpu else jax.default_matmul_precision("float32"):
         yield

@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
@@ -39,10 +39,7 @@ def joined(launch: Launch) -> Iterator[None]:
             exchange()  # opens the connections while no process is busy
     # Every process must compile the very same program. GPU hosts tune its kernels together, and
     # JAX 0.12's CPU collectives hang if two copies differ even in the call stacks that they record.
-    with (
-        _jax_setting("jax_enable_compilation_cache", False),
-        _jax_setting("jax_traceback_in_locations_limit", 0),
-    ):
+    with _jax_settings(jax_enable_compilation_cache=False, jax_traceback_in_locations_limit=0):
         try:
             yield
         except (_AnotherFailed, LostContact):
@@ -85,7 +82,7 @@ def _gather(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _initialize(launch: Launch) -> None:
     try:
-        with _jax_setting("jax_enable_preemption_service", False):  # it would swallow SIGTERM
+        with _jax_settings(jax_enable_preemption_service=False):  # it would swallow SIGTERM
             jax.distributed.initialize(
                 launch.coordinator,
                 launch.num_processes,
@@ -119,10 +116,9 @@ def _while_connecting() -> Iterator[None]:
 
 
 @contextmanager
-def _jax_setting(name: str, value: Any) -> Iterator[None]:
-    usual = jax.config.values[name]
-    jax.config.update(name, value)
-    try:
+def _jax_settings(**settings: Any) -> Iterator[None]:
+    with ExitStack() as undo:
+        for name, value in settings.items():
+            undo.callback(jax.config.update, name, jax.config.values[name])
+            jax.config.update(name, value)
         yield
-    finally:
-        jax.config.update(name, usual)

@@ -28,10 +28,6 @@ class Placement:
         return cls(Mesh(np.array(by_process), (AXIS,)), shard_weights)
 
     @property
-    def everywhere(self) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec())
-
-    @property
     def by_rows(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(AXIS))
 
@@ -39,7 +35,7 @@ class Placement:
         """A matrix is split along its longest side that the devices divide; the rest is copied."""
         even = [axis for axis, size in enumerate(shape) if size % self.mesh.size == 0]
         if not self.shard_weights or len(shape) < 2 or not even:
-            return self.everywhere
+            return NamedSharding(self.mesh, PartitionSpec())
         axis = max(even, key=shape.__getitem__)
         return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, AXIS))
 

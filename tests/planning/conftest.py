@@ -25,6 +25,6 @@ def plan(run_plan):
     def answer(arguments):
         status, out, err = run_plan(f"{arguments} --json")
         assert status == 0, err
-        return json.loads(out)
+        return json.loads(out, parse_constant=pytest.fail)  # JSON has no Infinity and no NaN
 
     return answer

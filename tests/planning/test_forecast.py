@@ -7,9 +7,7 @@ import pytest
 
 from flax_transformer import runs
 from flax_transformer.cli import main
-from flax_transformer.planning import forecast
-from flax_transformer.planning.forecast import Timings
-from flax_transformer.planning.workload import Workload
+from flax_transformer.planning.cost import Workload
 from flax_transformer.training.budget import Budget, LoopState
 from tests.jobs.making import job_for
 
@@ -25,13 +23,13 @@ def tiny(tiny_corpus, tiny_settings):
 
 @pytest.fixture
 def work_with(tiny_corpus, tiny_settings):
-    return lambda **budget: Workload.of(job_for(tiny_corpus, **tiny_settings, **budget))
+    return lambda **budget: Workload(job_for(tiny_corpus, **tiny_settings, **budget))
 
 
 @pytest.fixture
 def needed(work_with):
     """The steps and seconds for a budget, if start-up takes 10 s and a step 0.5 s."""
-    return lambda **budget: forecast.time_needed(work_with(**budget), Timings(10, 4, 0.5))
+    return lambda **budget: work_with(**budget).time_needed(10, 4, 0.5)
 
 
 @pytest.mark.slow
@@ -85,6 +83,13 @@ def test_days_on_named_gpus_follow_from_the_exact_flops(plan, tiny):
     assert answer["days"] == pytest.approx(answer["flops"] / (2 * 312e12 * 0.1 * 86_400))
 
 
+def test_the_memory_of_each_gpu_follows_gpus_remat_and_sharding(plan, tiny):
+    large = f"{tiny} --embed-dim 1024 --num-layers 6 --batch-tokens 65536 --steps 9 --gpu h100"
+    savings = "", "--remat", "--gpus 8", "--gpus 8 --shard-weights"
+    alone, remat, eight, sharded = (plan(f"{large} {each}")["peak_bytes"] for each in savings)
+    assert alone > 2 * remat and alone > 3 * eight and eight > sharded + 2e9
+
+
 def test_it_warns_only_when_the_corpus_is_far_too_small(run_plan, tiny):
     warning = "far smaller than the model wants"
     assert warning in run_plan(f"{tiny} --embed-dim 256 --gpu a100")[2]
@@ -97,7 +102,7 @@ def test_a_model_too_large_to_try_still_gets_its_counts(plan, run_plan, tiny):
     answer = plan(huge)
     assert answer["days"] is None and answer["steps"] == 10
     assert answer["peak_bytes"] > 16 * answer["params"] > 1e13
-    assert "one A100 has 80 GB" in run_plan(f"{huge} --gpu a100")[2]
+    assert "only 60.00 GB of one A100" in run_plan(f"{huge} --gpu a100")[2]
 
 
 def test_time_adds_up_each_kind_of_work(needed, work_with):
@@ -109,7 +114,7 @@ def test_time_adds_up_each_kind_of_work(needed, work_with):
 
 
 def test_minutes_buy_the_steps_that_fit_and_at_least_half_of_them_train(needed, work_with, capsys):
-    on_the_way = 4 * 2 * 0.5 * work_with(minutes=10).validation_steps  # four greedy passes
+    on_the_way = 4 * 2 * 0.5 * work_with(minutes=10).epoch_steps * 20 / 380  # four greedy passes
     assert needed(minutes=10)[0] == int((600 - 10 - 32 - on_the_way) / 0.5)
     assert "overrun" not in capsys.readouterr().err
     assert needed(minutes=0.1)[0] == 6

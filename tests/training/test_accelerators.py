@@ -3,7 +3,6 @@
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
@@ -14,7 +13,7 @@ from flax_transformer.data import Batch
 from flax_transformer.devices import hardware
 from flax_transformer.devices.cards import CARDS
 from flax_transformer.devices.hardware import Hardware
-from flax_transformer.fast.model import FastPaths, FastTransformer
+from flax_transformer.fast.model import FastTransformer
 from flax_transformer.fast.search.buckets import search_shape
 from flax_transformer.fast.search.continuous import (
     Query,
@@ -24,6 +23,7 @@ from flax_transformer.fast.search.continuous import (
     state_shapes,
 )
 from flax_transformer.fast.training import loss
+from flax_transformer.fast.training.compiling import training_model
 from flax_transformer.fast.training.step import StepPlan, train_step
 from flax_transformer.training.state import blank_state
 
@@ -39,8 +39,8 @@ def count_donated(text):
 def test_the_bf16_step_lowers_with_narrow_products_and_donated_buffers(platform, monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_000)
     fused = platform == "cuda"
-    model = FastTransformer(MODEL.config, jnp.bfloat16, FastPaths("cudnn" if fused else None))
-    config = TrainConfig(optimizer="muon")
+    config = TrainConfig(optimizer="muon", fused_attention=fused)
+    model = training_model(Hardware.of(CARDS["h100"]), MODEL.config, config)
     state, batch = blank_state(MODEL.config, config), Batch(*[np.ones((4, 15), np.int32)] * 5)
     traced = train_step.trace(StepPlan(model, config), state, batch, np.float32(0))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
@@ -48,6 +48,7 @@ def test_the_bf16_step_lowers_with_narrow_products_and_donated_buffers(platform,
     calls = re.findall(r"__cudnn\$fmha\w+", text)
     assert {name.endswith("Backward") for name in calls} == ({False, True} if fused else set())
     assert count_donated(text) == len(jax.tree.leaves(state))
+    assert text.count("optimization_barrier") == 2 * 5  # for each sublayer, forward and backward
     products = re.findall(r"dot_general.*: \((.*)\) -> (.*)", text)
     assert all(factors.count("bf16") == 2 for factors, _ in products)
     assert "tensor<60x264xf32>" in [result for _, result in products]  # the logits

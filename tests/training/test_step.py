@@ -16,8 +16,7 @@ from flax_transformer.data.tokenizing.tokens import TokenizedPairs
 from flax_transformer.devices.hardware import detect
 from flax_transformer.fast.model import FastPaths, FastTransformer
 from flax_transformer.fast.training import compiling
-from flax_transformer.fast.training.chunking import sum_in_chunks
-from flax_transformer.fast.training.loss import batch_loss
+from flax_transformer.fast.training.loss import batch_loss, sum_in_chunks
 from flax_transformer.fast.training.step import StepPlan, summed_gradients, train_step
 from flax_transformer.fast.training.stepper import Stepper
 from flax_transformer.model import init_params

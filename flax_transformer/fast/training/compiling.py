@@ -17,7 +17,7 @@ from flax_transformer.devices.mesh import Placement
 from flax_transformer.errors import warn
 from flax_transformer.fast.attention import Kernel, fused_attention
 from flax_transformer.fast.model import FastPaths, FastTransformer
-from flax_transformer.fast.training.memory import LESS_MEMORY, savings_to_try
+from flax_transformer.fast.training.memory import LESS_MEMORY, forms_to_try
 from flax_transformer.fast.training.step import StepPlan, train_step
 from flax_transformer.model.weights import Params
 from flax_transformer.training.state import TrainState
@@ -58,7 +58,7 @@ def compile_step(
     widths = shape.source, shape.target, shape.target, shape.source, shape.target
     rows = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=placement.by_rows)
     batch = Batch(*(rows((shape.rows, width)) for width in widths))
-    for remat, pieces in savings_to_try(hardware, model.config, config, shape):
+    for remat, pieces, _ in forms_to_try(hardware, model.config, config, shape):
         model = model.clone(fast=replace(model.fast, remat=remat))
         plan = StepPlan(model, config, placement if hardware.count > 1 else None, pieces)
         lowered = train_step.lower(plan, state, batch, np.float32(0), frozen)

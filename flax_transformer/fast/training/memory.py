@@ -9,7 +9,7 @@ from flax_transformer.config import STATE_BYTES, ModelConfig, TrainConfig
 from flax_transformer.data.packing import Shape
 from flax_transformer.devices.hardware import Hardware
 from flax_transformer.devices.memory import check_fits
-from flax_transformer.fast.training.chunking import count_chunks
+from flax_transformer.fast.training.loss import count_chunks
 from flax_transformer.model.counts import count_parameters
 
 LORA_BYTES = 8  # for each parameter: the frozen weight and the merged one
@@ -19,43 +19,34 @@ LESS_MEMORY = (
 )
 
 
-class Saving(NamedTuple):
-    """A way to save memory that leaves the losses as they are."""
+class Form(NamedTuple):
+    """A way to compute a step. All give the same losses."""
 
     remat: bool
-    pieces: int
+    pieces: int  # of each micro-batch
+    bytes: int  # on each device, by `estimate`
 
 
-def step_bytes(hardware: Hardware, model: ModelConfig, config: TrainConfig, shape: Shape) -> int:
-    """About what a step needs on each device, in the form that `train` would give it."""
-    return estimate(
-        hardware, model, config, shape, savings_to_try(hardware, model, config, shape)[0]
-    )
-
-
-def savings_to_try(
+def forms_to_try(
     hardware: Hardware, model: ModelConfig, config: TrainConfig, shape: Shape
-) -> list[Saving]:
+) -> list[Form]:
     """The fastest first, of those that should fit. If none should, the smallest alone."""
     rows = math.ceil(shape.rows / hardware.count / config.accumulate)
-    savings = [] if config.remat else [Saving(remat=False, pieces=1)]
-    savings += [Saving(True, 2**doublings) for doublings in range((rows - 1).bit_length() + 1)]
-    fitting = [
-        each
-        for each in savings
-        if estimate(hardware, model, config, shape, each) <= hardware.memory
-    ]
-    return fitting or savings[-1:]
+    choices = [] if config.remat else [(False, 1)]
+    choices += [(True, 2**doublings) for doublings in range((rows - 1).bit_length() + 1)]
+    forms = [Form(*each, estimate(hardware, model, config, shape, *each)) for each in choices]
+    fitting = [form for form in forms if form.bytes <= hardware.memory]
+    return fitting or [min(forms, key=lambda form: form.bytes)]
 
 
 def estimate(
-    hardware: Hardware, model: ModelConfig, config: TrainConfig, shape: Shape, saving: Saving
+    hardware: Hardware, model: ModelConfig, config: TrainConfig, shape: Shape, remat: bool, pieces: int
 ) -> int:
     """Bytes on each device. `make gpu-compile` holds this to the compiler's count."""
-    rows = math.ceil(shape.rows / hardware.count / config.accumulate / saving.pieces)
+    rows = math.ceil(shape.rows / hardware.count / config.accumulate / pieces)
     value_bytes = np.dtype(hardware.dtype(config.precision)).itemsize
     fused = config.fused_attention and hardware.has_cudnn(config.precision, model.head_width)
-    kept, working = _row_values(model, shape, saving.remat, fused and not model.inner_rate)
+    kept, working = _row_values(model, shape, remat, fused and not model.inner_rate)
 
     # The sizes below are in bytes of float32.
     shards = hardware.count if config.shard_weights else 1
@@ -69,8 +60,8 @@ def estimate(
     else:
         state = 3 * weights  # with the optimizer's two moments
         # Without remat, the gradients mostly take the place of values that they free.
-        gradients = weights if saving.remat else weights / 2
-        if config.accumulate * saving.pieces > 1:
+        gradients = weights if remat else weights / 2
+        if config.accumulate * pieces > 1:
             gradients += weights
         loss = 2 * logits + (3.5 if shards > 1 else 2.5) * table  # its gradients, and its copies
     backward = gradients + rows * kept * value_bytes + max(rows * working * value_bytes, loss)

@@ -4,19 +4,17 @@ With several processes, all must run the same programs in the same order. So pro
 what it is about to do, and the others repeat it in `obey`.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from flax_transformer.config import ModelConfig, TrainConfig
-from flax_transformer.data.batches import Batches, Position
-from flax_transformer.data.concatenation import Concatenation
 from flax_transformer.data.packing import Shape
-from flax_transformer.data.tokenizing.tokens import TokenizedPairs
 from flax_transformer.devices import hosts
 from flax_transformer.devices.hardware import Hardware
 from flax_transformer.devices.memory import spare_memory
@@ -55,20 +53,12 @@ class Stepper:
         # All processes must choose the same step, so they plan for the smallest device.
         self.hardware = replace(hardware, memory=min(hosts.exchange(hardware.memory)))
         self.placement = Placement.on(jax.devices()[: hardware.count], config.shard_weights)
-        self.state = self.placement.put_state(state or blank_state(model, config))
-        self._read_frozen = frozen if frozen and state else lambda: blank_weights(model)
+        self.feed = partial(feed, model, config, self.placement)
+        self.state = state or blank_state(model, config)  # on the host, until `_load`
+        self._read_frozen = frozen if frozen and state else partial(blank_weights, model)
         self._frozen: Params | None = None
-        self._on_host = False
-
-    def feed(
-        self,
-        pairs: TokenizedPairs,
-        batches: Batches,
-        start: Position,
-        concatenation: Concatenation | None = None,
-    ) -> Generator[Ready, None, None]:
-        model = self.model.config
-        return feed(model, self.config, self.placement, pairs, batches, start, concatenation)
+        self._is_loaded = False
+        self._sparing = spare_memory if config.lora else nullcontext
 
     def compile(self, shape: Shape) -> None:
         """`step` does this by itself for a shape that is new."""
@@ -100,15 +90,13 @@ class Stepper:
         """The state and the model's whole weights, as NumPy arrays."""
         self._load()
         self._announce("fetch")
-        with spare_memory() if self.config.lora else nullcontext():
+        with self._sparing():
             state = to_host(self.state)
-            weights = (
-                to_host(weights_of(self.state, self._frozen)) if self._frozen else state.params
-            )
-            self._frozen = None  # a validation leaves no room for both sets of weights
-        # Validation puts all weights on one device, so a large model's state makes way for them.
-        if sum(each.nbytes for each in jax.tree.leaves(weights)) > self.hardware.memory / 2:
-            self.state, self._on_host = state, True
+            weights = to_host(weights_of(self.state, self._frozen)) if self._frozen else state.params
+            # Validation puts all weights on one device, so ours may have to make way for them.
+            size = sum(each.nbytes for each in jax.tree.leaves(weights))
+            if self._frozen or size > self.hardware.memory / 2:
+                self.state, self._frozen, self._is_loaded = state, None, False
         return state, weights
 
     def finish(self) -> None:
@@ -118,8 +106,6 @@ class Stepper:
         """In every process but the first: do as that one does, until it finishes."""
         while True:
             match self._exchange(()):
-                case ["state"]:
-                    self._put_state_back()
                 case ["load"]:
                     self._load()
                 case ["compile", *shape]:
@@ -132,19 +118,15 @@ class Stepper:
                     return
 
     def _load(self) -> None:
-        """Put on the devices whatever `fetch` took off them."""
-        if self._on_host:
-            self._announce("state")
-            self._put_state_back()
-        if self.config.lora and not self._frozen:
-            with spare_memory():
-                weights = self._read_frozen()
-                self._announce("load")
-                self._frozen = self.placement.put_state(weights, donated=False)
-                del weights
-
-    def _put_state_back(self) -> None:
-        self.state, self._on_host = self.placement.put_state(self.state), False
+        """Put the state and any frozen weights on the devices, unless they are there."""
+        if self._is_loaded:
+            return
+        with self._sparing():
+            frozen = self._read_frozen() if self.config.lora else None
+            self._announce("load")  # only now, since the others must hear if reading fails
+            self.state = self.placement.put_state(self.state)
+            self._frozen, self._is_loaded = self.placement.put_state(frozen, donated=False), True
+            del frozen
 
     def _announce(self, *order: Any) -> None:
         if jax.process_index() == 0:
