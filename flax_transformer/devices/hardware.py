@@ -2,10 +2,13 @@
 
 import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import Self
 
 import jax
@@ -18,6 +21,10 @@ from flax_transformer.devices.memory import memory_bytes
 
 BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
 JAX_SHARE = 0.75  # of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise
+# The side of a timed matrix, and the share of its product's rate that training is taken to reach.
+CPU_SIZE, CPU_SHARE = 256, 0.4
+GPU_SIZE, GPU_SHARE = 2048, 0.2
+TIMED_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,9 @@ class Hardware:
     @classmethod
     def of(cls, card: Card, count: int = 1) -> Self:
         """Cards that this machine need not have."""
-        return cls(card.name, False, card.bf16, JAX_SHARE * (card.memory_gb or math.inf) * 1e9, count)
+        return cls(
+            card.name, False, card.bf16, JAX_SHARE * (card.memory_gb or math.inf) * 1e9, count
+        )
 
     def precision(self, asked: Precision) -> Precision:
         """`auto` follows from what the processor says of itself, and never from a timing."""
@@ -83,6 +92,23 @@ def gpu_has_bf16(device: object) -> bool:
     """NVIDIA's GPUs have it from compute capability 8.0 on; a T4, at 7.5, only emulates it."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return major.isdecimal() and int(major) >= 8
+
+
+@cache
+def training_rate(hardware: Hardware) -> float:
+    """FLOPs a second, roughly, from a timed product. It only serves to size jobs by `--minutes`."""
+    if hardware.on_cpu:
+        rows, size, share = 128 * hardware.cores, CPU_SIZE, CPU_SHARE * jax.process_count()
+    else:
+        rows, size, share = 4 * GPU_SIZE, GPU_SIZE, GPU_SHARE * hardware.count
+    x, matrix = (jnp.ones((count, size), hardware.dtype("auto")) for count in (rows, size))
+    times: list[float] = []
+    while sum(times[1:]) < TIMED_SECONDS:  # the first product also compiles
+        began = time.perf_counter()
+        (x @ matrix).block_until_ready()
+        times.append(time.perf_counter() - began)
+    rate = share * 2 * rows * size**2 / median(times[1:])
+    return 2 ** (round(2 * math.log2(rate)) / 2)  # a power of √2, so that most runs agree
 
 
 @contextmanager

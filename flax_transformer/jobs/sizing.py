@@ -13,8 +13,7 @@ import numpy as np
 
 from flax_transformer.config import ModelConfig, Request, TrainConfig
 from flax_transformer.data.packing import Lengths
-from flax_transformer.devices.hardware import Hardware
-from flax_transformer.devices.speed import training_rate
+from flax_transformer.devices.hardware import Hardware, training_rate
 from flax_transformer.jobs.corpus import EncodedCorpus
 from flax_transformer.model.counts import count_parameters, training_flops
 

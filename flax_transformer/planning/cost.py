@@ -112,10 +112,8 @@ class Workload:
     def _time_steps(self, hardware: Hardware, started: float) -> tuple[float, float, float]:
         """Repeat the first batch. Other shapes are taken to cost in proportion to their slots."""
         note("compiling, then timing a few real steps")
-        job = self.job
-        state = init_state(job.initial_weights(), job.train)
-        stepper = Stepper(job.model, job.train, hardware, state)
-        del state  # or it would count towards the peak memory
+        job, config = self.job, self.config
+        stepper = Stepper(job.model, config, hardware, init_state(job.initial_weights(), config))
         with closing(stepper.feed(job.pairs, job.batches, Position(), job.concatenation)) as feed:
             batch = next(feed)
         ends = [time.monotonic()]

@@ -40,7 +40,12 @@ def forms_to_try(
 
 
 def estimate(
-    hardware: Hardware, model: ModelConfig, config: TrainConfig, shape: Shape, remat: bool, pieces: int
+    hardware: Hardware,
+    model: ModelConfig,
+    config: TrainConfig,
+    shape: Shape,
+    remat: bool,
+    pieces: int,
 ) -> int:
     """Bytes on each device. `make gpu-compile` holds this to the compiler's count."""
     rows = math.ceil(shape.rows / hardware.count / config.accumulate / pieces)

@@ -92,7 +92,9 @@ class Stepper:
         self._announce("fetch")
         with self._sparing():
             state = to_host(self.state)
-            weights = to_host(weights_of(self.state, self._frozen)) if self._frozen else state.params
+            weights = (
+                to_host(weights_of(self.state, self._frozen)) if self._frozen else state.params
+            )
             # Validation puts all weights on one device, so ours may have to make way for them.
             size = sum(each.nbytes for each in jax.tree.leaves(weights))
             if self._frozen or size > self.hardware.memory / 2:
