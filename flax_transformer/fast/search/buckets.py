@@ -107,7 +107,7 @@ def search_model(
     size = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(params))
     fits = size < min(MEMORY_SHARE * hardware.memory, MOST_COPIED)
     transposed = rounded or (hardware.on_cpu and sentences > FEW and fits)
-    fast = FastPaths(bf16_products=rounded, transposed=transposed)
+    fast = FastPaths(bf16_products=rounded, transposed=transposed, barriers=not hardware.on_cpu)
     return FastTransformer(model.config, hardware.dtype("bf16") if narrow else model.dtype, fast)
 
 

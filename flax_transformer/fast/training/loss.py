@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from flax_transformer.data.batches import Batch
-from flax_transformer.devices.hardware import without_tf32
-from flax_transformer.fast.model import FastTransformer
+from flax_transformer.devices.hardware import detect, without_tf32
+from flax_transformer.fast.model import FastPaths, FastTransformer
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params
 from flax_transformer.training import lora
@@ -72,7 +72,7 @@ def validation_loss(
     model: Transformer, params: Params, batches: Sequence[Batch], smoothing: float
 ) -> float:
     """The mean over the target tokens of all `batches`, without dropout."""
-    model = FastTransformer(model.config, model.dtype)
+    model = FastTransformer(model.config, model.dtype, FastPaths(barriers=not detect().on_cpu))
     sums = [_compiled_loss(model, params, batch, smoothing) for batch in batches]
     tokens = sum(np.count_nonzero(batch.tgt_segments) for batch in batches)
     return float(np.sum(jax.device_get(sums), dtype=float) / tokens)
