@@ -6,6 +6,7 @@
 The sources of OTHER, a corpus in a third language, stand in for targets in a wrong language.
 With `--noise 0` it gives the share that is dropped of the corpus as it is. Exact duplicates in
 SRC are left out first. The time is also given as a multiple of that of tokenizing.
+`--save FOLDER` writes `noisy.jsonl` and its unspoilt pairs, `good.jsonl`, to train on.
 `--scale` gives the time and memory for synthetic corpora of those sizes.
 """
 
@@ -75,6 +76,13 @@ def measure(planted: Sequence[tuple[str, Pair]]) -> dict[str, float]:
     }
 
 
+def save(planted: Sequence[tuple[str, Pair]], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, kinds in ("noisy", ["clean", *KINDS]), ("good", ["clean"]):
+        lines = [f"{json.dumps(pair)}\n" for kind, pair in planted if kind in kinds]
+        (folder / f"{name}.jsonl").write_text("".join(lines))
+
+
 def scale(pairs: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
         corpus, out = Path(name, "synthetic.tsv"), Path(name, "clean.tsv")
@@ -92,6 +100,7 @@ def main() -> None:
     parser.add_argument("--noise", type=float, nargs="+", default=[0, 0.1, 0.4])
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--save", type=Path, metavar="FOLDER")
     parser.add_argument("--scale", type=int, nargs="+", metavar="PAIRS")
     arguments = parser.parse_args()
     if arguments.scale:
@@ -104,6 +113,8 @@ def main() -> None:
     foreign = [source for source, _ in read_pairs(arguments.foreign)]
     for share in arguments.noise:
         planted = plant(pairs, foreign, share, arguments.kinds, arguments.seed)
+        if arguments.save:
+            save(planted, arguments.save)
         print(json.dumps({"noise": share, "pairs": len(pairs), "dropped %": measure(planted)}))
 
 
