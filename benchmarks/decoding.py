@@ -9,7 +9,7 @@ Each peer runs with its fastest batch size and threads. Loading and compiling ar
 import argparse
 import statistics
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from flax_transformer.config import BEAM, DataConfig
 from flax_transformer.data.corpus import open_corpus
 from flax_transformer.devices.hardware import detect
 from flax_transformer.parity.speed.comparison import DECODING_SECONDS, ROUNDS, TORCH_ENVIRONMENT
-from flax_transformer.parity.speed.process import started
+from flax_transformer.parity.speed.process import Remote
 from flax_transformer.parity.speed.turns import Spread, per_second, ratio, take_turns
 
 OURS = "flax-transformer"
@@ -53,15 +53,16 @@ def compare(run: Path, test: str, beam: int, sentences: int) -> str:
         }
         for name, (kind, *arguments) in peers.items():
             factory = f"benchmarks.decoding_peers:{kind}"
-            peer = stack.enter_context(started(name, factory, TORCH_ENVIRONMENT, *arguments))
+            peer = stack.enter_context(
+                closing(Remote(name, factory, TORCH_ENVIRONMENT, *arguments))
+            )
             peer.call("tune", sources, beam, limit)
             decoders[name] = partial(peer.call, "decode")
         outputs = {name: decode() for name, decode in decoders.items()}
 
-        def turn(name: str, number: int) -> float:
-            return per_second(decoders[name], len(sources), DECODING_SECONDS)
-
-        speeds = take_turns({name: partial(turn, name) for name in decoders}, ROUNDS)
+        speeds: dict[str, list[float]] = {name: [] for name in decoders}
+        for _, name in take_turns(decoders, ROUNDS):
+            speeds[name].append(per_second(decoders[name], len(sources), DECODING_SECONDS))
 
     def row(name: str) -> list[str]:
         same = statistics.fmean(a == b for a, b in zip(outputs[OURS], outputs[name], strict=True))

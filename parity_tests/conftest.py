@@ -1,17 +1,7 @@
 import os
 
-import pytest
-
 from flax_transformer.errors import require
 
 # A suite that skipped itself would look like proof, and be none.
 require("torch", "the parity suite", "torch")
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # leave PyTorch its share of a GPU
-
-
-@pytest.fixture(autouse=True)
-def one_torch_thread():
-    from flax_transformer.parity.twin.precision import threads_for
-
-    with threads_for(0):
-        yield

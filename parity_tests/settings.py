@@ -3,6 +3,8 @@
 from dataclasses import fields, replace
 from typing import Literal, get_args, get_origin
 
+import pytest
+
 from flax_transformer.config import T5_FORM, ModelConfig, SavedConfig
 from flax_transformer.parity.twin.subject import SMALL_MODEL, fresh_subject
 
@@ -84,6 +86,17 @@ ALL_SETTINGS = SETTINGS | {
     for choice in choices(option)
     if choice not in {each.get(option.name, option.default) for each in SETTINGS.values()}
 }
+
+
+# These stages compile with all of XLA's optimisations, which takes a third of a setting's time.
+# The quick tests run them for two settings. Other stages check the same code for all.
+OPTIMISED_STAGES = ("the packed step in float32", "decoding in float32")
+ALWAYS_OPTIMISED = ("default", "trained")
+
+
+def using(setting):
+    """A mark that keeps a setting's tests in one process, where they share its programs."""
+    return pytest.mark.xdist_group(setting)
 
 
 def config_for(setting, **changes):

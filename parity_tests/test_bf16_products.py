@@ -9,6 +9,7 @@ import torch
 
 from flax_transformer.fast import products
 from flax_transformer.fast.model import FastPaths, transposed_weights
+from flax_transformer.parity.compiling import quick_jit
 from flax_transformer.parity.difference import relative_error
 from flax_transformer.parity.twin import values
 from flax_transformer.parity.twin.tolerances import TOLERANCES
@@ -22,11 +23,11 @@ LEAST, MOST = TOLERANCES["gradient", "float32"], TOLERANCES["logits", "bf16"]
 
 
 def worst_gradient(subject):
-    checks = values.check_gradients(replace(subject, fast=ROUNDED), "float32")
+    checks = values.check_gradients(replace(subject, fast=ROUNDED), "float32").checks
     return max(check.error for check in checks if not check.name.endswith("key.bias"))
 
 
-@pytest.mark.parametrize("setting", ["default", "untied"])
+@pytest.mark.parametrize("setting", ["default", pytest.param("untied", marks=pytest.mark.slow)])
 def test_every_gradient_agrees(setting):
     assert LEAST < worst_gradient(subject_for(setting, num_layers=1)) < MOST
 
@@ -47,7 +48,7 @@ def test_a_square_kernels_gradient_left_transposed_is_found(monkeypatch):
 def test_muons_direction_agrees(shape, matmul):
     momenta = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
     in_torch = torch.stack([twin_muon.orthogonalize(torch.tensor(each)) for each in momenta])
-    in_flax = jax.jit(orthogonalize, static_argnums=1)(momenta, matmul)
+    in_flax = quick_jit(orthogonalize, 1)(momenta, matmul)
     assert LEAST < relative_error(in_flax, in_torch) < MOST
 
 
@@ -55,9 +56,9 @@ def test_muons_direction_agrees(shape, matmul):
 def test_the_logits_of_a_search_agree(setting):
     subject = subject_for(setting)
     model, params = replace(subject, fast=ROUNDED).flax("float32")
-    batch, twin_batch = subject.batches(subject.sample())
+    batch, twin_batch = subject.batches(subject.sample)
     searching = model.clone(fast=replace(ROUNDED, transposed=True))
     weights = {"params": transposed_weights(model, params)}
-    in_flax = jax.jit(searching.apply)(weights, batch.src, batch.tgt)
+    in_flax = quick_jit(searching.apply)(weights, batch.src, batch.tgt)
     in_torch = subject.twin("float32")(twin_batch.src, twin_batch.tgt)
     assert LEAST < relative_error(in_flax, in_torch) < MOST

@@ -15,8 +15,7 @@ import torch
 from flax_transformer.config import ModelConfig
 from flax_transformer.fast.search.cache import Cache
 from flax_transformer.model import embeddings, feed_forward, layers, stacks, transformer
-from flax_transformer.parity.report import Report
-from flax_transformer.parity.twin import decoding, steps, third_party, values
+from flax_transformer.parity.twin import decoding, third_party, training, values
 from flax_transformer.parity.twin.stages import run_stages
 from parity_tests.settings import subject_for
 from torch_reference.model import embeddings as twin_embeddings
@@ -33,8 +32,8 @@ def uncompiled(setting="default", **changes):
     return subject_for(setting, num_layers=1, max_length=next(UNUSED_LENGTHS), **changes)
 
 
-def first(checks):
-    difference = Report(checks).first_difference
+def first(report):
+    difference = report.first_difference
     assert difference is not None
     return difference.name, difference.what
 
@@ -48,27 +47,28 @@ def use_norms(patch, in_flax, in_torch=None):
 
 def test_flax_default_epsilon(monkeypatch):
     use_norms(monkeypatch, nn.LayerNorm)
-    assert first(run_stages(uncompiled()).checks) == (FIRST_NORM, "value, float64")
+    assert first(run_stages(uncompiled())) == (FIRST_NORM, "value, float64")
 
 
 def test_flax_default_gelu(monkeypatch):
     monkeypatch.setitem(feed_forward.ACTIVATIONS, "gelu", nn.gelu)
     place = "encoder.layers.0.feed_forward.activation"
-    assert first(run_stages(uncompiled(activation="gelu")).checks) == (place, "value, float64")
+    assert first(run_stages(uncompiled(activation="gelu"))) == (place, "value, float64")
 
 
 def test_packed_sentences_see_each_other(monkeypatch):
     real = transformer.segment_mask
     monkeypatch.setattr(transformer, "segment_mask", lambda q, k: real(q > 0, k > 0))
     subject = uncompiled()
-    Report(values.check_values(subject, "float64")).assert_ok()
-    assert first(steps.check_packed(subject, "float64")) == ("loss", "metric, packed float64")
+    values.check_values(subject, "float64").assert_ok()
+    assert first(training.check_packed(subject, "float64")) == ("loss", "metric, packed float64")
 
 
 def test_a_fused_kernel_that_ignores_the_packing_mask(monkeypatch):
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda q, k, v, *_, **__: real(q, k, v))
-    assert first(steps.check_fast_paths(uncompiled())) == ("loss", "metric, fused float32")
+    found = first(training.check_packed(uncompiled(), "float32", fused=True))
+    assert found == ("loss", "metric, fused float32")
 
 
 def test_positions_run_on_through_a_packed_row(monkeypatch):
@@ -76,7 +76,8 @@ def test_positions_run_on_through_a_packed_row(monkeypatch):
         return jnp.broadcast_to(jnp.arange(segments.shape[1]), segments.shape)
 
     monkeypatch.setattr(transformer, "sentence_positions", positions)
-    assert first(steps.check_packed(uncompiled(), "float64")) == ("loss", "metric, packed float64")
+    found = first(training.check_packed(uncompiled(), "float64"))
+    assert found == ("loss", "metric, packed float64")
 
 
 def test_cache_that_never_advances(monkeypatch):
@@ -95,19 +96,19 @@ def test_a_mistake_in_both_models_is_left_to_the_third_party(monkeypatch):
     monkeypatch.setitem(feed_forward.ACTIVATIONS, "gelu", nn.gelu)
     monkeypatch.setitem(twin_feed_forward.ACTIVATIONS, "gelu", torch.nn.GELU("tanh"))
     subject = uncompiled(activation="gelu")
-    Report(values.check_values(subject, "float64")).assert_ok()
+    values.check_values(subject, "float64").assert_ok()
     found = first(third_party.check_torch_layers(subject))
     assert found == ("encoder.layers.0", "value, torch.nn.Transformer")
 
 
 def test_a_new_norm_in_one_model_only(monkeypatch):
     use_norms(monkeypatch, nn.RMSNorm)
-    assert first(run_stages(uncompiled()).checks) == (f"{FIRST_NORM}.bias", "weight, round trip")
+    assert first(run_stages(uncompiled())) == (f"{FIRST_NORM}.bias", "weight, round trip")
 
 
 def test_a_new_norm_with_each_frameworks_default_epsilon(monkeypatch):
     use_norms(monkeypatch, nn.RMSNorm, torch.nn.RMSNorm)
-    assert first(run_stages(uncompiled()).checks) == (FIRST_NORM, "value, float64")
+    assert first(run_stages(uncompiled())) == (FIRST_NORM, "value, float64")
 
 
 @pytest.mark.slow
@@ -125,5 +126,5 @@ def test_a_setting_that_the_third_party_lacks_is_named():
 
     subject = subject_for("default")
     capped = replace(subject, config=Extended(**asdict(subject.config), logit_cap=30.0))
-    with pytest.raises(third_party.NotApplicable, match=r"no counterpart of logit_cap = 30\.0"):
-        third_party.check_torch_layers(capped)
+    report = third_party.check_torch_layers(capped)
+    assert not report.checks and "no counterpart of logit_cap = 30.0" in report.notes[0]

@@ -1,4 +1,4 @@
-"""Porting mistakes, planted in the twin. All stages run, and each must be named first."""
+"""Porting mistakes, planted in the twin. The stages run in order, and must name each first."""
 
 import math
 from dataclasses import replace
@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 from flax_transformer.interop.twin import Row
-from flax_transformer.parity.twin.stages import run_stages
-from parity_tests.settings import subject_for
+from flax_transformer.parity.twin.stages import stages
+from parity_tests.settings import OPTIMISED_STAGES, subject_for, using
 from torch_reference.decoding import search
 from torch_reference.model import (
     attention,
@@ -36,7 +36,8 @@ def fault(place, what="value, float64", setting="default"):
     """Register a function that plants a mistake, with the check that must fail first."""
 
     def register(plant):
-        FAULTS.append(pytest.param(plant, place, what, setting, id=plant.__name__))
+        case = pytest.param(plant, place, what, setting, id=plant.__name__, marks=using(setting))
+        FAULTS.append(case)
         return plant
 
     return register
@@ -360,6 +361,6 @@ def beam_ignores_the_length_penalty(patch):
 def test_the_fault_is_named_first(plant, place, what, setting, monkeypatch):
     subject = subject_for(setting)
     plant(monkeypatch)
-    report = run_stages(subject)
-    assert not report.ok
-    assert (report.first_difference.name, report.first_difference.what) == (place, what)
+    reports = (run() for title, run in stages(subject).items() if title not in OPTIMISED_STAGES)
+    first = next(filter(None, (report.first_difference for report in reports)))
+    assert (first.name, first.what) == (place, what)

@@ -16,17 +16,16 @@ import torch_reference
 from flax_transformer.config import TrainConfig
 from flax_transformer.data.batches import Layout
 from flax_transformer.data.packing import Shape
+from flax_transformer.fast.model import FastPaths
 from flax_transformer.interop.twin import to_torch
 from flax_transformer.model import attention, create_model, dropout, feed_forward, init_params, norm
+from flax_transformer.parity.compiling import quick_jit
 from flax_transformer.parity.difference import relative_error
-from flax_transformer.parity.report import Report
-from flax_transformer.parity.twin import decoding, lockstep, steps, values
-from flax_transformer.parity.twin.precision import computing_in, quick_jit
-from flax_transformer.parity.twin.subject import Subject
+from flax_transformer.parity.twin import decoding, training, values
+from flax_transformer.parity.twin.subject import Subject, computing_in
 from flax_transformer.parity.twin.tolerances import measure
-from flax_transformer.parity.twin.trainers import Trainers
 from flax_transformer.training import loss, optimizer, schedule
-from parity_tests.settings import subject_for
+from parity_tests.settings import subject_for, using
 from torch_reference import config as twin_config
 from torch_reference.model import attention as twin_attention
 from torch_reference.model import dropout as twin_dropout
@@ -96,7 +95,7 @@ def test_test_weights_have_no_zeros_ones_or_equal_axes_to_hide_behind():
     subject = subject_for("default")
     config = subject.config
     assert all(leaf.std() > 0.05 for leaf in jax.tree.leaves(subject.params))
-    sizes = [*subject.sample().shape, config.embed_dim, config.hidden_dim, config.tgt_vocab_size]
+    sizes = [*subject.sample.shape, config.embed_dim, config.hidden_dim, config.tgt_vocab_size]
     sizes += [config.num_heads, config.embed_dim // config.num_heads]
     assert len(set(sizes)) == len(sizes)
 
@@ -214,20 +213,18 @@ def on_the_kink():
     return replace(subject, params=params)
 
 
+@using("default")
 def test_relu_gates_are_shared_in_the_gradient_check(monkeypatch):
-    with computing_in("float32"):
-        subject = on_the_kink()
-    Report(values.check_gradients(subject, "float32")).assert_ok()
+    values.check_gradients(on_the_kink(), "float32").assert_ok()
     monkeypatch.setattr(values, "_sharing_gates", lambda _: None)
-    assert not Report(values.check_gradients(subject, "float32")).ok
+    assert not values.check_gradients(on_the_kink(), "float32").ok
 
 
+@using("default")
 def test_the_packed_step_is_moved_off_the_kink(monkeypatch):
-    with computing_in("float32"):
-        subject = on_the_kink()
-    Report(steps.check_packed(subject, "float32")).assert_ok()
-    monkeypatch.setattr(steps, "KINK_MARGIN", 0)
-    assert not Report(steps.check_packed(subject, "float32")).ok
+    training.check_packed(on_the_kink(), "float32").assert_ok()
+    monkeypatch.setattr(training, "KINK_MARGIN", 0)
+    assert not training.check_packed(on_the_kink(), "float32").ok
 
 
 def test_the_twins_loss_is_cross_entropy_and_accurate_when_confident():
@@ -248,7 +245,7 @@ def test_the_twins_loss_is_cross_entropy_and_accurate_when_confident():
 
 
 def test_lockstep_peaks_at_a_rate_that_keeps_right_models_together():
-    peak = max(rates([n / 200 for n in range(200)], steps=200, lr=lockstep.RECIPE.lr)[1])
+    peak = max(rates([n / 200 for n in range(200)], steps=200, lr=training.RECIPE.lr)[1])
     assert peak == pytest.approx(3e-3)
 
 
@@ -261,13 +258,10 @@ def test_label_smoothing():
 
 
 def test_a_batch_cut_into_unequal_parts_gives_the_twins_step():
-    subject = lockstep.without_dropout(subject_for("untied"))
+    subject = replace(subject_for("untied").without_dropout(), fast=FastPaths())
     layout = Layout([[0, 1, 2], [3], [4, 5], [6]], Shape(5, 27, 33))
-    with computing_in("float64"):
-        recipe = replace(lockstep.RECIPE, accumulate=3)
-        trainers = Trainers(subject, recipe, "float64", "in parts")
-        trainers.step(layout, 0.5)
-        Report(trainers.check_metrics() + trainers.check_tensors()).assert_ok()
+    recipe = replace(training.RECIPE, accumulate=3)
+    training.train_both(subject, recipe, "in parts", [layout], start=100).assert_ok()
 
 
 @pytest.mark.parametrize(("gap", "ok"), [(1e-6, True), (1e-2, False)])

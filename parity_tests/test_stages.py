@@ -10,41 +10,47 @@ import pytest
 
 from flax_transformer.interop.classic import CHOICES, CLASSIC
 from flax_transformer.interop.twin import weight_table
-from flax_transformer.parity.report import Report
-from flax_transformer.parity.twin import lockstep, third_party, values
+from flax_transformer.parity.twin import decoding, third_party, training, values
 from flax_transformer.parity.twin.stages import stages
 from flax_transformer.parity.twin.tolerances import TOLERANCES
-from parity_tests.settings import ALL_SETTINGS, SETTINGS, config_for, subject_for
+from parity_tests.settings import (
+    ALL_SETTINGS,
+    ALWAYS_OPTIMISED,
+    OPTIMISED_STAGES,
+    SETTINGS,
+    config_for,
+    subject_for,
+    using,
+)
 
-# M2M100's table is held to transformers' in tests/interop, and to the twin's by a quick test here.
-SLOW = {"positions=fairseq": [pytest.mark.slow]}
+CLASSIC_SETTINGS = ("default", "post-norm", "untied")
+# These differ from another setting only in single operations, which quick tests below check.
+QUICK_SETTINGS = ALL_SETTINGS.keys() - {"positions=fairseq", "t5"}
 
 
-def each_of(settings):
-    grouped = [
-        pytest.param(name, marks=[pytest.mark.xdist_group(name), *SLOW.get(name, [])])
-        for name in settings
-    ]
+def each_of(settings, quick=QUICK_SETTINGS):
+    marks = {name: [] if name in quick else [pytest.mark.slow] for name in settings}
+    grouped = [pytest.param(name, marks=[using(name), *marks[name]]) for name in settings]
     return pytest.mark.parametrize("setting", grouped)
 
 
 each_setting = each_of(SETTINGS)
-CLASSIC_SETTINGS = ("default", "post-norm", "untied")
 
 
 @cache
-def finished(setting):
-    return list(stages(subject_for(setting)))
+def stages_of(setting):
+    return {title: cache(stage) for title, stage in stages(subject_for(setting)).items()}
 
 
-def agreeing(setting, title=""):
-    """Assert that the stages with this in their titles passed, and give the places compared."""
-    checks = [each for stage in finished(setting) if title in stage.title for each in stage.checks]
-    Report(checks).assert_ok()
-    return {
-        what: {check.name for check in checks if check.what == what}
-        for what in {check.what for check in checks}
-    }
+def agreeing(setting, *titles):
+    """Assert that these stages passed, and give the places compared for each `what`."""
+    places = {}
+    for title in titles:
+        report = stages_of(setting)[title]()
+        assert report.first_difference is None, report
+        for check in report.checks:
+            places.setdefault(check.what, set()).add(check.name)
+    return places
 
 
 def parameters(setting):
@@ -59,7 +65,16 @@ def assert_a_real_run(run):
 
 @each_of(ALL_SETTINGS)
 def test_every_stage_agrees(setting):
-    assert {"value, float64", "weight, 200 steps", "tokens, float32"} <= agreeing(setting).keys()
+    titles = [title for title in stages_of(setting) if title not in OPTIMISED_STAGES]
+    compared = agreeing(setting, *titles).keys()
+    assert {"value, float64", "weight, 200 steps", "tokens, float64"} <= compared
+
+
+@each_of(ALL_SETTINGS, quick=ALWAYS_OPTIMISED)
+def test_the_very_programs_of_train_and_translate_agree(setting):
+    places = agreeing(setting, *OPTIMISED_STAGES)
+    assert places["first moment, packed float32"] == parameters(setting)
+    assert len(places["tokens, float32"]) == 5
 
 
 @each_setting
@@ -69,7 +84,7 @@ def test_weights_come_back_unchanged(setting):
 
 @each_setting
 def test_every_value_agrees(setting):
-    places = agreeing(setting, "values")
+    places = agreeing(setting, "values in float64", "values in float32")
     layers = {name.rpartition(".")[0] for name in parameters(setting)} - {"", "output_embedding"}
     attention = {
         f"{layer}_attention.{part}"
@@ -77,68 +92,76 @@ def test_every_value_agrees(setting):
         for part in ("scores", "mask", "softmax", "heads")
     }
     assert places["value, float64"] == places["value, float32"] >= layers | attention | {"logits"}
-    assert agreeing(setting, "bf16") == {"value, bf16": {"logits"}}
+    assert agreeing(setting, "logits in bf16") == {"value, bf16": {"logits"}}
 
 
 @each_setting
 def test_the_loss_and_every_gradient_agree(setting):
-    places = agreeing(setting, "gradients")
+    places = agreeing(setting, "gradients in float64", "gradients in float32")
     assert places["value, float64"] == places["value, float32"] == {"loss"}
     assert places["gradient, float64"] == places["gradient, float32"] == parameters(setting)
 
 
 @each_setting
 def test_two_hundred_steps_agree(setting):
-    places = agreeing(setting, "AdamW")
+    places = agreeing(setting, "200 AdamW steps")
     for kind in ("first moment", "second moment", "weight"):
         assert places[f"{kind}, 200 steps"] == parameters(setting)
-    assert_a_real_run(next(stage.run for stage in finished(setting) if stage.run))
+    assert_a_real_run(stages_of(setting)["200 AdamW steps"]())
 
 
-@pytest.mark.xdist_group("trained")
+@using("trained")
 def test_two_hundred_steps_of_muon_agree_in_the_form_that_train_uses():
-    recipe = replace(lockstep.GENTLE_RECIPE, optimizer="muon", lr=1e-3)
-    run = lockstep.long_run(subject_for("trained"), recipe)
-    Report(run.checks).assert_ok()
+    recipe = replace(training.GENTLE_RECIPE, optimizer="muon", lr=1e-3)
+    run = training.long_run(subject_for("trained"), recipe)
+    run.assert_ok()
     assert_a_real_run(run)
 
 
 @each_setting
 def test_a_step_with_replayed_dropout_agrees(setting):
-    assert agreeing(setting, "dropout")["weight, dropout"] == parameters(setting)
+    assert agreeing(setting, "a step with dropout")["weight, dropout"] == parameters(setting)
 
 
 @each_setting
 def test_the_packed_step_agrees_with_padded_batches(setting):
-    places = agreeing(setting, "packed")
+    places = agreeing(setting, "the packed step in float64", "fused attention and remat")
     assert places["weight, packed float64"] == parameters(setting)
-    assert places["first moment, packed float32"] == parameters(setting)
-    assert agreeing(setting, "fused")["first moment, fused float32"] == parameters(setting)
+    assert places["first moment, fused float32"] == parameters(setting)
 
 
 @each_setting
 def test_cached_decoding_agrees_with_uncached(setting):
-    places = agreeing(setting, "decoding")
+    places = agreeing(setting, "decoding in float64")
     assert len(places["tokens, float64"]) == len(places["score, float64"]) == 10
-    assert len(places["tokens, float32"]) == 5
 
 
 @each_setting
 def test_third_parties_agree(setting):
-    places = agreeing(setting).get("value, torch.nn.Transformer", set())
-    compared = places >= {"encoder.layers.0", "encoder", "decoder"}
+    places = agreeing(setting, "torch.nn.Transformer", "transformers' schedule")
+    layers = places.get("value, torch.nn.Transformer", set())
+    compared = layers >= {"encoder.layers.0", "encoder", "decoder"}
     assert compared == (setting in CLASSIC_SETTINGS)  # test_transformers.py has the others
-    assert len(agreeing(setting, "schedule")["rate, transformers"]) == 3
+    assert len(places["rate, transformers"]) == 3
 
 
 def test_fairseqs_positions_agree():
-    Report(values.check_values(subject_for("positions=fairseq"), "float64")).assert_ok()
+    values.check_values(subject_for("positions=fairseq"), "float64").assert_ok()
+
+
+@using("t5")
+def test_t5s_own_sizes_and_activation_agree():
+    subject = subject_for("t5")
+    values.check_values(subject, "float64").assert_ok()
+    values.check_gradients(subject, "float64").assert_ok()
+    training.check_packed(subject, "float32", fused=True).assert_ok()
+    decoding.check_decoding(subject).assert_ok()
 
 
 def test_post_norm_with_a_final_norm_and_one_head_agrees():
     subject = subject_for("untied", pre_norm=False, final_norm=True, num_heads=1)
-    checks = values.check_values(subject, "float64") + third_party.check_torch_layers(subject)
-    Report(checks).assert_ok()
+    values.check_values(subject, "float64").assert_ok()
+    third_party.check_torch_layers(subject).assert_ok()
 
 
 @pytest.mark.parametrize("name", sorted(CLASSIC))
@@ -162,8 +185,8 @@ def test_the_tolerances_are_those_in_the_manual():
 
 @pytest.mark.slow
 def test_lockstep_goes_on_past_two_hundred_steps():
-    run = lockstep.train_in_lockstep(subject_for("untied"), 210)
-    Report(run.checks).assert_ok()
+    run = training.train_in_lockstep(subject_for("untied"), 210)
+    run.assert_ok()
     np.testing.assert_allclose(run.flax_losses, run.torch_losses, rtol=1e-8)
     assert len(run.flax_losses) == 210
 
@@ -174,13 +197,14 @@ def test_lockstep_goes_on_past_two_hundred_steps():
 def test_the_tolerances_hold_over_twenty_seeds(setting, seed):
     """With `-s`, it prints the largest error of each kind."""
     largest = {}
-    for stage in stages(subject_for(setting, seed)):
-        if stage.title == "torch.nn.Transformer" and setting not in CLASSIC_SETTINGS:
-            assert "has no counterpart" in stage.note
+    for title, stage in stages(subject_for(setting, seed)).items():
+        report = stage()
+        if title == "torch.nn.Transformer" and setting not in CLASSIC_SETTINGS:
+            assert "has no counterpart" in report.notes[0]
         else:
-            Report(stage.checks).assert_ok()
-        if stage.run:
-            assert_a_real_run(stage.run)
-        for check in stage.checks:
+            report.assert_ok()
+        if title == "200 AdamW steps":
+            assert_a_real_run(report)
+        for check in report.checks:
             largest[check.what] = max(largest.get(check.what, 0), check.error)
     print("", *(f"{what}: {error:.1e}" for what, error in largest.items()), sep="\n")

@@ -11,7 +11,6 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3Rot
 
 from flax_transformer.parity.difference import relative_error
 from flax_transformer.parity.twin import values
-from flax_transformer.parity.twin.precision import computing_in
 from parity_tests.settings import subject_for
 
 NAMES = {
@@ -36,8 +35,7 @@ def subject():
 
 @pytest.fixture(scope="module")
 def in_flax(subject):
-    with computing_in("float32"):
-        return values.flax_values(subject, "float32")
+    return values.flax_values(subject, "float32")
 
 
 @pytest.mark.parametrize(("base", "agrees"), [(10_000.0, True), (5000.0, False)])

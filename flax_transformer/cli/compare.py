@@ -52,7 +52,6 @@ def command(
     if not speed and (unused := _flags(chosen, SPEED_SETTINGS)):
         raise InputError(f"only --speed uses {unused}; add --speed, or leave that out")
     if out is not None:
-        require("plotly", "compare --out")
         from flax_transformer.plots.page import check_destination
 
         check_destination(out)
@@ -61,39 +60,22 @@ def command(
     from flax_transformer.devices.process import tune_process
 
     tune_process()
-    compare = _compare_speed if speed else _compare_numbers
-    if not compare(run, data or [], steps, chosen, as_json, out):
-        raise typer.Exit(1)
+    compare: Any
+    if speed:
+        from flax_transformer.parity.speed.comparison import compare_speed as compare
+    else:
+        from flax_transformer.parity.twin.stages import compare_twins as compare
 
-
-def _compare_numbers(
-    run: Path | None, data: list[str], steps: int | None, chosen: dict, as_json: bool, out: Any
-) -> bool:
-    from flax_transformer.parity.twin.comparison import compare_twins
-
-    found = compare_twins(run, data, steps, chosen)
-    print(json.dumps(found.to_dict()) if as_json else found)
-    if out is not None:
-        from flax_transformer.plots.parity import parity_page
-
-        note(f"wrote {parity_page(found.report.checks, found.lockstep, out)}")
-    return found.report.ok
-
-
-def _compare_speed(
-    run: Path | None, data: list[str], steps: int | None, chosen: dict, as_json: bool, out: Any
-) -> bool:
-    from flax_transformer.parity.speed.comparison import compare_speed
-
-    found = compare_speed(run, data, chosen, steps)
-    print(json.dumps(found.to_dict()) if as_json else found)
-    if as_json and found.doubt:
+    found = compare(run, data or [], chosen, steps)
+    # JSON has no NaN or infinity, so they become null.
+    fields = json.loads(json.dumps(found.to_dict()), parse_constant=lambda _: None)
+    print(json.dumps(fields) if as_json else found)
+    if as_json and speed and found.doubt:
         note(found.doubt)
     if out is not None:
-        from flax_transformer.parity.speed.page import speed_page
-
-        note(f"wrote {speed_page(found, out)}")
-    return found.ok
+        note(f"wrote {found.write_page(out)}")
+    if not found.ok:
+        raise typer.Exit(1)
 
 
 def _flags(chosen: dict[str, Any], names: list[str]) -> str:

@@ -22,7 +22,9 @@ from jaxtyping import Array, Float
 from flax_transformer.config import ModelConfig
 from flax_transformer.interop.twin import table_for
 from flax_transformer.model import attention, embeddings, feed_forward, linear, masks, norm
+from flax_transformer.parity.compiling import quick_jit
 from flax_transformer.parity.record import Call, record_flax, record_torch
+from flax_transformer.parity.report import Check
 from torch_reference import config as twin_config
 from torch_reference.model import attention as twin_attention
 from torch_reference.model import embeddings as twin_embeddings
@@ -50,6 +52,8 @@ SETTINGS: dict[str, Any] = {
     "dropout": 0.0,
 }
 
+Shown = dict[str, tuple[str, str, np.ndarray]]  # name → section, formula, value
+
 
 @dataclass(frozen=True)
 class Step:
@@ -63,19 +67,17 @@ class Step:
     notebook: np.ndarray
 
     @property
-    def notebook_error(self) -> float:
-        return max(_distance(self.flax, self.notebook), _distance(self.torch, self.notebook))
-
-    @property
-    def framework_error(self) -> float:
-        return _distance(self.flax, self.torch)
+    def checks(self) -> tuple[Check, Check]:
+        notebook = max(_distance(self.flax, self.notebook), _distance(self.torch, self.notebook))
+        frameworks = _distance(self.flax, self.torch)
+        return (
+            Check(self.name, notebook, NOTEBOOK_TOLERANCE, "against the notebook"),
+            Check(self.name, frameworks, FRAMEWORK_TOLERANCE, "Flax against PyTorch"),
+        )
 
     @property
     def ok(self) -> bool:
-        return (
-            self.notebook_error <= NOTEBOOK_TOLERANCE
-            and self.framework_error <= FRAMEWORK_TOLERANCE
-        )
+        return all(check.ok for check in self.checks)
 
 
 class FlaxLayer(nn.Module):
@@ -133,14 +135,27 @@ def trace(inputs: Mapping[str, np.ndarray] | None = None) -> list[Step]:
     notebook = read_notebook()
     given = {**notebook["inputs"], **(inputs or {})}
     weights, x = _weights(given), given["emb"][None]
-    in_flax, in_torch = _run_flax(weights, x), _run_torch(weights, x)
+
+    def recorded(params: dict[str, Any], x: Array) -> list[Call]:
+        with record_flax() as calls:
+            FlaxLayer().apply({"params": params}, x)
+        return calls
+
+    with jax.enable_x64(True):
+        flax_calls = jax.device_get(quick_jit(recorded)(unflatten_dict(weights, sep="."), x))
+
+    layer = TorchLayer().double().eval()
+    table = table_for({name: weight.shape for name, weight in weights.items()})
+    carried = {row.torch_name: torch.tensor(row.carry(weights[row.flax_name])) for row in table}
+    layer.load_state_dict(carried)
+    with torch.no_grad(), record_torch(layer) as torch_calls:
+        layer(torch.tensor(x))
+
+    in_flax, in_torch = _shown(flax_calls, weights), _shown(torch_calls, weights)
     return [
         Step(name, *in_flax[name], in_torch[name][-1], printed)
         for name, printed in notebook["printed"].items()
     ]
-
-
-Shown = dict[str, tuple[str, str, np.ndarray]]  # name → section, formula, value
 
 
 def _weights(given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -167,29 +182,6 @@ def _weights(given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return weights
 
 
-def _run_flax(weights: dict[str, np.ndarray], x: np.ndarray) -> Shown:
-    def recorded(params: dict[str, Any], x: Array) -> list[Call]:
-        with record_flax() as calls:
-            FlaxLayer().apply({"params": params}, x)
-        return calls
-
-    with jax.enable_x64(True):
-        calls = jax.device_get(jax.jit(recorded)(unflatten_dict(weights, sep="."), x))
-    return _shown(calls, weights)
-
-
-def _run_torch(weights: dict[str, np.ndarray], x: np.ndarray) -> Shown:
-    table = table_for({name: weight.shape for name, weight in weights.items()})
-    layer = TorchLayer().double().eval()
-    layer.load_state_dict(
-        {row.torch_name: torch.tensor(row.carry(weights[row.flax_name])) for row in table}
-    )
-    with torch.no_grad(), record_torch(layer) as calls:
-        layer(torch.tensor(x))
-    held = layer.state_dict()
-    return _shown(calls, {row.flax_name: row.carry(held[row.torch_name]) for row in table})
-
-
 def _shown(calls: Sequence[Call], weights: Mapping[str, np.ndarray]) -> Shown:
     """One framework's recording under the notebook's names, without the batch axis."""
     calls = [call for call in calls if call.method == "__call__"]
@@ -207,17 +199,12 @@ def _shown(calls: Sequence[Call], weights: Mapping[str, np.ndarray]) -> Shown:
             product = out[f"attention.{part}"][:, columns]
             heads[f"{letter.upper()}{n}"] = (f"emb_pos_ln·W{letter}{n}", product)
         scores = scaled[head] * math.sqrt(HEAD_DIM)  # the notebook prints them before scaling
+        masked, shares = np.where(mask, scores, -np.inf), out["attention.softmax"][head]
         heads |= {
             f"K{n}T": (f"K{n}ᵀ", out["attention.key"][:, columns].T),
             f"Scores{n}": (f"Q{n}·K{n}ᵀ", scores),
-            f"Scores{n}_masked": (
-                f"Scores{n}, with −inf where Mask is 0",
-                np.where(mask, scores, -np.inf),
-            ),
-            f"Scores{n}_softmax": (
-                f"softmax(Scores{n}_masked / √{HEAD_DIM})",
-                out["attention.softmax"][head],
-            ),
+            f"Scores{n}_masked": (f"Scores{n}, with −inf where Mask is 0", masked),
+            f"Scores{n}_softmax": (f"softmax(Scores{n}_masked / √{HEAD_DIM})", shares),
             f"Z{n}": (f"Scores{n}_softmax·V{n}", joined[:, columns]),
         }
 

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from flax_transformer.errors import InputError
 from flax_transformer.plots import style
 from flax_transformer.plots.page import Block, asset, heading, table, tag, write_page
-from flax_transformer.plots.style import WEIGHTS, label_axis, menu, text_width
+from flax_transformer.plots.style import WEIGHTS, View, label_axis, text_width, with_selector
 from flax_transformer.plots.tokens import merge, readable
 
 Tokens = Sequence[bytes]
@@ -58,7 +58,7 @@ def attention_figure(
     widest = max(text_width(text) for each in maps.values() for text in each.rows + each.columns)
     margin = int(widest) + 36  # for the labels and the axis's title
 
-    def view(kind: str) -> dict[str, Any]:
+    def layout_for(kind: str) -> dict[str, Any]:
         rows, columns, _ = maps[kind]
         query, key = SIDES[kind]
         fixed = {"automargin": False, "fixedrange": True}
@@ -69,41 +69,29 @@ def attention_figure(
 
     # Plotly's selectors cannot read one another. So each head is a trace: one selector swaps the
     # numbers in all of them, and the other chooses which is visible.
-    layer_buttons = [
-        {
-            "label": _view_name(kind, layer),
-            "method": "update",
-            "args": [{"z": [_packed(head) for head in heads]}, view(kind)],
-        }
+    layers = {
+        _view_name(kind, layer): ({"z": list(map(_packed, heads))}, layout_for(kind))
         for kind, each in maps.items()
         for layer, heads in enumerate(each.weights, 1)
-    ]
+    }
     shown = maps["cross"].weights[-1]
     names = ["Mean of heads", *(f"Head {head}" for head in range(1, len(shown)))]
-    head_buttons = [
-        {"label": name, "method": "restyle", "args": [{"visible": [n == name for n in names]}]}
-        for name in names
-    ]
+    heads: dict[str, View] = {it: ({"visible": [it == name for name in names]}, {}) for it in names}
+
     hover = "<b>%{y}</b> attends to <b>%{x}</b><br>weight %{z:.3f}<extra></extra>"
     cells = {"coloraxis": "coloraxis", "xgap": 1, "ygap": 1, "hovertemplate": hover}
-    traces = [
-        go.Heatmap(z=head, name=name, visible=name == names[0], **cells)
-        for name, head in zip(names, shown, strict=True)
-    ]
     bar = {"orientation": "h", "thickness": 10, "outlinewidth": 0, "y": 0, "yanchor": "top"}
     bar |= {"tickvals": [0, 0.5, 1], "ticktext": ["0", "weight 0.5", "1"]}
-    return style.new_figure(
-        traces,
+    figure = style.new_figure(
+        [go.Heatmap(name=name, **cells) for name in names],
         width=margin + max(longest * cell, 280),
         meta={"min_width": margin + longest * MIN_CELL},
         margin={"l": margin, "r": 8, "t": margin, "b": 50},
         coloraxis={"colorscale": WEIGHTS, "cmin": 0, "cmax": 1, "colorbar": bar},
-        updatemenus=[
-            menu("Map", layer_buttons, len(maps["cross"].weights) - 1, above=margin + 40),
-            menu("Head", head_buttons, 0, above=margin),
-        ],
-        **view("cross"),
     )
+    with_selector(figure, "Map", layers, len(maps["cross"].weights) - 1, above=margin + 40)
+    figure.plotly_restyle({"z": list(shown)})  # as arrays, which a reader can take out again
+    return with_selector(figure, "Head", heads, above=margin)
 
 
 def attention_grid_figure(

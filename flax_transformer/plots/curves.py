@@ -30,50 +30,36 @@ def training_figure(runs: Mapping[str, Rows]) -> go.Figure:
 
     A long run's training loss is averaged over windows of steps.
     """
-    traces, x_values = [], []
+    traces, points = [], []
     for group, ((name, rows), colour) in enumerate(zip(runs.items(), cycle(COLOURS))):
+        ring = {"color": "white", "size": 8, "line": {"color": colour, "width": 2}}
         for number, (panel, what, at, values, mode) in enumerate(_curves(rows)):
-            chosen = [rows[i] for i in at]
-            x_values.append({x: column(chosen, key) / unit for x, (key, unit) in X_AXES.items()})
-            ring = {"color": "white", "size": 8, "line": {"color": colour, "width": 2}}
-            traces.append(
-                go.Scatter(
-                    x=x_values[-1]["Steps"].tolist(),
-                    y=values.tolist(),
-                    xaxis=f"x{panel}",
-                    yaxis=f"y{panel}",
-                    name=literal(name),
-                    legendgroup=str(group),
-                    showlegend=number == 0,
-                    cliponaxis=False,
-                    mode=mode if len(at) > 1 else "markers",
-                    line={"color": colour, "width": 1.5},
-                    marker=ring,
-                    hovertemplate=f"{what}: %{{y:,.4~r}} at %{{x}}<extra>{literal(name)}</extra>",
-                )
+            points.append([rows[i] for i in at])
+            curve = go.Scatter(
+                y=values.tolist(),
+                xaxis=f"x{panel}",
+                yaxis=f"y{panel}",
+                name=literal(name),
+                legendgroup=str(group),
+                showlegend=number == 0,
+                cliponaxis=False,
+                mode=mode if len(at) > 1 else "markers",
+                line={"color": colour, "width": 1.5},
+                marker=ring,
+                hovertemplate=f"{what}: %{{y:,.4~r}} at %{{x}}<extra>{literal(name)}</extra>",
             )
+            traces.append(curve)
 
-    layout = style.panels(TITLES, columns=2, xgap=0.15, ygap=0.3)
-    for panel in range(1, len(TITLES) + 1):
-        layout[f"xaxis{panel}"] = {"anchor": f"y{panel}", "title": "Steps"}
-        from_zero = {"rangemode": "tozero", "exponentformat": "none"}
-        layout[f"yaxis{panel}"] = {"anchor": f"x{panel}", **from_zero}
-
-    buttons = []
-    for title in X_AXES:
+    views = {}
+    for title, (key, unit) in X_AXES.items():
         changes: dict[str, Any] = {}
         for axis in ("xaxis", "xaxis2", "xaxis3", "xaxis4"):
             changes |= {f"{axis}.title.text": title, f"{axis}.autorange": True}
-        moved = {"x": [each[title].round(4).tolist() for each in x_values]}
-        buttons.append({"label": title, "method": "update", "args": [moved, changes]})
-    return style.new_figure(
-        traces,
-        height=700,
-        showlegend=len(runs) > 1,
-        legend={"yref": "container", "y": 0},
-        updatemenus=[style.menu("Plot against", buttons, 0, above=40)],
-        **layout,
-    )
+        views[title] = {"x": [(column(it, key) / unit).round(4).tolist() for it in points]}, changes
+    from_zero = {"rangemode": "tozero", "exponentformat": "none"}
+    layout = style.panels(TITLES, [({}, from_zero)] * 4, columns=2, xgap=0.15, ygap=0.3)
+    layout |= {"height": 700, "showlegend": len(runs) > 1, "legend": {"yref": "container", "y": 0}}
+    return style.with_selector(style.new_figure(traces, **layout), "Plot against", views)
 
 
 def column(rows: Rows, key: str) -> Series:

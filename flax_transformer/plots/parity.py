@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from flax_transformer.errors import InputError
 from flax_transformer.plots import style
 from flax_transformer.plots.page import Block, heading, verdict, write_page
-from flax_transformer.plots.style import BLUE, INK, MUTED, ORANGE, RED, literal
+from flax_transformer.plots.style import BLUE, INK, MUTED, ORANGE, RED, View, literal
 
 Check: TypeAlias = Any  # of `parity.report`, which this package may not import
 MAX_TICKS = 14  # as many names as fit across a phone
@@ -24,33 +24,26 @@ def errors_figure(checks: Sequence[Check]) -> go.Figure:
 
     It takes the `checks` of a comparison's report, and opens on the first difference, if any.
     """
-    groups: dict[str, list[Check]] = {}
-    for check in checks:
-        groups.setdefault(check.what, []).append(check)
-    if not groups:
+    if not checks:
         raise InputError("there are no checks to draw; give the `checks` of a comparison's report")
-    # If all checks agree, skip the exact ones, which would show only zeros.
-    shown = min(checks, key=lambda check: (check.ok, check.ok and check.error == 0)).what
-
-    traces, views = [], {}
-    for what, group in groups.items():
-        sizes = [size for check in group for size in (check.error, check.tolerance)]
-        y = error_axis(sizes, "Relative error")
-        views[what] = {"xaxis": _layer_axis([check.name for check in group]), "yaxis": y}
-        traces += [trace.update(visible=what == shown) for trace in _error_traces(group, y)]
-    buttons = []
-    for what, group in groups.items():
+    kinds, views = list(dict.fromkeys(check.what for check in checks)), {}
+    for what in kinds:
+        group = [check for check in checks if check.what == what]
         failed = sum(not check.ok for check in group)
         outcome = f"{failed} of {len(group)} differ" if failed else "all agree"
-        visible = {"visible": [kind == what for kind in groups for _ in range(3)]}
-        label = literal(f"{what or 'value'}: {outcome}")
-        buttons.append({"label": label, "method": "update", "args": [visible, views[what]]})
-    return style.new_figure(
-        traces,
-        height=540,
-        updatemenus=[style.menu("Compared", buttons, list(groups).index(shown), above=40)],
-        **views[shown],
-    )
+        views[f"{what or 'value'}: {outcome}"] = _errors_view(group)
+    # If all checks agree, skip the exact ones, which would show only zeros.
+    shown = min(checks, key=lambda check: (check.ok, check.ok and check.error == 0))
+    dashes = {"color": INK, "dash": "dash", "width": 1.5}
+    traces = [
+        go.Scatter(name="tolerance", mode="lines", line=dashes, hoverinfo="skip"),
+        go.Scatter(name="agrees", marker_color=BLUE),
+        go.Scatter(name="differs", marker_color=RED, marker_symbol="x"),
+    ]
+    for dots in traces[1:]:
+        dots.update(mode="markers", marker_size=7, hovertemplate="%{text}")
+    figure = style.new_figure(traces, height=540)
+    return style.with_selector(figure, "Compared", views, kinds.index(shown.what))
 
 
 def losses_figure(flax_losses: ArrayLike, torch_losses: ArrayLike) -> go.Figure:
@@ -58,27 +51,60 @@ def losses_figure(flax_losses: ArrayLike, torch_losses: ArrayLike) -> go.Figure:
     ours, theirs = np.asarray(flax_losses, float), np.asarray(torch_losses, float)
     if ours.ndim != 1 or ours.shape != theirs.shape:
         raise InputError(f"the losses have shapes {ours.shape} and {theirs.shape}; give one a step")
-    steps, gaps = np.arange(1, len(ours) + 1), np.abs(ours - theirs)
-    axis = error_axis(gaps, "|Flax − PyTorch|")
-    mode = "lines" if len(steps) > 1 else "markers"
+    gaps, mode = np.abs(ours - theirs), "lines" if len(ours) > 1 else "markers"
+    axis = _error_axis(gaps, "|Flax − PyTorch|")
+    gap = go.Scatter(x0=1, y=_heights(gaps, axis), name="gap", mode="markers", marker_color=MUTED)
+    gap.update(text=[f"{each:.1e}" for each in gaps], hovertemplate="%{text}", showlegend=False)
     traces = [
-        go.Scatter(x=steps, y=ours, name="Flax", mode=mode, line={"color": "#9dbcf7", "width": 6}),
-        go.Scatter(x=steps, y=theirs, name="PyTorch", mode=mode, line={"color": ORANGE}),
-        error_dots(gaps, axis, "gap", MUTED, x=steps, xaxis="x2", yaxis="y2", showlegend=False),
+        go.Scatter(x0=1, y=ours, name="Flax", mode=mode, line={"color": "#9dbcf7", "width": 6}),
+        go.Scatter(x0=1, y=theirs, name="PyTorch", mode=mode, line={"color": ORANGE}),
+        gap.update(xaxis="x2", yaxis="y2", marker_size=5),
     ]
-    return style.new_figure(
-        traces,
-        height=380,
-        hovermode="x unified",
-        xaxis={"title": "Step"},
-        yaxis={"title": "Loss", "hoverformat": ".6f"},
-        xaxis2={"title": "Step"},
-        yaxis2=axis,
-        **style.panels(["", ""], columns=2),
-    )
+    axes = [({"title": "Step"}, y) for y in ({"title": "Loss", "hoverformat": ".6f"}, axis)]
+    layout = style.panels(["", ""], axes, columns=2)
+    return style.new_figure(traces, height=380, hovermode="x unified", **layout)
 
 
-def error_axis(values: Iterable[float], title: str) -> dict[str, Any]:
+def parity_page(report: Any, losses: tuple[ArrayLike, ArrayLike] | None, path: str | Path) -> Path:
+    """`losses` are those of Flax and PyTorch, if they trained in lockstep."""
+    blocks: list[Block] = [
+        verdict(report.ok, report.summary()),
+        heading("Error by layer"),
+        "Both models get the same weights and inputs. Each dot is one tensor, in the order of the "
+        "checks: its largest difference, divided by its largest value.",
+        errors_figure(report.checks),
+    ]
+    if losses:
+        note = "The same start and the same batches, so the two curves should lie on each other."
+        blocks += [heading("Training in lockstep"), note, losses_figure(*losses)]
+    return write_page(path, "Flax against PyTorch", blocks)
+
+
+def _errors_view(checks: Sequence[Check]) -> View:
+    """The tolerance, level across each check's place; the checks that agree; those that differ."""
+    errors, limits = np.array([(check.error, check.tolerance) for check in checks]).T
+    y_axis, count = _error_axis([*errors, *limits], "Error"), len(checks)
+    places = [[i for i, check in enumerate(checks) if check.ok == ok] for ok in (True, False)]
+    texts = [
+        f"<b>{literal(check.name)}</b><br>error {check.error:.1e}, tolerance {check.tolerance:.0e}"
+        for check in checks
+    ]
+    traces = {
+        "x": [[i + side for i in range(count) for side in (-0.5, 0.5)], *places],
+        "y": [_heights(each, y_axis) for each in (limits.repeat(2), *(errors[i] for i in places))],
+        "text": [[texts[i] for i in each] for each in ([], *places)],
+    }
+    # Many checks get only some ticks, which name their layers.
+    names = [literal(check.name) for check in checks]
+    if count > MAX_TICKS:
+        names = [re.sub(r"(\.\d+)\..*", r"\1", name) for name in names]
+    ticks = range(0, count, math.ceil(count / MAX_TICKS))
+    x_axis: dict[str, Any] = {"tickvals": list(ticks), "ticktext": [names[i] for i in ticks]}
+    x_axis["range"] = [-0.5 - count / 100, count * 1.01 - 0.5]
+    return traces, {"xaxis": x_axis, "yaxis": y_axis}
+
+
+def _error_axis(values: Iterable[float], title: str) -> dict[str, Any]:
     """A logarithmic axis around `values`. Its end ticks stand for 0 and for what is not finite."""
     powers = [math.log10(value) for value in values if 0 < value < math.inf] or [0]
     low, high = math.floor(min(powers)), math.ceil(max(powers))
@@ -94,76 +120,7 @@ def error_axis(values: Iterable[float], title: str) -> dict[str, Any]:
     }
 
 
-def error_dots(errors: Any, axis: dict, name: str, colour: str, **more: Any) -> go.Scatter:
-    """A dot for each error, on an `error_axis`."""
+def _heights(errors: Iterable[float], axis: dict[str, Any]) -> list[float]:
+    """Where the errors lie on an `_error_axis`."""
     bottom, *_, top = axis["tickvals"]
-    return go.Scatter(
-        x=list(range(len(errors))),
-        y=[max(float(error), bottom) if error < math.inf else top for error in errors],
-        text=[f"{error:.1e}" for error in errors],
-        name=name,
-        mode="markers",
-        marker={"color": colour, "size": 5 if len(errors) > 60 else 9},
-        hovertemplate="%{text}",
-    ).update(more)
-
-
-def tolerance_line(tolerances: Sequence[float], axis: dict, name: str, colour: str) -> go.Scatter:
-    """A dashed line, level across the place of each dot."""
-    edges = [edge for i in range(len(tolerances)) for edge in (i - 0.5, i + 0.5)]
-    looks = {"mode": "lines", "line": {"color": colour, "dash": "dash", "width": 1.5}}
-    line = error_dots(np.repeat(tolerances, 2), axis, name, colour, x=edges, **looks)
-    return line.update(hovertemplate=None, hoverinfo="skip")
-
-
-def parity_page(checks: Sequence[Check], lockstep: Any, path: str | Path) -> Path:
-    """`lockstep` is None, or holds each side's losses."""
-    failed = [check for check in checks if not check.ok]
-    outcome = f"All {len(checks):,} checks agree within their tolerances."
-    if failed:
-        first = failed[0]
-        outcome = (
-            f"First difference: {first.name} ({first.what}), with error {first.error:.1e} against "
-            f"a tolerance of {first.tolerance:.0e}. "
-            f"{len(failed):,} of {len(checks):,} checks differ."
-        )
-    blocks: list[Block] = [
-        verdict(not failed, outcome),
-        heading("Error by layer"),
-        "Both models get the same weights and inputs. Each dot is one tensor, in the order of the "
-        "checks: its largest difference, divided by its largest value.",
-        errors_figure(checks),
-    ]
-    if lockstep is not None:
-        blocks += [
-            heading("Training in lockstep"),
-            "The same start and the same batches, so the two curves should lie on each other.",
-            losses_figure(lockstep.flax_losses, lockstep.torch_losses),
-        ]
-    return write_page(path, "Flax against PyTorch", blocks)
-
-
-def _error_traces(group: Sequence[Check], axis: dict[str, Any]) -> list[go.Scatter]:
-    """The tolerance, the checks that agree and those that differ."""
-    traces = [tolerance_line([check.tolerance for check in group], axis, "tolerance", INK)]
-    for ok, name, colour, symbol in (True, "agrees", BLUE, "circle"), (False, "differs", RED, "x"):
-        chosen = {i: check for i, check in enumerate(group) if check.ok == ok}
-        texts = [
-            f"<b>{literal(c.name)}</b><br>error {c.error:.1e}, tolerance {c.tolerance:.0e}"
-            for c in chosen.values()
-        ]
-        dots = error_dots([check.error for check in chosen.values()], axis, name, colour)
-        traces.append(dots.update(x=list(chosen), text=texts, marker_symbol=symbol))
-    return traces
-
-
-def _layer_axis(names: Sequence[str]) -> dict[str, Any]:
-    """A tick for each check if they are few. Otherwise the ticks are spaced, and name layers."""
-    ticks = dict(list(enumerate(names))[:: math.ceil(len(names) / MAX_TICKS)])
-    if len(names) > MAX_TICKS:
-        ticks = {index: re.sub(r"(\.\d+)\..*", r"\1", name) for index, name in ticks.items()}
-    return {
-        "tickvals": list(ticks),
-        "ticktext": [literal(name) for name in ticks.values()],
-        "range": [-0.5 - len(names) / 100, len(names) * 1.01 - 0.5],
-    }
+    return [max(float(error), bottom) if error < math.inf else top for error in errors]

@@ -44,37 +44,28 @@ def masks_figure(
 
     `labels` gives the tokens of a square mask, under the mask's name.
     """
-    traces, titles = [], [f"<b>{literal(name)}</b>" for name in masks]
-    layout = panels(titles, columns=max(len(masks), 1), xgap=0.3)
+    traces, axes = [], []
     for number, (name, mask) in enumerate(masks.items(), 1):
         visible = _array(mask, 2, f"the mask {name!r}") != 0
         tokens = (labels or {}).get(name)
         if tokens is not None and visible.shape != (len(tokens), len(tokens)):
             raise InputError(f"the mask {name!r} is {visible.shape} but has {len(tokens)} labels")
         rows, columns = (tokens or [str(i) for i in range(n)] for n in visible.shape)
-        traces.append(
-            go.Heatmap(
-                z=visible.astype(np.uint8),
-                text=np.where(visible, "sees", "does not see").tolist(),
-                xaxis=f"x{number}",
-                yaxis=f"y{number}",
-                coloraxis="coloraxis",
-                xgap=2,
-                ygap=2,
-                hovertemplate="<b>%{y}</b> %{text} <b>%{x}</b><extra></extra>",
-            )
-        )
-        square = {"scaleanchor": f"x{number}", "constrain": "domain", "constraintoward": "top"}
-        across = {"title": "Key", "tickangle": -45 if tokens else 0, "constraintoward": "left"}
-        layout[f"xaxis{number}"] = label_axis(columns) | across | {"constrain": "domain"}
-        layout[f"yaxis{number}"] = label_axis(rows, reverse=True) | square
+        cells = go.Heatmap(z=visible.astype(np.uint8), coloraxis="coloraxis", xgap=2, ygap=2)
+        cells.text = np.where(visible, "sees", "does not see").tolist()
+        cells.hovertemplate = "<b>%{y}</b> %{text} <b>%{x}</b><extra></extra>"
+        traces.append(cells.update(xaxis=f"x{number}", yaxis=f"y{number}"))
+        x = {"title": "Key", "tickangle": -45 if tokens else 0, "constraintoward": "left"}
+        y = {"scaleanchor": f"x{number}", "constraintoward": "top"}
+        square = {"constrain": "domain"}
+        axes.append((label_axis(columns) | x | square, label_axis(rows, reverse=True) | y | square))
     return new_figure(
         traces,
         title="A query sees the blue keys; the grey ones get no weight",
         height=420,
         margin={"t": 90},
         coloraxis={"colorscale": [RULE, BLUE], "cmin": 0, "cmax": 1, "showscale": False},
-        **layout,
+        **panels([f"<b>{literal(name)}</b>" for name in masks], axes, len(masks) or 1, xgap=0.3),
     ).update_layout(yaxis_title="Query")
 
 

@@ -10,12 +10,10 @@ import plotly.graph_objects as go
 
 from flax_transformer.plots import style
 from flax_transformer.plots.page import Block, Html, heading, tag, verdict, write_page
-from flax_transformer.plots.parity import error_axis, error_dots, tolerance_line
-from flax_transformer.plots.style import BLUE, ORANGE, SIGNED, label_axis, literal, new_figure
+from flax_transformer.plots.parity import errors_figure
+from flax_transformer.plots.style import SIGNED, View
 
 Step: TypeAlias = Any  # of `parity.trace`, which this package may not import
-NOTEBOOK_TOLERANCE = 0.005  # it prints two decimals
-FRAMEWORK_TOLERANCE = 1e-5
 
 # The paragraph that comes before the matrix of each name.
 STORY = {
@@ -43,58 +41,38 @@ def trace_figure(steps: Sequence[Step]) -> go.Figure:
     """One matrix of the hand trace from Flax, PyTorch and the notebook, with a selector."""
     sources = ("Flax", "PyTorch", "Notebook")
 
-    def view(step: Step) -> dict[str, list]:
+    def view(step: Step) -> View:
         matrices = [np.atleast_2d(m) for m in (step.flax, step.torch, step.notebook)]
         largest = _largest(step.flax)
-        return {
+        cells = {
             # Plotly cannot colour −∞, so it gets the darkest orange. Only the texts are read out.
             "z": [np.nan_to_num(m, neginf=-largest, posinf=largest).tolist() for m in matrices],
             "text": [[[_number(value) for value in row] for row in m] for m in matrices],
             "hovertext": [[[_number(value, 6) for value in row] for row in m] for m in matrices],
             "textfont.size": [12 if matrices[0].shape[1] <= 5 else 9] * 3,
         }
+        return cells, {}
 
-    first = next((i for i, step in enumerate(steps) if not step.ok), 0)
-    start = view(steps[first])
-    traces, layout = [], style.panels([f"<b>{each}</b>" for each in sources], 3, xgap=0.1)
-    for i, source in enumerate(sources):
+    traces = []
+    for n, source in enumerate(sources, 1):
         hover = f"{source}, row %{{y}}, column %{{x}}: %{{hovertext}}<extra></extra>"
         cells = go.Heatmap(texttemplate="%{text}", hovertemplate=hover, xgap=1, ygap=1)
-        cells.update({key: each[i] for key, each in start.items()}, coloraxis="coloraxis")
-        traces.append(cells.update(xaxis=f"x{i + 1}", yaxis=f"y{i + 1}"))
-        layout[f"xaxis{i + 1}"] = {"visible": False}
-        layout[f"yaxis{i + 1}"] = {"visible": False, "autorange": "reversed"}
-    buttons = [
-        {"label": literal(step.name), "method": "restyle", "args": [view(step)]} for step in steps
-    ]
-    return new_figure(
+        traces.append(cells.update(xaxis=f"x{n}", yaxis=f"y{n}", coloraxis="coloraxis"))
+    axes = {"visible": False}, {"visible": False, "autorange": "reversed"}
+    figure = style.new_figure(
         traces,
         height=320,
         margin={"l": 4, "r": 4, "t": 30, "b": 10},
         coloraxis={"colorscale": SIGNED, "cmid": 0, "showscale": False},
-        updatemenus=[style.menu("Matrix", buttons, first, above=36)],
-        **layout,
+        **style.panels([f"<b>{each}</b>" for each in sources], [axes] * 3, columns=3, xgap=0.1),
     )
+    first = next((i for i, step in enumerate(steps) if not step.ok), 0)
+    return style.with_selector(figure, "Matrix", {step.name: view(step) for step in steps}, first)
 
 
 def trace_errors_figure(steps: Sequence[Step]) -> go.Figure:
     """Each matrix's largest difference from the notebook, and between the two frameworks."""
-    series = (
-        ("against the notebook", [s.notebook_error for s in steps], NOTEBOOK_TOLERANCE, ORANGE),
-        ("Flax against PyTorch", [s.framework_error for s in steps], FRAMEWORK_TOLERANCE, BLUE),
-    )
-    sizes = [size for _, errors, tolerance, _ in series for size in (*errors, tolerance)]
-    axis = error_axis(sizes, "Largest difference")
-    traces = []
-    for name, errors, tolerance, colour in series:
-        traces += [
-            error_dots(errors, axis, name, colour, hovertemplate="%{y}: %{text}"),
-            tolerance_line([tolerance] * len(steps), axis, f"its tolerance, {tolerance:g}", colour),
-        ]
-    for trace in traces:  # the names run down the side, where they fit any screen
-        trace.update(x=trace.y, y=trace.x)
-    names = label_axis([step.name for step in steps], reverse=True) | {"showgrid": True}
-    return new_figure(traces, width=760, height=180 + 18 * len(steps), xaxis=axis, yaxis=names)
+    return errors_figure([check for step in steps for check in step.checks])
 
 
 def trace_page(steps: Sequence[Step], path: str | Path) -> Path:
@@ -120,7 +98,7 @@ def trace_page(steps: Sequence[Step], path: str | Path) -> Path:
         heading("Agreement"),
         "Choose a matrix to see it from all three sources. Point at a cell for six decimals.",
         trace_figure(steps),
-        "Rounding to two decimals is off by up to 0.005, so the orange dots crowd that line.",
+        "Each dot is a matrix's largest difference. The notebook's rounding is off by up to 0.005.",
         trace_errors_figure(steps),
     ]
     return write_page(path, "One layer, traced by hand", blocks)
@@ -138,7 +116,8 @@ def _card(step: Step) -> Html:
         return tag("td", _number(value), style=shade, title=_number(value, 6))
 
     shape = "×".join(map(str, step.flax.shape))
-    errors = f"notebook {step.notebook_error:.4f}, PyTorch {step.framework_error:.1g}"
+    notebook, frameworks = step.checks
+    errors = f"notebook {notebook.error:.4f}, PyTorch {frameworks.error:.1g}"
     return tag(
         "section",
         tag("h3", step.name, tag("small", f"[{shape}]")),

@@ -2,14 +2,13 @@
 
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from flax_transformer import plots
-from flax_transformer.parity.report import Check
+from flax_transformer.parity.report import Check, Report
 from flax_transformer.plots.attention import attention_page
 from flax_transformer.plots.page import Html, write_page
 from flax_transformer.plots.parity import parity_page
@@ -158,8 +157,7 @@ def test_the_trace_shows_each_matrix_and_opens_on_a_planted_difference(visit, st
 def test_the_comparison_shows_errors_and_both_loss_curves(visit, tmp_path):
     checks = [Check(name, 1e-7, 1e-5, "value") for name in AWKWARD]
     checks.append(Check("encoder.norm", 0.1, 1e-5, "gradient"))
-    lockstep = SimpleNamespace(flax_losses=[3, 2], torch_losses=[3, 2])
-    page = visit(parity_page(checks, lockstep, tmp_path / "page.html"), figures=2)
+    page = visit(parity_page(Report(checks), ([3, 2], [3, 2]), tmp_path / "page.html"), figures=2)
     expect(page.locator(".verdict.bad")).to_contain_text("First difference: encoder.norm")
     page.get_by_label("Compared").select_option("value: all agree")
     expect(page.locator("#figure-1 .xtick")).to_have_text(AWKWARD)

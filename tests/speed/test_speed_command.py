@@ -4,7 +4,10 @@ import json
 import math
 import os
 import shutil
+from collections import namedtuple
+from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +15,9 @@ import pytest
 from flax_transformer import runs
 from flax_transformer.errors import InputError
 from flax_transformer.interop.twin import to_torch
-from flax_transformer.parity.speed import turns
-from flax_transformer.parity.speed.page import speed_page
-from flax_transformer.parity.speed.preparing import job_for, workload_of
-from flax_transformer.parity.speed.process import started
+from flax_transformer.parity.speed import comparison, turns
+from flax_transformer.parity.speed.comparison import job_for, workload_of
+from flax_transformer.parity.speed.process import Remote
 from flax_transformer.parity.speed.results import Measured, SpeedComparison
 
 FLAX = Measured("jax", 12.0, [5.0, 4.0, 3.0], [200, 210, 220], [90, 100, 110], 700_000_000)
@@ -46,34 +48,41 @@ def test_a_busy_machine_is_named(change, cause, tmp_path):
     found = replace(FOUND, **change)
     assert found.to_dict()["busy"]
     assert cause in str(found)
-    assert cause in speed_page(found, tmp_path / "page.html").read_text(encoding="utf-8")
+    assert cause in found.write_page(tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("last", [3.2, math.nan])
-def test_loss_curves_that_part_fail_the_comparison(last):
+def test_loss_curves_that_part_fail_the_comparison(last, command, monkeypatch):
     found = replace(FOUND, torch=replace(TORCH, losses=[5.0, 4.0, last]))
-    assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["ok"] is False
+    monkeypatch.setattr(comparison, "compare_speed", lambda *_: found)
+    status, output, _ = command("compare", "--speed", "--json")
+    assert (status, json.loads(output, parse_constant=pytest.fail)["ok"]) == (1, False)
     assert "The loss curves differ" in str(found)
 
 
 def test_a_sentence_stays_text_in_the_terminal_and_on_the_page(tmp_path):
     assert "<b>\\x1b[2J" in str(FOUND)
-    assert "&lt;b&gt;\x1b" in speed_page(FOUND, tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "&lt;b&gt;\x1b" in FOUND.write_page(tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 def test_turns_alternate():
-    clock = iter(range(1, 7))
-    taken = turns.take_turns(dict.fromkeys("ab", lambda number: next(clock)), 3)
-    assert taken == {"a": [1, 4, 5], "b": [2, 3, 6]}
+    assert list(turns.take_turns("ab", 2)) == [(0, "a"), (0, "b"), (1, "b"), (1, "a")]
 
 
-def test_cpu_time_that_is_neither_idle_nor_ours_went_to_others():
-    before, after = turns.CpuTime(100, 50, 7), turns.CpuTime(120, 55, 17)
-    assert after.share_of_others(before) == 0.25
+def test_cpu_time_that_is_neither_idle_nor_ours_went_to_others(monkeypatch):
+    core = namedtuple("Core", "user idle")
+    child = SimpleNamespace(cpu_times=lambda: (3, 1, 99))
+    process = SimpleNamespace(
+        cpu_affinity=lambda: [0, 2], children=lambda: [child], cpu_times=lambda: (5, 1, 99)
+    )
+    cores = [core(10, 10), core(20, 0), core(15, 5)]
+    machine = SimpleNamespace(Process=lambda: process, cpu_times=lambda percpu: cores)
+    monkeypatch.setattr(turns, "psutil", machine)
+    assert turns.cpu_seconds() == (15, 40)
 
 
 def test_a_process_has_its_own_environment_and_its_death_is_named():
-    with started("Peer", "importlib:import_module", {"SIDE": "peer"}, "os") as peer:
+    with closing(Remote("Peer", "importlib:import_module", {"SIDE": "peer"}, "os")) as peer:
         peer.call("write", 1, b"what a library prints is no answer")
         assert peer.call("getenv", "SIDE") == "peer"
         assert "SIDE" not in os.environ

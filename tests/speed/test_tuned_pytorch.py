@@ -32,7 +32,12 @@ FORMS = {
     "rotary": {"positions": "rotary", "qk_norm": True, "tie_embeddings": False, "head_size": 6},
     "nllb": {"positions": "fairseq", "num_decoder_layers": 1, "scale_embeddings": False},
 }
-PLAIN = {"threads": 1, "products": "highest", "precision": "float32", "muon_precision": "float32"}
+PLAIN = {
+    "threads": 1,
+    "matmul_precision": "highest",
+    "precision": "float32",
+    "muon_precision": "float32",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +74,7 @@ def test_training_on_packed_rows_follows_the_twin_on_padded_ones(form, optimizer
     wanted = [train_step(twin, config, plain, batch, step / 5).loss for step in range(5)]
 
     side.warm_up()
-    assert side.train(range(2), 5) + side.train(range(2, 5), 5) == pytest.approx(wanted, rel=1e-4)
+    assert side.train([0, 1], 5) + side.train([2, 3, 4], 5) == pytest.approx(wanted, rel=1e-4)
     tuned = dict(side.model.twin.named_parameters())
     for name, weight in twin.named_parameters():
         change = (weight - start.get_parameter(name)).norm()
@@ -91,7 +96,7 @@ def test_cached_decoding_writes_what_the_twin_writes(form, search):
     wanted = [each.ids for each in greedy_search(twin.eval(), pad(sources, twin.config.pad_id))]
     assert len(set(map(len, wanted))) > 1
 
-    side.model.twin.load_state_dict(twin.state_dict())
+    side.model.twin.eval().load_state_dict(twin.state_dict())
     for fused in (False, True):
         side.apply({"sentences": 16, "fused_attention": fused, "side_by_side": fused})
         assert side.decode(sources) == wanted
@@ -109,7 +114,12 @@ def test_quick_dropout_drops_its_share_of_each_column_and_keeps_the_mean():
 def test_tuning_keeps_each_change_that_saves_time(monkeypatch):
     _, side = both("default", optimizer="muon", precision="bf16")
     side.threads, clock = [2, 1], [0.0]
-    slow = {"threads": 2, "products": "highest", "precision": "float32", "fused_attention": True}
+    slow = {
+        "threads": 2,
+        "matmul_precision": "highest",
+        "precision": "float32",
+        "fused_attention": True,
+    }
 
     def step(*_):
         clock[0] += 1 + len(slow.items() & side.tuning.items())

@@ -34,7 +34,7 @@ class FlaxSide:
                 self.stepper.compile(shape)
 
     @explaining_memory(LESS_MEMORY)
-    def train(self, steps: range, total: int) -> list[float]:
+    def train(self, steps: list[int], total: int) -> list[float]:
         losses = []
         for step in steps:
             batch = self.work.batch(step)
@@ -51,9 +51,9 @@ class FlaxSide:
     def weights(self) -> Weights:
         return to_torch(self.work.model, self.stepper.fetch()[1])
 
-    def prepare_decoding(self, weights: Weights, sources: list[Ids]) -> None:
+    def prepare_decoding(self, weights: Weights, sources: list[Ids]) -> list[Ids]:
         self.params = jax.device_put(from_torch(self.work.model, weights))
-        self.decode(sources)  # compiles
+        return self.decode(sources)  # compiles
 
     def decode(self, sources: list[Ids]) -> list[Ids]:
         found = search_all(Transformer(self.work.model), self.params, sources, self.work.search)

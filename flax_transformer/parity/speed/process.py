@@ -7,9 +7,9 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any
 
@@ -21,50 +21,42 @@ SAMPLE_SECONDS = 0.1  # between two looks at a process's memory
 
 
 class Remote:
-    def __init__(self, name: str, child: subprocess.Popen, reader: ThreadPoolExecutor) -> None:
-        self.name, self._child, self._reader = name, child, reader
-        self._process = psutil.Process(child.pid)
-        self.peak_bytes = 0
+    """It makes `factory(*arguments)`, named as in "module:Class". Close it to end the process."""
+
+    def __init__(
+        self, name: str, factory: str, environment: Mapping[str, str], *arguments: Any
+    ) -> None:
+        self.name, self.peak_bytes, self._reader = name, 0, ThreadPoolExecutor(1)
+        self._child: Any = psutil.Popen(
+            [sys.executable, "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
+            start_new_session=True,  # Ctrl-C reaches only this process, which then ends the child
+        )
+        self.call(factory, *arguments)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        assert self._child.stdin and self._child.stdout
+        """Any failure ends the process."""
         try:
             pickle.dump((method, arguments), self._child.stdin)
             self._child.stdin.flush()
             answer = self._reader.submit(pickle.load, self._child.stdout)
             while wait([answer], SAMPLE_SECONDS).not_done:
-                self.peak_bytes = max(self.peak_bytes, self._process.memory_info().rss)
-            result = answer.result()
-        except (BrokenPipeError, EOFError, psutil.NoSuchProcess) as error:
-            raise InputError(
-                f"{self.name}'s process stopped; if it ran out of memory, lower --batch-tokens"
-            ) from error
-        if isinstance(result, InputError):
-            raise result
+                self.peak_bytes = max(self.peak_bytes, self._child.memory_info().rss)
+            if isinstance(result := answer.result(), InputError):
+                raise result
+        except BaseException as error:
+            self.close()
+            if isinstance(error, BrokenPipeError | EOFError | psutil.NoSuchProcess):
+                remedy = "if it ran out of memory, lower --batch-tokens"
+                raise InputError(f"{self.name}'s process stopped; {remedy}") from error
+            raise
         return result
 
-
-@contextmanager
-def started(
-    name: str, factory: str, environment: Mapping[str, str], *arguments: Any
-) -> Iterator[Remote]:
-    """Make `factory(*arguments)` in a new process. The factory is named as in "module:Class"."""
-    child = subprocess.Popen(
-        [sys.executable, "-m", __name__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
-        start_new_session=True,  # Ctrl-C reaches only this process, which then ends the child
-    )
-    with ThreadPoolExecutor(1) as reader:
-        try:
-            remote = Remote(name, child, reader)
-            remote.call(factory, *arguments)
-            yield remote
-        finally:
-            child.kill()
-            with suppress(BrokenPipeError), child:  # this closes its pipes and waits for it
-                pass
+    def close(self) -> None:
+        with suppress(BrokenPipeError, psutil.NoSuchProcess), self._child:  # this waits for it
+            self._child.kill()
 
 
 def _serve() -> None:

@@ -1,7 +1,7 @@
-"""What `compare --speed` measured, whether to trust it, and how it reads as text and as JSON."""
+"""What `compare --speed` measured, and whether to trust it: as text, as JSON or on a page."""
 
-import math
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ class Measured:
             "peak_bytes": self.peak_bytes,
             "sentences_per_second": Spread.of(self.decoding).median,
             "sentences_per_second_by_round": self.decoding,
-            "losses": list(map(_finite_or_none, self.losses)),
+            "losses": self.losses,
             "settings": self.settings,
         }
 
@@ -78,6 +78,10 @@ class SpeedComparison:
             return None
         return f"The machine was too busy to trust these times: {cause}. Run it again when idle."
 
+    def setting(self) -> list[str]:
+        sides = f"Flax: {self.flax.settings}", f"PyTorch: {self.torch.settings}"
+        return [f"{self.device}; {self.model}", *sides]
+
     def headline(self) -> str:
         training, decoding = (each.show("{:.2f}") for each in self._ratios().values())
         return f"Flax trains {training} times as fast as PyTorch, and decodes {decoding} times."
@@ -103,9 +107,7 @@ class SpeedComparison:
         sides = {"flax": self.flax.to_dict(), "torch": self.torch.to_dict()}
         ratios = {name: each._asdict() for name, each in self._ratios().items()}
         verdicts = {"ok": self.ok, "busy": bool(self.doubt)}
-        return (
-            verdicts | asdict(self) | sides | ratios | {"loss_gap": _finite_or_none(self.loss_gap)}
-        )
+        return verdicts | asdict(self) | sides | ratios | {"loss_gap": self.loss_gap}
 
     def __str__(self) -> str:
         ours, theirs = self.flax.mean_losses(), self.torch.mean_losses()
@@ -113,20 +115,35 @@ class SpeedComparison:
         rows = [("", "Flax", "PyTorch"), *self.rows(), *losses]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        lines = [f"{self.device}; {self.model}", f"Flax: {self.flax.settings}"]
-        lines += [f"PyTorch: {self.torch.settings}", "", *table, ""]
+        lines = [*self.setting(), "", *table, ""]
         for source, in_flax, in_torch in self.translations:
             lines += [source, f"  Flax:    {in_flax}", f"  PyTorch: {in_torch}", ""]
         lines += filter(None, [self.agreement(), self.headline(), self.doubt])
         return "\n".join(map(printable, lines))
+
+    def write_page(self, path: Path) -> Path:
+        from flax_transformer.plots import losses_figure
+        from flax_transformer.plots.page import Block, heading, table, verdict, write_page
+
+        blocks: list[Block] = [
+            verdict(not self.doubt, self.doubt or self.headline()),
+            *self.setting(),
+            table(["", "Flax", "PyTorch"], self.rows(), "numbers"),
+            "Each framework ran in a process of its own, and they took turns. A speed is the "
+            "median of the rounds, with the lowest and the highest in brackets. The time to the "
+            "first step includes importing and compiling. Decoding is greedy, in float32.",
+            heading("Loss"),
+            "Both take the same batches from the same weights, but each draws its own dropout.",
+            losses_figure(self.flax.losses, self.torch.losses),
+            verdict(self.ok, self.agreement()),
+        ]
+        if self.translations:
+            listed = table(["Source", "Flax", "PyTorch"], self.translations)
+            blocks += [heading("Translations"), listed]
+        return write_page(path, "Flax and PyTorch, side by side", blocks)
 
     def _ratios(self) -> dict[str, Spread]:
         return {
             "training_ratio": ratio(self.flax.training, self.torch.training),
             "decoding_ratio": ratio(self.flax.decoding, self.torch.decoding),
         }
-
-
-def _finite_or_none(number: float) -> float | None:
-    """JSON has no NaN or infinity."""
-    return number if math.isfinite(number) else None

@@ -1,86 +1,78 @@
-"""The PyTorch twin's weights, run the fast way: on packed rows, and with a cache in decoding."""
+"""The PyTorch twin's own layers, run the fast way: on packed rows, and with a cache in decoding."""
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from flax_transformer.config import SearchConfig
 from flax_transformer.parity.speed.workload import Ids
 from torch_reference.model import Transformer
-from torch_reference.model.attention import KeyValues
+from torch_reference.model.attention import KeyValues, MultiHeadAttention
 from torch_reference.model.dropout import Dropout
 from torch_reference.model.embeddings import FIXED_POSITIONS, sinusoids
 from torch_reference.model.norm import LayerNorm, RMSNorm
-from torch_reference.model.positions import offsets, rotate
+from torch_reference.model.positions import offsets
 from torch_reference.training.batches import pad
 
 HIDDEN = -1e9  # added to a hidden key's score; it is finite, since padding may see no key at all
 
 
-class TunedModel(nn.Module):
-    """It takes over `twin`. No row may be longer than `length`."""
+class TunedModel:
+    """It takes over `twin`, and swaps faster forms into it. No row may be longer than `length`."""
 
-    def __init__(self, twin: Transformer, length: int) -> None:
-        super().__init__()
-        self.twin, self.config = twin, twin.config
-        self.fused_attention = False
+    def __init__(self, twin: Transformer, length: int, device: str) -> None:
+        self.config, self.device, self.fused_attention = twin.config, device, False
         for parent in list(twin.modules()):
             for name, module in parent.named_children():
                 parent.add_module(name, _faster(module))
-        fixed = FIXED_POSITIONS.get(self.config.positions, sinusoids)
-        self.sinusoids = nn.Buffer(fixed(length, self.config.embed_dim).float())
-        self.angles = nn.Buffer(sinusoids(length, self.config.head_width).float())
+            if isinstance(parent, MultiHeadAttention):
+                parent.attend = partial(self._attend, parent.dropout)  # type: ignore[method-assign]
+        self.twin: Any = twin.to(device)
+        self.angles = sinusoids(length, self.config.head_width).to(device, torch.float32)
+        if make_table := FIXED_POSITIONS.get(self.config.positions):
+            # The table is computed once, and then looked up as a learned one is.
+            table = make_table(length, self.config.embed_dim).to(device, torch.float32)
+            for encoding in self.twin.encoder.positions, self.twin.decoder.positions:
+                encoding.config = replace(self.config, positions="learned")
+                encoding.table = partial(functional.embedding, weight=table)
 
     def loss(self, batch: Iterable[Tensor], real: Tensor, smoothing: float) -> Tensor:
         """The mean over the target tokens, whose places in the flattened labels are `real`."""
         src, tgt, labels, src_segments, tgt_segments = batch
-        decoder = self.twin.decoder
-        sources = self._encode(src, src_segments)
-        positions = _positions(tgt_segments)
-        self_mask = _mask(tgt_segments, tgt_segments) + self._bias(decoder, tgt.shape[1])
-        cross_mask = _mask(tgt_segments, src_segments)
-        x, rotary = self._embed(decoder, self.twin.tgt_embedding(tgt), positions)
-        for layer, source in zip(decoder.layers, sources, strict=True):
-            x = self.layer(layer, x, self_mask, rotary, source, cross_mask)
-        x = self._finish(decoder, x.flatten(0, 1).index_select(0, real))
-        return self.cross_entropy(x, labels.flatten()[real], smoothing)
-
-    def cross_entropy(self, x: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        """Smoothing adds ε·(the label's logit − the mean logit), which takes no pass over all."""
+        self_mask = _mask(tgt_segments, tgt_segments) + self._bias(self.twin.decoder, tgt.shape[1])
+        masks = self_mask, _mask(tgt_segments, src_segments)
+        x = self._decode(tgt, _positions(tgt_segments), self._encode(src, src_segments), masks)
+        x, labels = x.flatten(0, 1).index_select(0, real), labels.flatten()[real]
         table, bias = self._output_weights()
-        loss = nn.functional.cross_entropy(nn.functional.linear(x, table, bias), labels)
-        lead = (x * (nn.functional.embedding(labels, table) - table.mean(0))).sum(1)
+        loss = functional.cross_entropy(functional.linear(x, table, bias), labels)
+        # Smoothing adds ε·(the label's logit − the mean logit), which takes no pass over all.
+        lead = (x * (functional.embedding(labels, table) - table.mean(0))).sum(1)
         if bias is not None:
             lead = lead + bias[labels] - bias.mean()
         return loss + smoothing * lead.mean()
 
     @torch.inference_mode()
-    def greedy(self, sentences: list[Ids], search: SearchConfig) -> list[Ids]:
+    def greedy(self, sentences: list[Ids], search: Any) -> list[Ids]:
         """Rows that have ended leave the batch, once they are a quarter of it."""
-        config, decoder, device = self.config, self.twin.decoder, self.sinusoids.device
-        limit = search.greedy_limit(config)  # type: ignore[arg-type]
-        banned = torch.tensor(search.banned_ids(config), dtype=torch.long, device=device)  # type: ignore[arg-type]
-        src = pad(sentences, config.pad_id, device)
-        segments = (src != config.pad_id).int()
+        config, limit = self.config, search.greedy_limit(self.config)
+        src = pad(sentences, config.pad_id, self.device)
+        banned, segments = src.new_tensor(search.banned_ids(config)), (src != config.pad_id).int()
         sources = [KeyValues(*map(Tensor.contiguous, it)) for it in self._encode(src, segments)]
         cross_mask = _mask(torch.ones_like(segments[:, :1]), segments)
-        bias = self._bias(decoder, limit)
-        shape = len(decoder.layers), 2, len(src), config.num_heads, limit, config.head_width
-        cache = self.sinusoids.new_empty(shape)
-        written = src.new_full((len(src), limit), config.eos_id)
-        rows = torch.arange(len(src), device=device)
-        last = torch.full_like(rows, config.start_id)
-        ended = torch.zeros_like(rows, dtype=torch.bool)
+        bias = self._bias(self.twin.decoder, limit)
+        shape = config.decoder_layers, 2, len(src), config.num_heads, limit, config.head_width
+        cache, written = bias.new_empty(shape), src.new_full((len(src), limit), config.eos_id)
+        rows = torch.arange(len(src), device=self.device)
+        last, ended = torch.full_like(rows, config.start_id), torch.zeros_like(rows).bool()
         for at in range(limit):
-            vectors = self.twin.tgt_embedding(last[:, None])
-            x, rotary = self._embed(decoder, vectors, rows.new_full((1, 1), at))
-            self_mask = bias[..., at : at + 1, : at + 1]
-            for layer, source, past in zip(decoder.layers, sources, cache, strict=True):
-                x = self.layer(layer, x, self_mask, rotary, source, cross_mask, past, at)
-            logits = nn.functional.linear(self._finish(decoder, x[:, 0]), *self._output_weights())
+            masks, past = (bias[..., at : at + 1, : at + 1], cross_mask), cache[..., : at + 1, :]
+            x = self._decode(last[:, None], rows.new_full((1, 1), at), sources, masks, past)
+            logits = functional.linear(x[:, 0], *self._output_weights())
             last = logits.index_fill_(1, banned, -math.inf).max(1).indices
             if at == 0 and search.forced_first_id is not None:
                 last.fill_(search.forced_first_id)
@@ -90,83 +82,54 @@ class TunedModel(nn.Module):
                 going = (~ended).nonzero()[:, 0]
                 if not len(going):
                     break
-                rows, last, ended, cross_mask = (
-                    it[going] for it in (rows, last, ended, cross_mask)
-                )
+                rows, last, ended = rows[going], last[going], ended[going]
                 sources = [KeyValues(keys[going], values[going]) for keys, values in sources]
-                cache[:, :, : len(going), :, : at + 1] = cache[:, :, going, :, : at + 1]
-                cache = cache[:, :, : len(going)]
+                past[:, :, : len(going)] = past[:, :, going]
+                cache, cross_mask = cache[:, :, : len(going)], cross_mask[going]
         return [_up_to(row, config.eos_id) for row in written.tolist()]
-
-    def layer(
-        self,
-        layer: Any,
-        x: Tensor,
-        self_mask: Tensor,
-        rotary: Tensor | None,
-        source: KeyValues | None = None,
-        cross_mask: Tensor | None = None,
-        past: Tensor | None = None,  # [2, batch, heads, slots, head_dim], filled before slot `at`
-        at: int = 0,
-    ) -> Tensor:
-        """A layer of the encoder, or of the decoder if there is a `source`."""
-        y = layer.self_residual.branch(x)
-        context = layer.self_attention.project(y, rotary)
-        if past is not None:
-            past[:, :, :, at : at + 1] = torch.stack(context)
-            context = KeyValues(*past[:, :, :, : at + 1])
-        y = self._attend(layer.self_attention, y, context, self_mask, rotary)
-        x = layer.self_residual(x, y)
-        if source is not None:
-            y = layer.cross_residual.branch(x)
-            y = self._attend(layer.cross_attention, y, source, cross_mask, rotary)
-            x = layer.cross_residual(x, y)
-        return layer.feed_residual(x, layer.feed_forward(layer.feed_residual.branch(x)))
-
-    def _attend(self, module: Any, x: Tensor, context: KeyValues, mask: Any, rotary: Any) -> Tensor:
-        queries = module.split_heads(module.query(x))
-        queries = rotate(module.query_norm(queries) if module.qk_norm else queries, rotary)
-        if self.fused_attention:
-            rate = self.config.inner_rate if self.training else 0.0
-            heads = nn.functional.scaled_dot_product_attention(queries, *context, mask, rate)
-        else:
-            scores = mask.add(queries @ context.keys.mT, alpha=self.config.head_width**-0.5)
-            heads = module.dropout(scores.softmax(-1)) @ context.values
-        return module.output(heads.transpose(1, 2).flatten(2))
 
     def _encode(self, src: Tensor, segments: Tensor) -> list[KeyValues]:
         """The keys and values that each layer of the decoder attends to."""
-        encoder = self.twin.encoder
+        encoder, positions = self.twin.encoder, _positions(segments)
         mask = _mask(segments, segments) + self._bias(encoder, src.shape[1])
-        x, rotary = self._embed(encoder, self.twin.src_embedding(src), _positions(segments))
+        rotary = self.angles[positions] if self.config.positions == "rotary" else None
+        x = encoder.positions(self.twin.src_embedding(src), positions)
         for layer in encoder.layers:
-            x = self.layer(layer, x, mask, rotary)
-        x = self._finish(encoder, x)
+            x = layer(x, mask, rotary, None)
+        x = encoder.norm(x) if self.config.has_final_norm else x
         return [layer.cross_attention.project(x, rotary) for layer in self.twin.decoder.layers]
 
-    def _embed(self, stack: Any, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The stack's input, and the angles of rotary positions."""
-        config, encoding = self.config, stack.positions
-        if config.scale_embeddings:
-            x = x * math.sqrt(config.embed_dim)
-        if config.positions == "learned":
-            x = x + encoding.table(positions)
-        elif config.positions in FIXED_POSITIONS:
-            x = x + self.sinusoids[positions]
-        x = encoding.dropout(encoding.norm(x) if config.embed_norm else x)
-        return x, self.angles[positions] if config.positions == "rotary" else None
+    def _decode(
+        self, tgt: Tensor, positions: Tensor, sources: list, masks: tuple, past: Any = None
+    ) -> Tensor:
+        decoder = self.twin.decoder
+        rotary = self.angles[positions] if self.config.positions == "rotary" else None
+        x = decoder.positions(self.twin.tgt_embedding(tgt), positions)
+        for number, layer in enumerate(decoder.layers):
+            # The mask holds the relative bias, so that argument is free to carry the cache.
+            x = layer(x, sources[number], *masks, rotary, None if past is None else past[number])
+        return decoder.norm(x) if self.config.has_final_norm else x
+
+    def _attend(
+        self, dropout: Any, queries: Tensor, context: Any, mask: Tensor, past: Tensor | None
+    ) -> Tensor:
+        """`mask` is added to the scores. `past` holds keys and values, and a last slot to fill."""
+        if past is not None:
+            past[..., -1:, :] = torch.stack(context)
+        keys, values = context if past is None else past
+        if self.fused_attention:
+            rate = dropout.p if dropout.training else 0.0
+            return functional.scaled_dot_product_attention(queries, keys, values, mask, rate)
+        scores = mask.add(queries @ keys.mT, alpha=self.config.head_width**-0.5)
+        return dropout(scores.softmax(-1)) @ values
 
     def _bias(self, stack: Any, length: int) -> Tensor:  # [1, heads or 1, length, length]
         """What a stack adds to its scores of self-attention, whatever the sentences."""
-        with self.sinusoids.device:  # a copy from the host would make it wait for a GPU
-            distances = offsets(length)
-            bias = torch.zeros(1, 1, length, length)
+        with torch.device(self.device):  # a copy from the host would make it wait for a GPU
+            distances, bias = offsets(length), torch.zeros(1, 1, length, length)
             if self.config.positions == "relative":
                 bias = bias + stack.relative(distances).contiguous()
         return bias.masked_fill(distances > 0, HIDDEN) if stack is self.twin.decoder else bias
-
-    def _finish(self, stack: Any, x: Tensor) -> Tensor:
-        return stack.norm(x) if self.config.has_final_norm else x
 
     def _output_weights(self) -> tuple[Tensor, Tensor | None]:
         count, bias = self.config.num_outputs, self.twin.output_bias

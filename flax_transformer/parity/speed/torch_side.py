@@ -26,11 +26,10 @@ from torch_reference.training.schedule import learning_rate
 Tuning = dict[str, Any]
 
 TRIAL_SECONDS = 1.5
-DECODING_BATCHES = (256, 64, 1024)  # sentences
 
 
 class TorchSide:
-    def __init__(self, work: Workload, device: str, cores: int, tuning: Tuning | None) -> None:
+    def __init__(self, work: Workload, device: str, cores: int, tuning: Any = None) -> None:
         if device == "cuda" and not torch.cuda.is_available():
             raise InputError(
                 "Flax runs on a GPU that this PyTorch cannot use; install a CUDA build of torch, "
@@ -44,9 +43,9 @@ class TorchSide:
         torch.manual_seed(work.train.seed)
         twin = Transformer(twin_config.ModelConfig(**asdict(work.model)))
         widths = [each.shape[1] for batch in work.batches for each in batch]
-        self.model = TunedModel(twin, max(work.model.max_length, *widths)).to(device)
+        self.model = TunedModel(twin, max(work.model.max_length, *widths), device)
         self._load(work.weights)
-        self.optimizer = TunedOptimizer(self.model, work.train)
+        self.optimizer = TunedOptimizer(twin, work.train)
         self.tuning: Tuning = {}
         if tuning:
             self.apply(tuning)
@@ -58,36 +57,32 @@ class TorchSide:
         may_round = "bf16" in precisions or self.device == "cuda"
         choices: dict[str, list[Any]] = {
             "threads": self.threads,
-            "products": ["medium", "highest"] if may_round else self._exact_products(),
+            "matmul_precision": ["medium", "highest"] if may_round else self._exact_products(),
             "precision": precisions,
             "muon_precision": precisions if self.optimizer.stacks else ["float32"],
             "fused_attention": [False, True],
         }
-        return self._fastest(choices, partial(self.train, range(1), 1))
+        return self._fastest(choices, partial(self.train, [0], 1))
 
     def apply(self, tuning: Tuning) -> None:
         self.tuning |= tuning
         torch.set_num_threads(self.tuning["threads"])
-        torch.set_float32_matmul_precision(self.tuning["products"])
+        torch.set_float32_matmul_precision(self.tuning["matmul_precision"])
         self.model.fused_attention = self.tuning["fused_attention"]
         narrow = self.tuning["muon_precision"] == "bf16"
         self.optimizer.muon_dtype = torch.bfloat16 if narrow else torch.float32
 
     def describe(self) -> str:
-        tuning = self.tuning
-        muon = [f"Muon in {tuning['muon_precision']}"] if self.optimizer.stacks else []
-        attention = "fused attention" if tuning["fused_attention"] else "plain attention"
-        parts = [f"torch {torch.__version__}", tuning["precision"], *muon, attention]
-        parts += [f"matmul precision {tuning['products']}", f"thread count {tuning['threads']}"]
-        return ", ".join(parts)
+        settings = (f"{name.replace('_', ' ')} {value}" for name, value in self.tuning.items())
+        return ", ".join([f"torch {torch.__version__}", *settings])
 
     def warm_up(self) -> None:
         """The first pass over a shape picks its kernels and claims its memory."""
         for batch in self.work.one_of_each_shape():
             self._gradients(batch)
 
-    def train(self, steps: range, total: int) -> list[float]:
-        self.model.train()
+    def train(self, steps: list[int], total: int) -> list[float]:
+        self.model.twin.train()
         losses = []
         for step in steps:
             losses.append(self._gradients(self.work.batch(step)))
@@ -97,17 +92,18 @@ class TorchSide:
     def device_peak_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated() if self.device == "cuda" else None
 
-    def prepare_decoding(self, weights: Weights, sources: list[Ids]) -> None:
+    def prepare_decoding(self, weights: Weights, sources: list[Ids]) -> list[Ids]:
         self._load(weights)
-        self.model.eval()
+        self.model.twin.eval()
         choices: dict[str, list[Any]] = {
             "side_by_side": [False, True] if self.device == "cpu" else [False],
             "threads": self.threads,
-            "products": self._exact_products(),
-            "sentences": list(DECODING_BATCHES),
+            "matmul_precision": self._exact_products(),
+            "sentences": [256, 64, 1024],  # in a batch
             "fused_attention": [True, False],
         }
         self._fastest(choices, partial(self.decode, sources))
+        return self.decode(sources)
 
     def decode(self, sources: list[Ids]) -> list[Ids]:
         """In batches of like length, which may run side by side with a thread for each."""
@@ -126,7 +122,7 @@ class TorchSide:
     def _gradients(self, batch: Batch) -> torch.Tensor:
         """Leave them on the weights, and return the loss."""
         real = np.flatnonzero(batch.tgt_segments)  # found on the host, so a GPU need not be asked
-        self.model.zero_grad()
+        self.model.twin.zero_grad()
         with torch.autocast(self.device, torch.bfloat16, self.tuning["precision"] == "bf16"):
             smoothing = self.work.train.label_smoothing
             loss = self.model.loss(map(self._send, batch), self._send(real), smoothing)

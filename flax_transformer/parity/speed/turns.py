@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import psutil
 
@@ -29,14 +29,12 @@ def ratio(above: Sequence[float], below: Sequence[float]) -> Spread:
     return Spread.of([one / other for one, other in zip(above, below, strict=True)])
 
 
-def take_turns(turns: Mapping[str, Callable[[int], Any]], rounds: int) -> dict[str, list[Any]]:
-    """Call each with the round's number. The order alternates, so that a drift favours nobody."""
-    results: dict[str, list[Any]] = {name: [] for name in turns}
+def take_turns(names: Collection[str], rounds: int) -> Iterator[tuple[int, str]]:
+    """Each round's number with each name. The order alternates, so that a drift favours nobody."""
     for number in range(rounds):
         note(f"  round {number + 1} of {rounds}")
-        for name in reversed(list(turns)) if number % 2 else turns:
-            results[name].append(turns[name](number))
-    return results
+        for name in reversed(list(names)) if number % 2 else names:
+            yield number, name
 
 
 def per_second(work: Callable[[], object], amount: float, seconds: float = 0.0) -> float:
@@ -48,23 +46,11 @@ def per_second(work: Callable[[], object], amount: float, seconds: float = 0.0) 
     return done / (time.perf_counter() - began)
 
 
-class CpuTime(NamedTuple):
-    """Seconds so far, summed over the cores that this process may use."""
-
-    total: float
-    idle: float
-    ours: float  # of this process and its children
-
-    @classmethod
-    def now(cls) -> Self:
-        process, cores = psutil.Process(), psutil.cpu_times(percpu=True)
-        if hasattr(process, "cpu_affinity"):
-            cores = [core for number, core in enumerate(cores) if number in process.cpu_affinity()]
-        family = [each.cpu_times() for each in (process, *process.children())]
-        idle = sum(core.idle + getattr(core, "iowait", 0) for core in cores)
-        return cls(sum(map(sum, cores)), idle, sum(each.user + each.system for each in family))
-
-    def share_of_others(self, earlier: "CpuTime") -> float:
-        """Of the cores' time since `earlier`, how much went to other programs or machines."""
-        total, idle, ours = (now - then for now, then in zip(self, earlier, strict=True))
-        return max(total - idle - ours, 0) / total if total else 0.0
+def cpu_seconds() -> tuple[float, float]:
+    """Of the cores that this process may use: the time that others took so far, and all time."""
+    process, cores = psutil.Process(), psutil.cpu_times(percpu=True)
+    if hasattr(process, "cpu_affinity"):
+        cores = [core for number, core in enumerate(cores) if number in process.cpu_affinity()]
+    ours = sum(sum(each.cpu_times()[:2]) for each in (process, *process.children()))
+    total, idle = sum(map(sum, cores)), sum(it.idle + getattr(it, "iowait", 0) for it in cores)
+    return total - idle - ours, total

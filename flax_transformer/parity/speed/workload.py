@@ -23,5 +23,14 @@ class Workload:
         """A fast device gets through the batches, and then starts on them again."""
         return self.batches[step % len(self.batches)]
 
+    def describe(self) -> str:
+        model, parameters = self.model, sum(each.size for each in self.weights.values())
+        return (
+            f"{parameters:,} parameters, width {model.embed_dim}, "
+            f"{model.num_layers}+{model.decoder_layers} layers, dropout {model.dropout:g}, "
+            f"{'Muon' if self.train.optimizer == 'muon' else 'AdamW'}, "
+            f"about {self.batch(0).count_tokens():,} tokens a step"
+        )
+
     def one_of_each_shape(self) -> list[Batch]:
         return list({(each.src.shape, each.tgt.shape): each for each in self.batches}.values())

@@ -18,21 +18,20 @@ from flax_transformer.fast.search.continuous import (
     admit_and_search,
     search_continuously,
 )
-from flax_transformer.parity.report import Check
-from flax_transformer.parity.twin.precision import computing_in, quick_jit, torch_device
-from flax_transformer.parity.twin.subject import SAMPLE, Subject
+from flax_transformer.parity.compiling import quick_jit
+from flax_transformer.parity.report import Check, Report
+from flax_transformer.parity.twin.subject import SAMPLE, Subject, computing_in
 from flax_transformer.parity.twin.tolerances import EXACT, TOLERANCES, measure, worst_of_each
 from torch_reference.decoding import search as twin_search
 from torch_reference.model import Transformer as Twin
-from torch_reference.training.batches import pad
 
 BEAM, N_BEST, LENGTH_PENALTY = 3, 2, 0.6
 LONGEST = 48  # tokens; with no cache, the twin's cost grows with their square
 
 
-def check_decoding(subject: Subject) -> list[Check]:
+def check_decoding(subject: Subject) -> Report:
     """In float64 both searches give the same tokens, with the same scores."""
-    _, twin_batch = subject.batches(subject.sample())
+    _, twin_batch = subject.batches(subject.sample)
     sources = [source for source, _ in subject.pairs[:SAMPLE]]
     limits = [subject.search.output_limit(subject.config, len(source)) for source in sources]
     room = max(*limits, KEYS_PER_QUERY)  # enough for the path that a beam's long cache takes
@@ -42,7 +41,7 @@ def check_decoding(subject: Subject) -> list[Check]:
         shape = SearchShape(
             SAMPLE, max(map(len, sources)), room, beam, n_best, None, Bans.of(subject.search)
         )
-        model, params = subject.fast_model("float64"), subject.weights("float64")
+        model, params = replace(subject, fast=FastPaths()).flax("float64")
         if beam > 1:  # so that both forms of the products are held to float64
             params = quick_jit(transposed_weights, 0)(model, params)
             model = model.clone(fast=FastPaths(transposed=True))
@@ -60,23 +59,24 @@ def check_decoding(subject: Subject) -> list[Check]:
         for index, ours in enumerate(found):
             row = index % len(sources)
             checks += _same_hypotheses(f"{name} search, sentence {row + 1}", ours, in_torch[row])
-    return worst_of_each(checks)
+    return Report(worst_of_each(checks))
 
 
-def check_translating(subject: Subject) -> list[Check]:
+def check_translating(subject: Subject) -> Report:
     """Greedy search in float32, sorted, padded and compiled as `translate` has it."""
     longest = min(subject.search.greedy_limit(subject.config), LONGEST)
     subject = replace(subject, search=replace(subject.search, longest_output=longest, beam=1))
     sources = [source for source, _ in subject.pairs[:SAMPLE]]
-    src = pad(sources, subject.config.pad_id, torch_device())
+    src = subject.batches(subject.sample)[1].src
     with computing_in("float32"):
         in_flax = search_all(*subject.flax("float32"), sources, subject.search)
         twin = subject.twin("float32")
         both = zip(src, in_flax, twin_search.greedy_search(twin, src), strict=True)
-        return [
+        checks = [
             same_but_for_a_tie(f"greedy search, sentence {n}", twin, source, ours.ids, theirs.ids)
             for n, (source, (ours,), theirs) in enumerate(both, 1)
         ]
+    return Report(checks)
 
 
 def same_but_for_a_tie(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,10 +17,11 @@ from flax_transformer.fast.model import FastPaths
 from flax_transformer.interop.twin import from_torch, to_torch, torch_path
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params, TensorMismatch
+from flax_transformer.parity.compiling import quick_jit
+from flax_transformer.parity.difference import highest_precision
 from flax_transformer.parity.record import Call, Replace, record_flax, record_torch
-from flax_transformer.parity.report import Check
-from flax_transformer.parity.twin.precision import computing_in, quick_jit
-from flax_transformer.parity.twin.subject import Subject
+from flax_transformer.parity.report import Check, Report
+from flax_transformer.parity.twin.subject import Subject, computing_in
 from flax_transformer.parity.twin.tolerances import EXACT, TOLERANCES, measure
 from flax_transformer.training.loss import mean_loss
 from torch_reference.model import Transformer as Twin
@@ -40,44 +41,42 @@ ENTERING = {
 }
 
 
-def check_transfer(subject: Subject) -> list[Check]:
+def check_transfer(subject: Subject) -> Report:
     """The weights go to the twin and come back unchanged."""
     what = "weight, round trip"
     try:
         back = from_torch(subject.config, subject.twin("float32").state_dict())
     except TensorMismatch as mismatch:
-        return [Check(mismatch.name, math.inf, EXACT, what, detail=str(mismatch))]
+        return Report([Check(mismatch.name, math.inf, EXACT, what, detail=str(mismatch))])
     sent, returned = (to_torch(subject.config, each) for each in (subject.weights("float32"), back))
     detail = "It holds NaN or infinity, so nothing that follows can be compared."
-    return [
+    checks = [
         measure(name, what, sent[name], returned[name], EXACT)
         if np.isfinite(sent[name]).all()
         else Check(name, math.inf, EXACT, what, detail=detail)
         for name in sent
     ]
+    return Report(checks)
 
 
-def check_values(subject: Subject, precision: str) -> list[Check]:
+def check_values(subject: Subject, precision: str) -> Report:
     """Every module's output, and what lies between them, from the embeddings to the logits."""
-    with computing_in(precision):
-        in_flax = flax_values(subject, precision)
-        in_torch = torch_values(subject, subject.twin(precision))
-    return compare_places(in_flax, in_torch, f"value, {precision}", precision)
+    both = flax_values(subject, precision), torch_values(subject, subject.twin(precision))
+    return Report(compare_places(*both, f"value, {precision}", precision))
 
 
-def check_bf16(subject: Subject) -> list[Check]:
+def check_bf16(subject: Subject) -> Report:
     """Flax in bf16 against the twin in float32, with cuDNN's attention if training has it."""
     has_cudnn = detect().has_cudnn("bf16", subject.config.head_width)
     subject = dataclasses.replace(subject, fast=FastPaths("cudnn" if has_cudnn else None))
-    with computing_in("bf16"):
-        in_flax = flax_values(subject, "bf16")["logits"]
-        in_torch = torch_values(subject, subject.twin("float32"))["logits"]
-    return [measure("logits", "value, bf16", in_flax, in_torch, TOLERANCES["logits", "bf16"])]
+    ours = flax_values(subject, "bf16")["logits"]
+    theirs = torch_values(subject, subject.twin("float32"))["logits"]
+    return Report([measure("logits", "value, bf16", ours, theirs, TOLERANCES["logits", "bf16"])])
 
 
-def check_gradients(subject: Subject, precision: str) -> list[Check]:
-    """The loss, then each parameter's gradient in the order of the backward pass."""
-    batch, twin_batch = subject.batches(subject.sample())
+def check_gradients(subject: Subject, precision: str) -> Report:
+    """The loss, then each parameter's gradient."""
+    batch, twin_batch = subject.batches(subject.sample)
     with computing_in(precision):
         backward = quick_jit(_backward, 0)(*subject.flax(precision), batch)
         (loss, before_relu), gradients = jax.device_get(backward)
@@ -85,28 +84,31 @@ def check_gradients(subject: Subject, precision: str) -> list[Check]:
         with record_torch(twin, _sharing_gates(before_relu)) as calls:
             twin_loss = twin_step.mean_loss(twin, twin_batch, SMOOTHING)
         twin_loss.backward()
-    checks = [
-        measure("loss", f"value, {precision}", loss, twin_loss, TOLERANCES["value", precision])
-    ]
-    what, tolerance = f"gradient, {precision}", TOLERANCES["gradient", precision]
-    in_flax = to_torch(subject.config, gradients)
-    for name in _in_backward_order(in_flax, calls):
+    limit = TOLERANCES["value", precision]
+    checks = [measure("loss", f"value, {precision}", loss, twin_loss, limit)]
+
+    # Nearest the loss first, since a fault in the backward pass spoils all that lies below it.
+    first_use = {call.name: index for index, call in enumerate(calls) if call.index == 0}
+    in_flax, limit = to_torch(subject.config, gradients), TOLERANCES["gradient", precision]
+    names = sorted(in_flax, key=lambda name: first_use.get(name.rpartition(".")[0], len(calls)))
+    for name in reversed(names):
         parameter = twin.get_parameter(name)
         in_torch = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        checks.append(measure(name, what, in_flax[name], in_torch, tolerance))
-    return checks
+        checks.append(measure(name, f"gradient, {precision}", in_flax[name], in_torch, limit))
+    return Report(checks)
 
 
 def flax_values(subject: Subject, precision: str, key: PRNGKeyArray | None = None) -> Values:
     """Dropout is on if given a key."""
-    batch, _ = subject.batches(subject.sample())
-    calls = quick_jit(_forward, 0)(*subject.flax(precision), batch, key)
+    batch, _ = subject.batches(subject.sample)
+    with computing_in(precision):
+        calls = quick_jit(_forward, 0)(*subject.flax(precision), batch, key)
     return _places(jax.device_get(calls), subject.config)
 
 
 def torch_values(subject: Subject, twin: Twin) -> Values:
-    _, batch = subject.batches(subject.sample())
-    with torch.no_grad(), record_torch(twin) as calls:
+    _, batch = subject.batches(subject.sample)
+    with highest_precision(), torch.no_grad(), record_torch(twin) as calls:
         twin(batch.src, batch.tgt)
     return _places(calls, subject.config)
 
@@ -132,8 +134,6 @@ def _places(calls: Sequence[Call], config: ModelConfig) -> Values:
     entering = ENTERING if config.pre_norm else ENTERING | {"residual.norm": ("sum",)}
     places: Values = {}
     for call in calls:
-        if call.method != "__call__":
-            continue
         place = _place_of(call)
         names = next((names for end, names in entering.items() if place.endswith(end)), ())
         for name, value in zip(names, call.inputs, strict=False):
@@ -179,9 +179,3 @@ def _sharing_gates(before_relu: Mapping[str, np.ndarray]) -> Replace:
         return torch.where(astride, theirs + (result - result.detach()), result)
 
     return share
-
-
-def _in_backward_order(names: Iterable[str], calls: Sequence[Call]) -> list[str]:
-    """Nearest the loss first, since a fault in the backward pass spoils all that lies below it."""
-    first_use = {call.name: index for index, call in enumerate(calls) if call.index == 0}
-    return sorted(names, key=lambda name: first_use.get(name.rpartition(".")[0], len(calls)))[::-1]
