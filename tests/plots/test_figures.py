@@ -14,7 +14,7 @@ def test_errors_open_on_the_first_difference_and_keep_zero_and_nan_in_view():
     checks = [Check("a", 0, 0, "value")]
     checks += [Check(name, error, 1e-5, "gradient") for name, error in errors.items()]
     figure = plots.errors_figure(checks)
-    tolerance, agrees, differs = (trace for trace in figure.data if trace.visible)
+    tolerance, agrees, differs = figure.data
     axis = dict(zip(figure.layout.yaxis.ticktext, figure.layout.yaxis.tickvals, strict=True))
     assert set(tolerance.y) == {1e-5}
     assert agrees.y == (axis["0"], 1e-7)

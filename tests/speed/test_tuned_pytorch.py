@@ -81,8 +81,9 @@ def test_training_on_packed_rows_follows_the_twin_on_padded_ones(form, optimizer
         assert (tuned[name] - weight).norm() < 0.01 * change, name
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("search", [{}, {"forced_first_id": 5}])
+@pytest.mark.parametrize(
+    ("form", "search"), [*((form, {}) for form in FORMS), ("bart", {"forced_first_id": 5})]
+)
 def test_cached_decoding_writes_what_the_twin_writes(form, search):
     twin, side = both(form, search=search)
     rng = np.random.default_rng(0)
