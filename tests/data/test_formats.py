@@ -79,6 +79,7 @@ SAME_PAIRS = {
         Pairs=[("Phrases",), (), (None, "No.", "German", "French")]
         + [(None, n, *pair, None, "check" if n == 2 else None) for n, pair in enumerate(PAIRS)],
     ),
+    "dated.xlsx": workbook(Pairs=[("Exported", datetime.date(2031, 3, 1)), ("de", "ja"), *PAIRS]),
     "a.tsv.gz": gzip.compress(raw(PAIRS).encode()),
     "a.csv.bz2": bz2.compress(saved(PAIRS).encode()),
     "a.jsonl.xz": lzma.compress(lines(RECORDS).encode()),

@@ -25,7 +25,8 @@ NOT_TEXT = "\udcff"  # how Python reads a stray byte; a pair that holds it is dr
 def read_table(rows: Rows, reading: Reading, extras: Extras, bare: bool = False) -> Iterator[Entry]:
     """A pair from each row, below any title and header. A `bare` table has neither."""
     head = list(islice(dropwhile(lambda row: not any(row[1]), rows), SAMPLED_ROWS))
-    texts = [[] if isinstance(cells, Drop) else cells for _, cells in head]
+    readable = ([] if isinstance(cells, Drop) else cells for _, cells in head)
+    texts = [["" if cell == NOT_TEXT else cell for cell in cells] for cells in readable]
     header, start = (None, 0) if bare else find_header(texts, reading.wanted)
     start = start if any(map(any, texts)) else len(head)
     for at, (number, cells) in enumerate(head[:start]):
@@ -34,7 +35,7 @@ def read_table(rows: Rows, reading: Reading, extras: Extras, bare: bool = False)
             reading.notes.append(f"header: {reading.unit} {number}")
         elif len(filled) == 1:
             reading.notes.append(f"title: {reading.unit} {number}, {excerpt(filled[0])}")
-        elif any(cells):  # it might be a pair, so it is counted as one
+        elif filled or isinstance(cells, Drop):  # it might be a pair, so it is counted as one
             yield number, cells if isinstance(cells, Drop) else Drop.TITLE
     names = [] if header is None else texts[header]
     body = [row for row in texts[start:] if any(row)]
