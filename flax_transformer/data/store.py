@@ -193,7 +193,10 @@ def _records(numbers: list[int], sides: list[bytes], start: int) -> np.ndarray:
 
 def hashes_of(sides: Iterable[bytes]) -> np.ndarray:
     """[pairs, 2], for sources and targets in turn."""
-    digests = (hashlib.blake2b(side, digest_size=8).digest() for side in sides)
+    digests, empty = [], hashlib.blake2b(digest_size=8)
+    for side in sides:  # a copy is made faster than a new one
+        (one := empty.copy()).update(side)
+        digests.append(one.digest())
     return np.frombuffer(b"".join(digests), ">u8").reshape(-1, 2)
 
 
