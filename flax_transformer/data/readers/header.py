@@ -24,7 +24,7 @@ def find_header(rows: Sequence[Cells], wanted: Sequence[str]) -> tuple[int | Non
         # A second row of names must add the languages, or the sides, that the first one lacks.
         upper, lower = (sum(map(_names_a_language, row)) for row in rows[header : header + 2])
         roles = {label_of(cell).role for cell in rows[header + 1]}
-        if lower >= 2 > upper or {"source", "target"} <= roles:
+        if (lower >= 2 and not upper) or {"source", "target"} <= roles:
             header += 1
     return header, header + 1
 
