@@ -1,7 +1,6 @@
 """The real beam search, a step at a time."""
 
 from collections.abc import Collection
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,13 +9,13 @@ import numpy as np
 
 from flax_transformer.config import SearchConfig
 from flax_transformer.decoding.bans import Bans
-from flax_transformer.explaining.stages import quick_jit
 from flax_transformer.fast.model import FastTransformer
 from flax_transformer.fast.search.cache import Cache
 from flax_transformer.fast.search.continuous import Query, SearchShape, as_requests, start_state
 from flax_transformer.fast.search.steps import Hypotheses, Rows, beam_step
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params
+from flax_transformer.parity.compiling import quick_jit
 
 
 def follow_search(
@@ -32,7 +31,7 @@ def follow_search(
     limit = search.output_limit(model.config, len(source))
     shape = SearchShape(1, len(source), limit, search.beam, search.beam)  # as `translate` asks
     requests = as_requests([Query(source, limit, 0, banned)], 1, len(source), model.config)
-    rows, cache = _start(model, shape, params, requests)
+    rows, cache = quick_jit(start_state, 0, 1)(model, shape, params, requests)
 
     def listed(found: Hypotheses, penalty: float) -> list[dict[str, Any]]:
         length = len(steps) + 1
@@ -42,8 +41,9 @@ def follow_search(
             if score > -np.inf
         ]
 
+    advance = quick_jit(_step, 0, 1)
     while not rows.done.item():
-        rows, cache, outcomes = _step(model, params, rows, cache, search)
+        rows, cache, outcomes = advance(model, search, params, rows, cache)
         kept, continued, ended = jax.device_get(outcomes)
         # Only an ending's score has been divided by its length.
         step = {"kept": listed(kept, 0), "continued": listed(continued, 0)}
@@ -56,12 +56,8 @@ def follow_search(
     }
 
 
-_start = quick_jit(start_state.__wrapped__, static_argnames=("model", "shape"))
-
-
-@partial(quick_jit, static_argnames=("model", "search"))
 def _step(
-    model: FastTransformer, params: Params, rows: Rows, cache: Cache, search: SearchConfig
+    model: FastTransformer, search: SearchConfig, params: Params, rows: Rows, cache: Cache
 ) -> tuple[Rows, Cache, tuple[Hypotheses, ...]]:
     """A step forgets its losers, so it is also taken with each hypothesis alone in the beam."""
 

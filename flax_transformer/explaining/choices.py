@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from flax_transformer.explaining.stages import Calls, quick_jit
+from flax_transformer.explaining.stages import Calls
 from flax_transformer.model.transformer import Transformer
 from flax_transformer.model.weights import Params
+from flax_transformer.parity.compiling import quick_jit
 
 SHOWN = 6  # the page lists this many of the likeliest tokens
 TEMPERATURES = np.arange(1, 31) / 10
@@ -25,14 +26,14 @@ def describe_choices(
     totals = np.stack([np.logaddexp.reduce(logits / t, -1) for t in TEMPERATURES], -1)
 
     layers = [calls[f"decoder.layers_{n}"].output[0] for n in range(model.config.decoder_layers)]
-    guesses = np.asarray(_logit_lens(model, params, np.stack(layers)))
-    gradient_norms = np.asarray(_gradient_norms(model, params, src, tgt, np.array(written)))
+    guesses = np.asarray(quick_jit(_logit_lens, 0)(model, params, np.stack(layers)))
+    norms = np.asarray(quick_jit(_gradient_norms, 0)(model, params, src, tgt, np.array(written)))
     choices = [
         {
             "logits": _likeliest(logits[step], token, SHOWN),
             "totals": totals[step].tolist(),
             "layers": [_likeliest(each[step], token, 1) for each in guesses],
-            "gradient_norms": gradient_norms[step].tolist(),
+            "gradient_norms": norms[step].tolist(),
         }
         for step, token in enumerate(written)
     ]
@@ -46,7 +47,6 @@ def _likeliest(values: np.ndarray, token: int, count: int) -> list[dict[str, Any
     return [{"id": int(order[r]), "rank": r + 1, "value": float(values[order[r]])} for r in ranks]
 
 
-@quick_jit
 def _logit_lens(
     model: Transformer, params: Params, x: Float[Array, "layers target embed"]
 ) -> Float[Array, "layers target vocab"]:
@@ -55,7 +55,6 @@ def _logit_lens(
     return jax.nn.softmax(bound.logits(bound.decoder.norm(x) if model.config.has_final_norm else x))
 
 
-@quick_jit
 def _gradient_norms(
     model: Transformer, params: Params, src: Array, tgt: Array, written: Array
 ) -> Float[Array, "target source"]:

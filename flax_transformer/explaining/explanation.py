@@ -14,6 +14,7 @@ from flax_transformer.errors import InputError
 from flax_transformer.explaining.beam import follow_search
 from flax_transformer.explaining.choices import describe_choices
 from flax_transformer.explaining.stages import describe_stages, record
+from flax_transformer.parity.compiling import quick_jit
 from flax_transformer.plots.explain import explain_page
 from flax_transformer.plots.page import save_page
 from flax_transformer.translator import Translator
@@ -77,7 +78,9 @@ def explain_sentence(
     progress("2/4 following the search, step by step")
     steps = follow_search(model, params, followed, search, searched[0].banned)
     progress("3/4 recording each stage of the model")
-    calls = jax.device_get(record(model, params, np.array([source]), np.array([read])))
+    calls = jax.device_get(
+        quick_jit(record, 0)(model, params, np.array([source]), np.array([read]))
+    )
     stages = describe_stages(model, params, calls, written)
     progress("4/4 finding what mattered to each token")
     choices = describe_choices(model, params, calls, written)

@@ -6,7 +6,6 @@ import textwrap
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +25,6 @@ from flax_transformer.model.weights import Params
 
 ROOT = Path(__file__).parents[2]
 UNSHOWN = ("dropout", "softmax", "expand", "gate", "table", "query_norm", "key_norm")
-# These programs run once, so optimising them would take longer than running them.
-quick_jit = partial(
-    jax.jit, static_argnames="model", compiler_options={"xla_backend_optimization_level": 0}
-)
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +38,6 @@ class Call:
 Calls = dict[str, Call]  # by the module's path, in the order in which they return
 
 
-@quick_jit
 def record(model: Transformer, params: Params, src: np.ndarray, tgt: np.ndarray) -> Calls:
     calls: Calls = OrderedDict()  # JAX would sort the keys of a plain dict
 

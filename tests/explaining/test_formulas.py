@@ -79,8 +79,8 @@ def test_each_printed_formula_gives_the_tensor_shown(form, random_params):
     model = ft.create_model(11, 11, embed_dim=12, num_heads=HEADS, num_layers=1, **FORMS[form])
     params = jax.device_get(random_params(model))
     weights = flatten_dict(params, sep=".")
-    calls = jax.device_get(record(model, params, np.array([SOURCE]), np.array([READ])))
-    stages = describe_stages(model, params, calls, WRITTEN)["stages"]
+    calls = jax.jit(record, static_argnums=0)(model, params, np.array([SOURCE]), np.array([READ]))
+    stages = describe_stages(model, params, jax.device_get(calls), WRITTEN)["stages"]
     memory = [it for it in stages if it["path"].startswith("encoder")][-1]["tensors"]["result"]
 
     for stage in stages:

@@ -21,7 +21,7 @@ def test_an_imported_model_is_explained(request, cli, tmp_path, family, settings
     facts, _ = json.loads(re.search('text/json">(.*?)</script>', page.read_text("utf-8"))[1])
     assert [facts["translation"]] == ft.load(run).translate([text])
     assert max(stage["error"] for stage in facts["stages"]) < 1e-4
-    assert facts["stages"][1]["formula"][0] == "norm(x + self_attention(x))"
+    assert facts["stages"][1]["formula"][-1] == "result = norm(x + output)"
 
 
 @pytest.mark.slow
