@@ -21,7 +21,7 @@ from flax_transformer.runs import SavedModel
 INT8_TOLERANCE = 0.1
 # CTranslate2 reads 1,024 tokens by default, and fails at a position that its table lacks.
 LEAST_SINUSOIDS = 1024
-TRUE_BIASES = "flax_transformer_banned_biases"
+TRUE_BIASES = "flax_transformer_banned_biases"  # which the bans replace, and an import restores
 OPTIONS = "translate_options.json"  # the engine keeps no search settings with a model
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}

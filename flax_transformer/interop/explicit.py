@@ -23,6 +23,7 @@ BIAS = "output_bias"
 
 
 def names(config: ModelConfig) -> set[str]:
+    """Those of the explicit form's tensors."""
     fixed = POSITIONS if config.positions in FIXED_POSITIONS else ()
     return {row.torch_name for row in weight_table(config)} | {SOURCE, OUTPUT, BIAS, *fixed}
 

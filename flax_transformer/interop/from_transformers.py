@@ -166,9 +166,8 @@ class Checkpoint:
         for name, found, wanted in loading["mismatched_keys"]:
             listed.append(f"{name} has shape {tuple(found)}, not {tuple(wanted)}")
         if listed:
-            raise InputError(
-                f"{path} does not fit its config.json: {'; '.join(sorted(listed)[:8])}"
-            )
+            first = "; ".join(sorted(listed)[:8])
+            raise InputError(f"{path} does not fit its config.json: {first}")
 
         # Marian's converter once saved a random output layer beside a config that ties it.
         # Flan-T5's config also says that it is tied, but there the saved layer is the trained one.

@@ -144,7 +144,7 @@ def open_copy(folder: Path, config: ModelConfig) -> Copy:
 
 
 def stock_logits(model: Any, config: ModelConfig, source: Ids, decoder_input: Ids) -> np.ndarray:
-    """They are as if banned for the sources' own tokens, if the model's search suppresses those."""
+    """The model's logits. A source-only token that its search suppresses counts as banned."""
     import torch
 
     with torch.no_grad():

@@ -36,6 +36,7 @@ def directed(
     source = source and (known_language(source, sources, "--from") if sources else source)
     target = target and known_language(target, targets, "--to")
 
+    # The first direction that agrees with what was named fills in the rest.
     for one, other in [(task.source, task.target), *known]:
         if source in (None, one) and target in (None, other):
             source, target = one, other
@@ -76,8 +77,8 @@ def for_directions(
 
     def tagged(name: str) -> str:
         """The model's code for a language, which gets a tag if it is new."""
-        if code := name if name in tags else find_language(name, task.tags):
-            return code
+        if known := (name if name in tags else find_language(name, task.tags)):
+            return known
         if task.tags and not CODE.fullmatch(name):  # a misspelt name, not a new language
             known_language(name, task.tags, "--languages")
         tags[name] = tag_like(name, next(iter(tags.values()), ">>en<<"))
@@ -107,10 +108,9 @@ def for_directions(
     if new := [tag for tag in tags.values() if tag not in task.tags.values()]:
         tokenizer = tokenizer.with_tags(new)
     others = {key: text for key, text in task.directions.items() if key not in trained}
-    task = Task(
-        *resolved[0], trained[keys[0]], trained | others, tags, task.layout, task.stock_class
-    )
-    return tokenizer.with_task(task)
+    source, target = resolved[0]
+    task = replace(task, source=source, target=target, prefix=trained[keys[0]])
+    return tokenizer.with_task(replace(task, directions=trained | others, tags=tags, tidy=False))
 
 
 def steered(config: SavedConfig, tokenizer: Tokenizer) -> SavedConfig:

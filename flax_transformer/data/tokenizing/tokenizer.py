@@ -42,7 +42,7 @@ class Task:
     def prompted(self, text: str) -> str:
         """The source as the model reads it. A prefix or tag that it has already is not added."""
         tag = ""
-        if self.layout == "typed" and self.target in self.tags:
+        if self.layout == "typed" and self.target and self.target in self.tags:
             typed = TYPED_TAG.match(text)
             tag = typed[0] if typed else f"{self.tags[self.target]} "
             text = text.removeprefix(tag)
@@ -158,7 +158,7 @@ class Tokenizer(ABC):
     def _save(self, folder: Path) -> dict[str, Any]:
         """Write the vocabulary, and return the settings for tokenizer_config.json."""
 
-    # Fine-tuning extends a vocabulary by these. What they return has yet to be given its task.
+    # Fine-tuning extends a vocabulary with these methods. A new tokenizer from them has no task.
 
     @abstractmethod
     def missing(self, texts: Sequence[str], target: bool) -> set[str]:
