@@ -103,6 +103,7 @@ class Span(NamedTuple):
     """Text for a translation to hold exactly once."""
 
     text: str
+    kind: str = WORD
     name: str = ""  # which an opening tag shares with its closing one
     parts: Sequence[Any] = ()  # how a document writes it, if it holds prose such as an alt text
 
@@ -128,7 +129,7 @@ class Spans(dict[str, Span]):
         if len(self) == PER_KIND:
             raise InputError(f"a line or paragraph has over {PER_KIND:,} spans; break it up")
         slot = chr(ord(kind[0]) + len(self))
-        self[slot] = Span(text, name, parts)
+        self[slot] = Span(text, kind, name, parts)
         return slot
 
     def hide_matches(self, pattern: str, text: str, kind: str = WORD) -> str:
@@ -160,7 +161,7 @@ class Spans(dict[str, Span]):
                 unclosed.pop()
             else:
                 lone.append(slot)
-        marks = {it: self.hide(self[it].text, MARK, "", self[it].parts) for it in lone + unclosed}
+        marks = {it: self.hide(*self[it]._replace(kind=MARK)) for it in lone + unclosed}
         return text.translate(str.maketrans(marks))
 
     def reveal(self, text: str) -> str:

@@ -138,9 +138,9 @@ class Pipeline:
         self.split, self.seed = split, seed
         self.glossary = open_glossary(glossary, translator.direction)
         self.engine, self.tokenizer = translator.engine, translator.tokenizer
-        self.task, self.config = translator.task, translator.text_config
+        self.task, self.config = self.tokenizer.task, translator.text_config
         self._language = label_of(translator.direction.source or "").language
-        self._stand_ins = stand_ins_for(self.tokenizer)
+        self._bare, self._stand_ins = self.tokenizer.bare, stand_ins_for(self.tokenizer)
         self._searcher = Searcher(self.engine, self.tokenizer, self.search, self.config)
         self._seen: Counter[int] = Counter()
 
@@ -183,7 +183,7 @@ class Pipeline:
             found = find_spans(text) if translates and self.config.copies_spans else []
             return self.glossary.find(text, found) if self.glossary else found
 
-        if not isinstance(source, Masked):  # a slot that was typed is a span too
+        if not given:  # a slot that was typed is a span too
             text = SLOT.sub(lambda typed: line.spans.hide(typed[0]), text)
         text = line.spans.hide_found(find, text)
         split = translates if self.split is None else self.split
@@ -222,7 +222,7 @@ class Pipeline:
 
     def _spellable(self, line: Line, text: str) -> str:
         """With the words that the vocabulary cannot spell as spans too."""
-        find = partial(spelling.find_unspellable, tokenizer=self.tokenizer.bare)
+        find = partial(spelling.find_unspellable, tokenizer=self._bare)
         masked = line.spans.hide_found(find, text)
         if masked != text:
             first = next(slot for slot in SLOT.findall(masked) if slot not in text)
@@ -240,7 +240,7 @@ class Pipeline:
             placing = Placing(text, line.spans, self._stand_ins)
             text = placing.source
         if line.translates:
-            text = spelling.normalized(text, self.tokenizer.bare)
+            text = spelling.normalized(text, self._bare)
         (ids,) = self.tokenizer.encode([line.tag + text])
         if len(ids) > self.engine.config.max_length:
             return None

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from functools import cached_property
 from itertools import compress, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
@@ -15,7 +14,7 @@ from flax_transformer.data.directions import Direction
 from flax_transformer.data.pairs import sides_of
 from flax_transformer.data.summary import Pair
 from flax_transformer.data.tokenizing import tasks
-from flax_transformer.data.tokenizing.tokenizer import Task, Tokenizer
+from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.errors import InputError, warn
 from flax_transformer.text.bleu import Evaluation, evaluate
 from flax_transformer.translator.engine import Engine
@@ -83,7 +82,6 @@ class Translator:
         self.engine = engine.starting_with(settings.model.start_id)
         self.tokenizer = tokenizer
         self.search_config, self.text_config = settings.search, settings.text
-        self._directed: dict[Direction, Self] = {}
 
     @property
     def jax_engine(self) -> "JaxEngine":
@@ -103,31 +101,25 @@ class Translator:
     def settings(self) -> SavedConfig:
         return SavedConfig(self.engine.config, self.search_config, self.text_config)
 
-    @cached_property
-    def task(self) -> Task:
-        return self.tokenizer.task
-
     @property
     def direction(self) -> Direction:
         """The languages in force, as far as they are known."""
-        if self.task.target or not self.text_config.language_pair:
-            return Direction(self.task.source, self.task.target)
+        task = self.tokenizer.task
+        if task.target or not self.text_config.language_pair:
+            return Direction(task.source, task.target)
         return Direction(*self.text_config.language_pair.split(":"))
 
     @property
     def directions(self) -> list[Direction]:
         """All that the model translates."""
-        return tasks.directions_of(self.task) or [self.direction]
+        return tasks.directions_of(self.tokenizer.task) or [self.direction]
 
     def directed(self, source: str | None, target: str | None) -> Self:
         """The same weights, told to translate between these languages."""
         if source is None and target is None:
             return self
-        if (key := Direction(repr(source), repr(target))) not in self._directed:
-            trained = self.text_config.language_pair
-            tokenizer = tasks.directed(self.tokenizer, source, target, trained)
-            self._directed[key] = self.from_engine(self.engine, tokenizer, self.settings)
-        return self._directed[key]
+        tokenizer = tasks.directed(self.tokenizer, source, target, self.text_config.language_pair)
+        return self.from_engine(self.engine, tokenizer, self.settings)
 
     def save(self, folder: str | Path) -> Path:
         """Write a run, which every command opens, to a new or empty folder."""
@@ -179,7 +171,7 @@ class Translator:
         sources, targets = ([text.strip() for text in side] for side in sides_of(pairs))
         tasks.check_directed(self.tokenizer)
         for source in sources:
-            tasks.check_told(self.task, source)
+            tasks.check_told(self.tokenizer.task, source)
         sides = self.tokenizer.encode(sources), self.tokenizer.encode(targets, target=True)
         ids, limit = list(zip(*sides, strict=True)), self.engine.config.max_length
         fits = [max(map(len, pair)) <= limit for pair in ids]
@@ -233,7 +225,7 @@ class Translator:
         if not text.strip():
             raise InputError(f"the {name} is empty; give a sentence")
         if not target:
-            tasks.check_told(self.task, text.strip())
+            tasks.check_told(self.tokenizer.task, text.strip())
         (ids,) = self.tokenizer.encode([text.strip()], target)
         if len(ids) > limit:
             raise InputError(

@@ -15,7 +15,9 @@ SMALL = {"embed_dim": 12, "num_layers": 1, "num_heads": 3}
 SOURCE, WORDS, DRAWS = [3, 4, 2], range(2, 8), 4000
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.5, 4, 0.8)])
+@pytest.mark.parametrize(
+    "sampling", [Sampling(1.5, 4, 0.8), pytest.param(Sampling(), marks=pytest.mark.slow)]
+)
 def test_samples_come_as_often_as_the_model_expects(random_params, sampling):
     model = ft.create_model(8, 8, **SMALL)
     params = random_params(model)
@@ -66,7 +68,7 @@ def test_impossible_sampling_is_refused_by_name(tiny_run, options):
         ft.load(tiny_run).translate(["Hi."], **{"sample": True, "seed": 1} | options)
 
 
-@pytest.mark.parametrize("beam", [1, 4])
+@pytest.mark.parametrize("beam", [4, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_model_with_no_ban_of_its_own_does_not_loop(tiny_run, beam, capsys):
     trained = ft.load(tiny_run)
     (word, end), bias = trained.tokenizer.encode(["a"])[0], np.zeros(trained.tokenizer.vocab_size)

@@ -18,6 +18,7 @@ from flax_transformer.fast.search.continuous import (
 )
 
 SMALL = {"embed_dim": 12, "num_layers": 2, "num_heads": 3}
+SHALLOW = SMALL | {"num_layers": 1}  # which compiles sooner
 SRC = np.array([[3, 4, 5, 4, 2], [5, 3, 2, 1, 1], [4, 2, 1, 1, 1]])
 PAD, EOS = 1, 2
 SOURCES = [row[row != PAD].tolist() for row in SRC]
@@ -34,7 +35,10 @@ def uncached_log_probs(model, params, src, outputs):
     return jax.nn.log_softmax(model.apply({"params": params}, src, tgt))
 
 
-@pytest.mark.parametrize("settings", [{}, {"pre_norm": False, "positions": "learned"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"pre_norm": False, "positions": "learned"}, pytest.param({}, marks=pytest.mark.slow)],
+)
 def test_cached_greedy_equals_uncached(random_params, settings):
     model = ft.create_model(30, 30, tie_embeddings=False, **SMALL | settings)
     params, limits = random_params(model, seed=2), [9, 4, 7]
@@ -86,7 +90,7 @@ def test_a_beam_as_wide_as_the_search_equals_brute_force(random_params, penalty)
     ],
 )
 def test_the_fast_search_finds_what_the_plain_one_finds(random_params, settings, search):
-    model = ft.create_model(9, 9, max_length=12, **SMALL | {"num_layers": 1} | settings)
+    model = ft.create_model(9, 9, max_length=12, **SHALLOW | settings)
     params, sources = random_params(model, seed=2), [[3, 4, 5, 2], [6, 6, 3, 2]]
     for source, found in zip(sources, search_all(model, params, sources, search), strict=True):
         arguments = model, params, source, search
@@ -99,7 +103,7 @@ def test_the_fast_search_finds_what_the_plain_one_finds(random_params, settings,
 
 @pytest.mark.parametrize("beam", [1, 3])
 def test_sharing_rows_and_moving_to_a_wider_bucket_changes_no_result(random_params, beam):
-    model = ft.create_model(30, 30, tie_embeddings=False, max_length=32, **SMALL)
+    model = ft.create_model(30, 30, tie_embeddings=False, max_length=32, **SHALLOW)
     params, rng = random_params(model, seed=2), np.random.default_rng(0)
     lengths = [*rng.integers(0, 16, 40), 20, 31]
     sources = [[*rng.integers(3, 30, length).tolist(), EOS] for length in lengths]
@@ -109,9 +113,9 @@ def test_sharing_rows_and_moving_to_a_wider_bucket_changes_no_result(random_para
     assert any(len(best.ids) > 24 for (best,) in together[:40]), "none outgrew the narrow bucket"
 
 
-@pytest.mark.parametrize("beam", [1, 3])
+@pytest.mark.parametrize("beam", [3, pytest.param(1, marks=pytest.mark.slow)])
 def test_each_source_keeps_its_own_bans_with_no_new_compile(random_params, beam):
-    model = ft.create_model(30, 30, max_length=16, **SMALL)
+    model = ft.create_model(30, 30, max_length=16, **SHALLOW)
     params, search = random_params(model, seed=2), SearchConfig(beam=beam)
 
     def written(banned):

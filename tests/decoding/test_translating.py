@@ -16,7 +16,7 @@ def translator(tiny_run):
     return ft.load(tiny_run)
 
 
-@pytest.mark.parametrize("beam", [1, 4])
+@pytest.mark.parametrize("beam", [4, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_sentence_gives_the_same_text_alone_and_among_longer_ones(translator, beam):
     short = sorted(SOURCES, key=len)[:3]
     alone = [translator.translate([text], beam)[0] for text in short]

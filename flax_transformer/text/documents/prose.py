@@ -63,7 +63,9 @@ def message(source: str, spans: Spans, read: Rewrite, escape: Rewrite) -> Prose:
             text = re.sub(r"(?<!\w)'|'(?!\w)", "''", translation)
             return escape(re.sub(r"[{}#][{}#']*" if counts else r"[{}][{}']*", r"'\g<0>'", text))
 
-        return Prose(spans.paired(read(ICU_SYNTAX.sub(hidden, text))), spans, quoted)
+        own, masked = Spans(), read(ICU_SYNTAX.sub(hidden, text))
+        masked = SLOT.sub(lambda slot: own.hide(*spans[slot[0]]), masked)
+        return Prose(own.paired(masked), own, quoted)
 
     def choice(text: str, counts: bool, depth: int) -> list[Part]:
         if not (head := ICU_CHOICE.match(text)):
@@ -108,6 +110,6 @@ def render(part: Part, translations: Mapping[Prose, str]) -> str:
         text = LINE_BREAK_OR_CONTROL.sub(" ", part.text)
     written = Spans()
     for slot in SLOT.findall(text):
-        source, _, parts = part.spans[slot]
+        source, *_, parts = part.spans[slot]
         written[slot] = Span("".join(render(inner, translations) for inner in parts) or source)
     return part.join(written, part.escape(text))
