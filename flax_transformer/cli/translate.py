@@ -126,10 +126,7 @@ def _print_lines(pipeline: "Pipeline", blocks: Iterable[list[str]], as_json: boo
 
 
 def _json_line(source: str, found: list) -> str:
-    translations = [
-        {"text": each.text, "score": each.score, "warnings": each.warnings} for each in found
-    ]
-    record = {"source": source, "translations": translations}
+    record = {"source": source, "translations": list(map(vars, found))}
     # Some readers end a line at these three, which JSON need not escape.
     breaks = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
     return json.dumps(record, ensure_ascii=False).translate(breaks)

@@ -201,7 +201,8 @@ class Server:
             }
 
         documents, choices = zip(*await for_each_text(read, texts), strict=True)
-        segments, found = defaultdict(list), {}
+        segments: dict[Direction, list[str]] = defaultdict(list)
+        found = {}
         for choice in filter(lambda choice: choice.segments, choices):
             segments[choice.direction] += choice.segments.values()
         for direction, its in segments.items():

@@ -9,6 +9,7 @@ from flax_transformer.translator.pipeline import Pipeline, Translation
 
 # A long request takes turns of about this many characters, so that short ones get in between.
 TURN = 4000
+GATHER_SECONDS = 0.001  # in which other requests can join a batch, even if a thread is free
 
 Batch = dict[asyncio.Future, list[str]]  # each request's texts, under the promise of its answer
 
@@ -26,8 +27,9 @@ class Batcher:
         for _, turn in groupby(texts, lambda _: next(ends) // TURN):
             answer = asyncio.get_running_loop().create_future()
             self.waiting[pipeline][answer] = list(turn)
-            async with self.threads:
-                if answer in self.waiting.get(pipeline, ()):  # no earlier request took it along
+            if len(self.waiting[pipeline]) == 1:  # the first of a batch runs it for all
+                await asyncio.sleep(GATHER_SECONDS)
+                async with self.threads:
                     await _answer(pipeline, self.waiting.pop(pipeline))
             results += await answer
         return results

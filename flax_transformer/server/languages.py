@@ -70,7 +70,7 @@ class Languages:
     def find(self, name: str) -> str:
         """The code for `name`, so that zh-Hans and zh-CN both find zh."""
         code = find_language(name[:40], self.codes)
-        if not code or _in_other_script(name[:40], code):
+        if not code or (code != name and _in_other_script(name[:40], code)):
             raise InputError(f"{name[:40]} is not supported")
         return code
 

@@ -23,7 +23,7 @@ class Upload(NamedTuple):
 class Parameters(dict[str, Any]):
     @classmethod
     async def of(cls, request: Request) -> Self:
-        found = cls(_form(request.query_params.multi_items()))
+        found = _form(request.query_params.multi_items())
         content_type = request.headers.get("content-type", "").lower()
         if content_type.startswith("multipart/"):
             async with request.form(max_part_size=2**31) as form:  # which then deletes its files
@@ -34,7 +34,7 @@ class Parameters(dict[str, Any]):
             found |= _json_object(await request.body())
         else:
             found |= _url_decoded(await request.body())
-        return found
+        return cls(found)
 
     def text(self, name: str, default: str | None = None) -> str:
         if not (value := self.get(name) or default):

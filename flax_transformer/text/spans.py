@@ -208,7 +208,7 @@ def find_spans(text: str) -> list[Found]:
         kind = MARK if match["tag"] else EMOJI if match["emoji"] else WORD
         if name and name not in ("br", "hr", "img", "input") and not match[0].endswith("/>"):
             kind = CLOSE if match["slash"] else OPEN
-        found.append(Found(*match.span(), match[0], kind, name))
+        found.append(Found(match.start(), match.end(), match[0], kind, name))
     return found
 
 
