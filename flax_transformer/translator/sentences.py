@@ -35,7 +35,7 @@ class Draft:
     hypothesis: Hypothesis
     warnings: list[str]
     invented: list[str]  # the spans that the model made up
-    is_whole: bool  # whether the model itself put each stand-in in a sound place
+    is_whole: bool  # whether it has text, in which the model put each stand-in in a sound place
 
 
 @dataclass(eq=False)
@@ -133,7 +133,7 @@ class Searcher:
             warnings.append(f"check the number {excerpt(lost[0])}, which was not copied")
         if invented:
             warnings.append(f"the model made up {excerpt(invented[0])}")
-        is_whole = not placing or (text == raw and not placing.lacking(raw))
+        is_whole = (text == raw and not placing.lacking(raw)) if placing else bool(raw)
         return Draft(text, hypothesis.score, hypothesis, warnings, invented, is_whole)
 
     def _place_lacking(self, sentences: Sequence[Sentence]) -> None:

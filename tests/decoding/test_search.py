@@ -101,9 +101,9 @@ def test_the_fast_search_finds_what_the_plain_one_finds(random_params, settings,
         assert search.forced_first_id in (None, found[0].ids[0])
 
 
-@pytest.mark.parametrize("beam", [1, 3])
+@pytest.mark.parametrize("beam", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_sharing_rows_and_moving_to_a_wider_bucket_changes_no_result(random_params, beam):
-    model = ft.create_model(30, 30, tie_embeddings=False, max_length=32, **SHALLOW)
+    model = ft.create_model(30, 30, tie_embeddings=False, max_length=32, **SMALL)
     params, rng = random_params(model, seed=2), np.random.default_rng(0)
     lengths = [*rng.integers(0, 16, 40), 20, 31]
     sources = [[*rng.integers(3, 30, length).tolist(), EOS] for length in lengths]

@@ -46,6 +46,8 @@ def test_text_and_files_are_translated_by_keyboard_on_a_phone(serve, visit):
     expect(page.locator("#status")).to_be_empty()
     expect(page.locator("#result")).to_have_text("I LIKE <b>TEA</b>")
     expect(page.locator("#explain")).to_be_hidden()
+    page.locator("#q").fill("a %s " * 11)
+    expect(page.locator("#status")).to_contain_text("too many spans")
 
     files = page.evaluate_handle(
         "const it = new DataTransfer(); it.items.add(new File(['# hi'], 'a.md')); it"

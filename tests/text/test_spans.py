@@ -79,6 +79,7 @@ def test_prose_and_numbers_are_no_spans():
         ("See `a` `b` now.", "看{0}{1}。", "看`a` `b`。"),
         ("Open {dir}/{name}.txt now.", "开{0}。", "开{dir}/{name}.txt。"),
         ("<id> is foo_Barr.", "是{0}。", "<id> 是foo_Barr。"),
+        ("apple", ["", "苹果"], "苹果"),
         ("It is < 5.", "a < 5.", "a < 5."),
         ("It is 5%.", "%5 oldu.", "%5 oldu."),
     ],
