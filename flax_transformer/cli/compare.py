@@ -47,7 +47,8 @@ def command(
     """
     require("torch", "compare", "torch")
     chosen = gather_settings(settings)
-    if run and (fixed := _flags(chosen, [*MODEL_SETTINGS, "vocab_size"])):
+    own = [name for name in MODEL_SETTINGS if not (speed and name.endswith("dropout"))]
+    if run and (fixed := _flags(chosen, [*own, "vocab_size"])):
         raise InputError(f"a RUN has its own settings; leave out {fixed}")
     if not speed and (unused := _flags(chosen, SPEED_SETTINGS)):
         raise InputError(f"only --speed uses {unused}; add --speed, or leave that out")

@@ -60,6 +60,12 @@ def test_loss_curves_that_part_fail_the_comparison(last, command, monkeypatch):
     assert "The loss curves differ" in str(found)
 
 
+@pytest.mark.parametrize(("steps", "gap", "ok"), [(4, 0.3, True), (4, 1, False), (100, 0.3, False)])
+def test_dropout_excuses_a_small_gap_only_in_a_short_run(steps, gap, ok):
+    flax, torch = replace(FLAX, losses=[5.0] * steps), replace(TORCH, losses=[5.0 + gap] * steps)
+    assert replace(FOUND, flax=flax, torch=torch, dropout=0.1).ok == ok
+
+
 def test_a_sentence_stays_text_in_the_terminal_and_on_the_page(tmp_path):
     assert "<b>\\x1b[2J" in str(FOUND)
     assert "&lt;b&gt;\x1b" in FOUND.write_page(tmp_path / "page.html").read_text(encoding="utf-8")
@@ -91,11 +97,11 @@ def test_a_process_has_its_own_environment_and_its_death_is_named():
 
 
 def test_a_run_trains_on_from_its_weights_on_its_own_pairs(tiny_run, tmp_path):
-    work = workload_of(job_for(tiny_run, [], {"batch_tokens": 256}), steps=3)
+    work = workload_of(job_for(tiny_run, [], {"batch_tokens": 256, "dropout": 0.25}), steps=3)
     saved = runs.load_model(tiny_run)
     np.testing.assert_equal(work.weights, to_torch(saved.config, saved.params))
     assert work.train.lr < runs.read_settings(tiny_run)["lr"]
-    assert len(work.batches) == 3
+    assert (len(work.batches), work.model.dropout) == (3, 0.25)
     assert all(batch.count_tokens() <= 256 for batch in work.batches)
 
     shutil.copytree(tiny_run / "model", tmp_path / "imported/model")

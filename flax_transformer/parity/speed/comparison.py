@@ -93,6 +93,7 @@ def compare_speed(
         sentences=len(texts),
         same_translations=sum(a == b for a, b in zip(ours, theirs, strict=True)),
         translations=[(text, *(written(tokenizer, ids) for ids in both)) for text, *both in shown],
+        dropout=max(work.model.dropout, work.model.inner_rate),
     )
 
 
@@ -111,9 +112,10 @@ def job_for(run: Path | None, data: Sequence[Any], settings: Mapping[str, Any]) 
     except InputError as error:
         raise InputError(f"{error}; or name other pairs with --data") from error
     train = replace(job.settings.train, lora=None, precision="auto")
-    train = recipe(Request.of(**settings), train, base)
+    request = Request.of(**settings)
+    train = recipe(request, train, base)
     train = replace(train, precision=hardware.precision(train.precision))
-    tuned = replace(job.settings, train=train)
+    tuned = replace(job.settings, model=request.fill(job.model), train=train)
     return replace(job, settings=tuned, initial_weights=lambda: base.saved.params)
 
 

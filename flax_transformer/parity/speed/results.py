@@ -12,6 +12,7 @@ from flax_transformer.parity.speed.turns import Spread, ratio
 BUSY_SHARE = 0.1  # of the cores' time, taken by other programs
 STEADY_WITHIN = 1.3  # a side's fastest turn at training, divided by its slowest
 LOSS_TOLERANCE = 0.1
+SETTLED_STEPS = 100  # in fewer, the two sides' own dropout has not yet evened out
 STRETCHES = 5  # of the loss curves, each compared by its mean
 
 
@@ -56,6 +57,7 @@ class SpeedComparison:
     sentences: int
     same_translations: int
     translations: list[tuple[str, ...]]  # a source, and then Flax's and PyTorch's translations
+    dropout: float = 0.0
 
     @property
     def loss_gap(self) -> float:
@@ -64,7 +66,8 @@ class SpeedComparison:
 
     @property
     def ok(self) -> bool:
-        return self.loss_gap <= LOSS_TOLERANCE
+        noise = (SETTLED_STEPS / len(self.flax.losses)) ** 0.5 if self.dropout else 1
+        return self.loss_gap <= LOSS_TOLERANCE * max(noise, 1)
 
     @property
     def doubt(self) -> str | None:
