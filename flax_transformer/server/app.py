@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -185,34 +185,34 @@ class Server:
             document = Document(text, format)
             return document, self.languages.choose(source, target, document.segments)
 
-        def write(text: str, document: Document, choice: Choice) -> dict[str, Any]:
-            ranked = [[_copied(segment, source)] for segment in document.segments]
-            for index in choice.segments:
-                ranked[index] = next(found[choice.direction])
-            # A segment with fewer translations than the others repeats its last.
-            written = (document.write(it[: n + 1][-1].text for it in ranked) for n in range(n_best))
-            best, *others = dict.fromkeys(written) if choice.segments else [text]
-            lines = zip(document.lines, ranked, strict=True)
-            return {
-                "translatedText": best,
-                "detectedLanguage": choice.detected,
-                "alternatives": others,
-                "warnings": [f"line {n}: {it}" for n, its in lines for it in its[0].warnings],
-            }
-
         documents, choices = zip(*await for_each_text(read, texts), strict=True)
         segments: dict[Direction, list[str]] = defaultdict(list)
-        found = {}
         for choice in filter(lambda choice: choice.segments, choices):
             segments[choice.direction] += choice.segments.values()
+        found = {}
         for direction, its in segments.items():
             pipeline = self.pipeline_for(direction, n_best)
             found[direction] = iter(await self.batcher.translate(pipeline, its))
-        return await for_each_text(write, texts, documents, choices)
+        results = [{i: next(found[it.direction]) for i in it.segments} for it in choices]
+        return await for_each_text(partial(_answer, n_best), documents, choices, results)
 
 
-def _copied(segment: str, source: str) -> Translation:
-    is_guess = source == "auto" and any(map(str.isalpha, segment))
-    return Translation(
-        segment, 0.0, ["it seems to be in the target's language"] if is_guess else []
-    )
+def _answer(
+    n_best: int, document: Document, choice: Choice, found: dict[int, list[Translation]]
+) -> dict[str, Any]:
+    """`found` has the translations of those segments that were translated, by their index."""
+    ranked, warnings = [], []
+    for index, (line, segment) in enumerate(zip(document.lines, document.segments, strict=True)):
+        ranked.append(found.get(index) or [Translation(segment, 0.0)])
+        warnings += [f"line {line}: {warning}" for warning in ranked[-1][0].warnings]
+        if choice.detected and index not in found and any(map(str.isalpha, segment)):
+            warnings.append(f"line {line}: it seems to be in the target's language")
+    # A segment with fewer translations than the others repeats its last.
+    written = (document.write(it[: n + 1][-1].text for it in ranked) for n in range(n_best))
+    best, *others = dict.fromkeys(written) if found else [document.source]
+    return {
+        "translatedText": best,
+        "detectedLanguage": choice.detected,
+        "alternatives": others,
+        "warnings": warnings,
+    }

@@ -7,6 +7,7 @@ cause. A stand-in that the model leaves out goes where the model scores it best.
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import regex
 
@@ -54,21 +55,22 @@ class Sentence:
 
 
 class Searcher:
+    """It searches with one engine and one set of options, and chooses among the hypotheses."""
+
     def __init__(
         self, engine: Engine, tokenizer: Tokenizer, search: SearchConfig, config: TextConfig
     ) -> None:
         self.engine, self.tokenizer, self.search, self.config = engine, tokenizer, search, config
         vocabulary, names = tokenizer.vocabulary(target=True), stand_ins_for(tokenizer).names
-        self._reserved = [(name, vocabulary[name]) for name in names if name in vocabulary]
+        self._reserved = {name: vocabulary[name] for name in names if name in vocabulary}
 
     def translate(self, sentences: Sequence[Sentence]) -> None:
         """Give each sentence its `drafts`: at most `n_best`, each with every stand-in once."""
         for sentence in sentences:
             sentence.beam, sentence.no_repeat_ngram = self.search.beam, self._ngram_ban(sentence)
             if sentence.translates or sentence.placing:
-                sentence.banned = frozenset(
-                    id for it, id in self._reserved if it not in sentence.text
-                )
+                absent = (id for name, id in self._reserved.items() if name not in sentence.text)
+                sentence.banned = frozenset(absent)
 
         waiting = list(sentences)
         while waiting:  # a sentence only comes back with a new ban, or once for a wider beam
@@ -80,9 +82,7 @@ class Searcher:
                 search = replace(self.search, no_repeat_ngram=ngram, beam=beam, n_best=beam)
                 sources, banned = [it.ids for it in group], [it.banned for it in group]
                 found = self.engine.search(sources, search, banned, [it.seed for it in group])
-                waiting += [
-                    it for it, its in zip(group, found, strict=True) if self._retry(it, its)
-                ]
+                waiting += compress(group, map(self._retry, group, found))
         self._place_lacking(sentences)
 
     def _retry(self, sentence: Sentence, hypotheses: list[Hypothesis]) -> bool:
@@ -103,8 +103,8 @@ class Searcher:
 
         drafts, whole = [], []
         for hypothesis in hypotheses:
-            drafts.append(draft := self._draft(hypothesis, sentence, checked))
-            whole += [draft] if draft.is_whole and not draft.invented else []
+            drafts.append(self._draft(hypothesis, sentence, checked))
+            whole = [draft for draft in drafts if draft.is_whole and not draft.invented]
             if len(whole) == self.search.n_best:
                 break
         sound = whole or [draft for draft in drafts if not draft.invented]
@@ -177,7 +177,7 @@ class Searcher:
         for id in used.intersection(writable):
             if (piece := tokens[id].strip(b" ")) and any(piece in sign for sign in signs):
                 found.add(id)
-        found -= {id for _, id in self._reserved}
+        found -= set(self._reserved.values())
         # Tokens such as </s> and >>de<< hold signs, but they are not text.
         return {id for id in found if self.tokenizer.decode([id]) or len(tokens[id]) < 4}
 

@@ -127,7 +127,7 @@ class Translator:
         return runs.create_run(folder, saved)
 
     def translate(self, texts: Iterable[str], beam: int | None = None, **options: Any) -> list[str]:
-        """One translation for each text. The options are those of `pipeline`."""
+        """One translation for each text. The options are those of `Pipeline`, and the languages."""
         return [best.text for best, *_ in self.search(texts, beam=beam, **options)]
 
     def search(

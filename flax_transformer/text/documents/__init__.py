@@ -39,7 +39,8 @@ class Document:
     def __init__(self, text: str, format: str) -> None:
         if format not in FORMATS:
             raise InputError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
-        self._format, self._bom = format, "\ufeff" if text.startswith("\ufeff") else ""
+        self.source, self._format = text, format
+        self._bom = "\ufeff" if text.startswith("\ufeff") else ""
         self._line_ends = LINE_END.findall(text) or ["\n"]
         self._text = text = LINE_END.sub("\n", text.removeprefix(self._bom))
         if format == "text":  # each line is a segment, and needs no escaping
