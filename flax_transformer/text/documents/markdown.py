@@ -284,6 +284,8 @@ def _parser() -> MarkdownIt:
         ruler.at(name, partial(_keeping_source, rules[name]))
     ruler.before("escape", "verbatim", _verbatim)
     parser.block.ruler.before("fence", "site_code", _code_block, {"alt": ["paragraph"]})
+    for chain in parser.core.ruler, parser.block.ruler, ruler, parser.inline.ruler2:
+        chain.getRules("")  # its first use builds a table, which two threads must not do at once
     return parser
 
 
