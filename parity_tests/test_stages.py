@@ -175,6 +175,14 @@ def test_the_third_party_sees_every_option_that_it_is_said_to_have(name):
         assert len(used) > 1
 
 
+def test_a_large_model_is_trained_in_miniature_with_its_options():
+    large = subject_for("post-norm", embed_dim=128, tgt_vocab_size=900, pad_id=800)
+    small = large.miniature()
+    assert small.size < 200_000 < large.size
+    assert (small.config.positions, small.config.pre_norm) == ("learned", False)
+    assert (small.search.forced_first_id, small.config.start_id, small.config.pad_id) == (0, 1, 2)
+
+
 def test_the_tolerances_are_those_in_the_manual():
     manual = (Path(__file__).parents[1] / "docs/parity.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| (\w[\w ]*), (float\d+|bf16) \| (\S+) \|", manual, re.MULTILINE)

@@ -85,7 +85,8 @@ def compare_speed(
     shown = list(zip(texts, ours, theirs, strict=True))[:SHOWN_SENTENCES] if run else []
     lengths = job.pairs.lengths
     return SpeedComparison(
-        *measured.values(),
+        flax=measured["Flax"],
+        torch=measured["PyTorch"],
         device=hardware.name,
         model=work.describe(),
         flops_per_token=training_flops(work.model, lengths) / int(lengths.sum()),

@@ -34,12 +34,13 @@ class TunedModel:
                 parent.attend = partial(self._attend, parent.dropout)  # type: ignore[method-assign]
         self.twin: Any = twin.to(device)
         self.angles = sinusoids(length, self.config.head_width).to(device, torch.float32)
+        stacks: Any = twin.encoder, twin.decoder
         if make_table := FIXED_POSITIONS.get(self.config.positions):
             # The table is computed once, and then looked up as a learned one is.
             table = make_table(length, self.config.embed_dim).to(device, torch.float32)
-            for encoding in self.twin.encoder.positions, self.twin.decoder.positions:
-                encoding.config = replace(self.config, positions="learned")
-                encoding.table = partial(functional.embedding, weight=table)
+            for stack in stacks:
+                stack.positions.config = replace(self.config, positions="learned")
+                stack.positions.table = partial(functional.embedding, weight=table)
 
     def loss(self, batch: Iterable[Tensor], real: Tensor, smoothing: float) -> Tensor:
         """The mean over the target tokens, whose places in the flattened labels are `real`."""

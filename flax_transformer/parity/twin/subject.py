@@ -88,7 +88,7 @@ class Subject:
         padded = twin_batches.pad_pairs(pairs, self.config, torch_device())  # type: ignore[arg-type]
         return fill_batch(self.tokenized, layout, self.config), padded
 
-    def flax(self, precision: str) -> tuple[Transformer, Params]:
+    def flax(self, precision: str) -> tuple[Any, Params]:
         dtype, weights = DTYPES[precision], self.weights(precision)
         if self.fast:
             return FastTransformer(self.config, dtype, self.fast), weights
@@ -114,7 +114,7 @@ class Subject:
             return replace(fresh_subject(config, self.seed), search=self.search)
         special = {name: getattr(config, name) for name in ("pad_id", "start_id", "eos_id")}
         order = sorted({each for each in (*special.values(), forced) if each is not None})
-        sizes = dict(SMALL_MODEL, num_layers=1, num_decoder_layers=None, ff_dim=None)
+        sizes = SMALL_MODEL | {"num_layers": 1, "num_decoder_layers": None, "ff_dim": None}
         if config.src_vocab_size != config.tgt_vocab_size:
             sizes["src_vocab_size"] += 1
         sizes["head_size"] = config.head_size and SMALL_HEAD
