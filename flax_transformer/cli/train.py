@@ -1,3 +1,4 @@
+import logging
 import time
 from contextlib import suppress
 from typing import Any
@@ -26,6 +27,7 @@ def command(**options: Any) -> None:
     from flax_transformer.jobs.start import train
 
     ft.tune_process()
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each error that it raises
     run, has_learnt = train(started, **options)
     with suppress(OSError):  # the run is saved, even if nobody reads stdout any more
         print(run, flush=True)

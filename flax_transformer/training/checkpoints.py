@@ -1,5 +1,6 @@
 """Checkpoints: the arrays of a `TrainState`, which Orbax saves, and the loop's own state."""
 
+import errno
 import json
 import shutil
 import zlib
@@ -25,7 +26,11 @@ def save_checkpoint(folder: Path, state: TrainState, loop: dict[str, Any]) -> No
     notes = {"tally": loop, "checksum": _checksum(arrays, loop)}
     path = folder.absolute() / str(int(arrays.step))
     part = path.with_suffix(".tmp")
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
     with files.saving(path):
+        # Orbax would print pages of tracebacks. A mount that knows no size reports a total of 0.
+        if (disk := shutil.disk_usage(folder.parent)).total and disk.free < size:
+            raise OSError(errno.ENOSPC, f"it needs {size / 1e6:,.1f} MB")
         (part / NOTES).parent.mkdir(parents=True)
         files.replace(part / NOTES, json.dumps(notes).encode())
         with _checkpointer() as checkpointer:

@@ -7,7 +7,7 @@ from flax_transformer.config import TrainConfig
 
 
 def warmup_cosine(
-    progress: Float[ArrayLike, "..."], warmup: float, num_cycles: float = 0.5
+    progress: Float[ArrayLike, "..."], warmup: float, num_cycles: float = TrainConfig.num_cycles
 ) -> Float[Array, "..."]:
     """The share of the peak rate at `progress`, which runs from 0 to 1. From 1 on it is 0."""
     rising = progress / (warmup or 1)

@@ -115,6 +115,14 @@ def test_a_full_disk_leaves_the_checkpoint_whole(stopped, monkeypatch, assert_li
     assert_like_unbroken(ft.train(out=stopped, resume=True))
 
 
+def test_a_checkpoint_that_cannot_fit_is_not_begun(stopped, monkeypatch):
+    before = contents(stopped / "state")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**9, free=1000))
+    with pytest.raises(ft.InputError, match=r"it needs .* MB.*no space is left"):
+        ft.train(out=stopped, resume=True)
+    assert contents(stopped / "state") == before
+
+
 def test_a_full_disk_leaves_the_model_whole(stopped, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
