@@ -33,12 +33,20 @@ def pairs(tiny_corpus):
     return read_pairs(tiny_corpus)
 
 
-def test_the_example_trains_a_run_that_the_commands_open(tmp_path, monkeypatch, command):
-    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), str(tmp_path / "run")])
-    held_out = runpy.run_path(str(EXAMPLE))["held_out"]
+@pytest.mark.parametrize(
+    ("steps", "bleu"), [(50, 0), pytest.param(500, 30, marks=pytest.mark.slow)]
+)
+def test_the_example_trains_a_run_that_the_commands_open(
+    steps, bleu, tmp_path, monkeypatch, command
+):
+    source, script = EXAMPLE.read_text("utf-8"), tmp_path / EXAMPLE.name
+    assert "STEPS = 500\n" in source
+    script.write_text(source.replace("STEPS = 500", f"STEPS = {steps}"), "utf-8")
+    monkeypatch.setattr(sys, "argv", [str(script), str(tmp_path / "run")])
+    held_out = runpy.run_path(str(script))["held_out"]
     (tmp_path / "test.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in held_out), "utf-8")
     scores = json.loads(command("evaluate", tmp_path / "run", tmp_path / "test.tsv", "--json")[1])
-    assert scores["bleu"] > 30
+    assert scores["bleu"] > bleu
     assert command("report", tmp_path / "run", "--out", tmp_path / "report.html")[0] == 0
     assert len(EXAMPLE.read_text("utf-8").splitlines()) < 50
 
