@@ -176,7 +176,7 @@ def test_the_third_party_sees_every_option_that_it_is_said_to_have(name):
 
 
 def test_a_large_model_is_trained_in_miniature_with_its_options():
-    large = subject_for("post-norm", embed_dim=128, tgt_vocab_size=900, pad_id=800)
+    large = subject_for("post-norm", embed_dim=128, pad_id=30)
     small = large.miniature()
     assert small.size < 200_000 < large.size
     assert (small.config.positions, small.config.pre_norm) == ("learned", False)

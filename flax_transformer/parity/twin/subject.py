@@ -114,7 +114,8 @@ class Subject:
             return replace(fresh_subject(config, self.seed), search=self.search)
         special = {name: getattr(config, name) for name in ("pad_id", "start_id", "eos_id")}
         order = sorted({each for each in (*special.values(), forced) if each is not None})
-        sizes = SMALL_MODEL | {"num_layers": 1, "num_decoder_layers": None, "ff_dim": None}
+        sizes: dict[str, Any] = dict(SMALL_MODEL, num_layers=1, num_decoder_layers=None)
+        sizes["ff_dim"] = None
         if config.src_vocab_size != config.tgt_vocab_size:
             sizes["src_vocab_size"] += 1
         sizes["head_size"] = config.head_size and SMALL_HEAD
