@@ -1,32 +1,60 @@
 import json
+import os
+import re
 import subprocess
 import sys
-from pathlib import Path
+import tomllib
 
 import pytest
 
 from benchmarks.gpu_check import main
+from benchmarks.harness import ROOT
 
-# A GPU machine may hold little besides JAX, PyTorch and transformers, so these must not be needed.
-ABSENT = (
-    *("datasets", "plotly", "openpyxl", "defusedxml", "tensorboardX", "typer", "ctranslate2"),
-    "sentencex",
-)
+# A GPU machine may have no network. Of our dependencies, it is trusted to hold only these.
+COMMON = {
+    *("filelock", "flax", "huggingface_hub", "jax", "jaxtyping", "markdown_it_py", "numpy"),
+    *("optax", "orbax_checkpoint", "psutil", "pyyaml", "regex", "requests", "rich", "sacrebleu"),
+    *("safetensors", "scipy", "sentencepiece", "tokenizers"),
+}
 
 
-def gpu_check(out, *checks):
-    script = (
-        f"import sys; sys.modules.update(dict.fromkeys({ABSENT}));"
-        "from benchmarks.gpu_check import main; sys.exit(main())"
-    )
-    command = [sys.executable, "-c", script, "--out", out, "--only", *checks]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return json.loads(out.read_text()), done.stderr
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python in the checkout. Neither it nor its children can import a rarer package."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    names = {re.split("[<>=]", each)[0].replace("-", "_") for each in project["dependencies"]}
+    absent = [*names - COMMON, "ctranslate2"]
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
+    (tmp_path / "sitecustomize.py").write_text(hiding)
+
+    def run(*arguments):
+        environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def gpu_check(python):
+    def run(out, *checks):
+        done = python("-m", "benchmarks.gpu_check", "--out", out, "--only", *checks)
+        return json.loads(out.read_text()), done.stderr
+
+    return run
+
+
+def test_all_that_the_gpu_check_runs_imports_without_the_rarer_packages(python):
+    parts = "jobs.resolve", "jobs.run", "parity.twin.stages", "parity.speed.comparison"
+    parts += "parity.speed.flax_side", "parity.speed.torch_side"
+    modules = ", ".join(f"flax_transformer.{part}" for part in parts)
+    python("-c", f"import sys, benchmarks.gpu_check, {modules}; assert not sys.modules['plotly']")
 
 
 @pytest.mark.slow
-def test_the_gpu_check_passes_without_the_optional_packages(tmp_path):
+def test_the_gpu_check_passes_without_the_optional_packages(gpu_check, tmp_path):
     result, errors = gpu_check(tmp_path / "check.json", "learning", "attention")
     assert "report.html is skipped" in errors
     assert result["learning"]["ok"]
@@ -34,7 +62,7 @@ def test_the_gpu_check_passes_without_the_optional_packages(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_gpu_check_compares_the_twins_and_their_speeds(tmp_path):
+def test_the_gpu_check_compares_the_twins_and_their_speeds(gpu_check, tmp_path):
     result, _ = gpu_check(tmp_path / "check.json", "parity", "speed")
     assert result["parity"]["checks"] > 1000
     assert result["speed"]["ok"] and result["speed"]["flax"]["tokens_per_second"] > 0

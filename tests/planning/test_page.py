@@ -69,11 +69,11 @@ def test_the_table_surrounds_and_marks_the_readers_budget(plan, tmp_path, form, 
         "--params 124M",
         "--table --gpu a100 --law 20x",
         "--params 30B --inference-tokens 2T",
-        "--data builtin:copy --gpu l4",
+        "--data {corpus} --vocab-size 300 --gpu l4",
     ],
 )
-def test_every_form_has_a_page(plan, tmp_path, form):
-    plan(f"{form} --out {tmp_path / 'plan.html'}")
+def test_every_form_has_a_page(plan, tiny_corpus, tmp_path, form):
+    plan(f"{form.format(corpus=tiny_corpus)} --out {tmp_path / 'plan.html'}")
     assert len(traces_of(tmp_path / "plan.html")) == 1
 
 

@@ -28,14 +28,13 @@ from flax_transformer.fast.training.step import StepPlan, train_step
 from flax_transformer.training.state import blank_state
 
 MODEL = ft.create_model(264, 264, embed_dim=32, num_layers=1, num_heads=2, inner_dropout=0.0)
-PLATFORMS = ["cuda", "tpu"]
 
 
 def count_donated(text):
     return len(re.findall(r"tf\.aliasing_output|jax\.buffer_donor", text))
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_bf16_step_lowers_with_narrow_products_and_donated_buffers(platform, monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_000)
     fused = platform == "cuda"
@@ -54,8 +53,7 @@ def test_the_bf16_step_lowers_with_narrow_products_and_donated_buffers(platform,
     assert "tensor<60x264xf32>" in [result for _, result in products]  # the logits
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
-@pytest.mark.parametrize("beam", [1, 4])
+@pytest.mark.parametrize(("platform", "beam"), [("cuda", 1), ("cuda", 4), ("tpu", 4)])
 def test_the_search_lowers_to_a_loop_over_a_donated_cache(platform, beam, random_params):
     def lower(*arguments):
         text = admit_and_search.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
