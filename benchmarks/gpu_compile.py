@@ -23,7 +23,7 @@ from flax_transformer.devices.hardware import Hardware, without_tf32
 from flax_transformer.devices.mesh import Placement
 from flax_transformer.errors import note
 from flax_transformer.fast.search import buckets, continuous
-from flax_transformer.fast.training.compiling import bytes_needed, compile_step, training_model
+from flax_transformer.fast.training.compiling import bytes_needed, compile_step
 from flax_transformer.fast.training.feed import padded
 from flax_transformer.fast.training.memory import estimate
 from flax_transformer.fast.training.step import StepPlan, train_step
@@ -112,8 +112,7 @@ def check_step(case: Case, hardware: Hardware, devices: list[Any]) -> Result:
     placement = Placement.on(devices, config.shard_weights)
     state = placed(blank_state(model, config), placement)
     frozen = placed(blank_weights(model), placement) if config.lora else None
-    fast = training_model(hardware, model, config)
-    plan, program = compile_step(hardware, fast, config, placement, shape, state, frozen)
+    plan, program = compile_step(hardware, model, config, placement, shape, state, frozen)
 
     text, needed = program.as_text() or "", bytes_needed(program)
     planned = estimate(hardware, model, config, shape, plan.model.fast.remat, plan.pieces)

@@ -21,9 +21,14 @@ class Gpu(NamedTuple):
     driver: int
     capability: float
 
-    def runs(self, cuda: int) -> bool:
+    def lacks_for(self, cuda: int) -> str | None:
+        """What this CUDA release needs and the machine does not have, if anything."""
         driver, capability = NEEDS[cuda]
-        return self.driver >= driver and self.capability >= capability
+        if self.capability < capability:
+            return f"CUDA {cuda} needs compute capability {capability}, not {self.capability}"
+        if self.driver < driver:
+            return f"CUDA {cuda} needs driver {driver} or later, not {self.driver}"
+        return None
 
 
 def warn_of_unused_gpu() -> None:
@@ -47,9 +52,9 @@ def unused_gpu() -> str | None:
 
 def why_unused(gpu: Gpu, installed: Mapping[str, str]) -> str:
     """The cause and its remedy. `installed` gives each package's version."""
-    fitting = [cuda for cuda in NEEDS if gpu.runs(cuda)]
+    fitting = [cuda for cuda in NEEDS if not gpu.lacks_for(cuda)]
     if not fitting:
-        return _too_old(gpu, min(NEEDS))
+        return str(gpu.lacks_for(min(NEEDS)))
     plugins = [cuda for cuda in NEEDS if f"jax-cuda{cuda}-plugin" in installed]
     # A plugin that is there already is kept, since PyTorch may share its CUDA libraries.
     best = min(set(fitting) & set(plugins), default=max(fitting))
@@ -63,17 +68,10 @@ def why_unused(gpu: Gpu, installed: Mapping[str, str]) -> str:
     if len(plugins) > 1:
         return f"the plugins for CUDA 12 and 13 are both installed, and clash; run {remedy}"
     if plugins != [best]:
-        return f"{_too_old(gpu, plugins[0])}; run {remedy}"
+        return f"{gpu.lacks_for(plugins[0])}; run {remedy}"
     if (stale := installed[f"jax-cuda{best}-plugin"]) != version:
         return f"its CUDA plugin is of version {stale}, but jaxlib is of {version}; run {remedy}"
     return (
         "its CUDA plugin did not start; check that CUDA_VISIBLE_DEVICES shows the card, and set "
         "JAX_PLATFORMS=cuda to see the plugin's own error"
     )
-
-
-def _too_old(gpu: Gpu, cuda: int) -> str:
-    driver, capability = NEEDS[cuda]
-    if gpu.capability < capability:
-        return f"CUDA {cuda} needs compute capability {capability}, and it has {gpu.capability}"
-    return f"CUDA {cuda} needs driver {driver} or later, and it has {gpu.driver}"

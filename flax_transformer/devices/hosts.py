@@ -81,6 +81,7 @@ def _gather(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _initialize(launch: Launch) -> None:
+    is_loopback = (launch.coordinator or "").startswith(("localhost:", "127.", "[::1]:"))
     try:
         with _jax_settings(jax_enable_preemption_service=False):  # it would swallow SIGTERM
             jax.distributed.initialize(
@@ -89,7 +90,7 @@ def _initialize(launch: Launch) -> None:
                 launch.process_id,
                 launch.gpus,
                 cluster_detection_method="slurm" if launch.by_slurm else "deactivate",
-                coordinator_bind_address=launch.coordinator if launch.is_loopback else None,
+                coordinator_bind_address=launch.coordinator if is_loopback else None,
                 initialization_timeout=JOIN_SECONDS,
             )
     except (RuntimeError, ValueError) as error:

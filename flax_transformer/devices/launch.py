@@ -21,10 +21,6 @@ class Launch(NamedTuple):
     by_slurm: bool
     gpus: list[int] | None = None  # this task's share of its node's; None leaves it to JAX
 
-    @property
-    def is_loopback(self) -> bool:
-        return (self.coordinator or "").startswith(("localhost:", "127.", "[::1]:"))
-
 
 def find_launch(
     coordinator: str | None,

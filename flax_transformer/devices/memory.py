@@ -8,14 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import jax
+import psutil
 
 from flax_transformer.errors import InputError
 
 
 def memory_bytes() -> float:
-    """What one device has."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return stats.get("bytes_limit") or _host_memory()
+    """What one device has. A CPU has the host's memory, unless its container allows less."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    host, container = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
+    allowed = container.read_text().strip() if container.exists() else ""
+    return min(host, int(allowed)) if allowed.isdecimal() else host
 
 
 def check_fits(needed: float, remedy: str, limit: float | None = None) -> None:
@@ -53,12 +57,3 @@ def _release_memory() -> None:
     gc.collect()  # only then does JAX let go of the NumPy arrays whose memory it shared
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def _host_memory() -> float:
-    import psutil
-
-    memory = psutil.virtual_memory().total
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else ""
-    return min(memory, int(limit)) if limit.isdecimal() else memory

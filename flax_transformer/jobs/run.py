@@ -20,8 +20,8 @@ from flax_transformer.devices.cuda import warn_of_unused_gpu
 from flax_transformer.devices.hardware import Hardware, detect
 from flax_transformer.devices.memory import explaining_memory
 from flax_transformer.errors import InputError, note, warn
-from flax_transformer.fast.training.memory import check_state_fits
-from flax_transformer.fast.training.stepper import LESS_MEMORY, Stepper
+from flax_transformer.fast.training.memory import LESS_MEMORY, check_state_fits
+from flax_transformer.fast.training.stepper import Stepper
 from flax_transformer.jobs import reporting
 from flax_transformer.jobs.job import Job
 from flax_transformer.jobs.resolve import resumed_job

@@ -115,9 +115,9 @@ def test_remat_keeps_far_less_for_the_backward_pass(random_params):
     assert kept(FAST.clone(fast=FastPaths(remat=True))) < kept(FAST) / 3
 
 
-def first_step(hardware, params):
+def first_step(hardware, model, params):
     config = TrainConfig()
-    stepper = Stepper(MODEL.config, config, hardware, init_state(params, config))
+    stepper = Stepper(model.config, config, hardware, init_state(params, config))
     return stepper.step(
         next(stepper.feed(PAIRS, PaddedBatches(PAIRS.lengths, 4, 0), Position())), 0.5
     )
@@ -135,10 +135,10 @@ def test_a_large_models_state_leaves_the_devices_for_a_validation_and_comes_back
     assert stepper.state.step == 2
 
 
-def test_training_falls_back_when_cudnn_does_not_work(random_params, capsys, monkeypatch):
-    model = FAST.clone(dtype=jnp.bfloat16, fast=FastPaths("cudnn"))  # heads of 4 never suit it
-    monkeypatch.setattr("flax_transformer.fast.training.stepper.training_model", lambda *_: model)
-    assert np.isfinite(first_step(detect(), random_params(MODEL)).loss)
+def test_training_falls_back_when_cudnn_does_not_work(random_params, capsys):
+    model = ft.create_model(20, 20, embed_dim=8, num_layers=1, num_heads=1, dropout=0.0)
+    without_cudnn = replace(detect(), on_cpu=False, has_bf16=True)  # this CPU, taken for a GPU
+    assert np.isfinite(first_step(without_cudnn, model, random_params(model)).loss)
     assert "using our own" in capsys.readouterr().err
 
 
@@ -158,7 +158,7 @@ def test_a_kernel_that_gives_the_relative_bias_no_gradient_is_not_used(monkeypat
 
 def test_a_step_that_cannot_fit_is_refused_and_not_blamed_on_cudnn(random_params, capsys):
     with pytest.raises(ft.InputError, match="out of memory"):
-        first_step(replace(detect(), memory=1000), random_params(MODEL))
+        first_step(replace(detect(), memory=1000), MODEL, random_params(MODEL))
     assert "cuDNN" not in capsys.readouterr().err
 
 

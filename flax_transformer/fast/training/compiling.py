@@ -1,6 +1,5 @@
 """Choosing the form of the step that suits the hardware, and compiling it."""
 
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -28,11 +27,14 @@ EIGEN_UP_TO = 128  # the model's width
 BF16_TOLERANCE = 0.1
 
 
-def training_model(hardware: Hardware, model: ModelConfig, config: TrainConfig) -> FastTransformer:
+def training_model(
+    hardware: Hardware, model: ModelConfig, config: TrainConfig, remat: bool = False
+) -> FastTransformer:
     """The model with the precision and the fast paths that suit the hardware."""
     fused = config.fused_attention and hardware.has_cudnn(config.precision, model.head_width)
     fast = FastPaths(
         kernel="cudnn" if fused else None,
+        remat=remat,
         bf16_products=hardware.rounds_products(config.precision),
         laid_out=hardware.on_cpu and model.embed_dim > EIGEN_UP_TO,
         barriers=not hardware.on_cpu,
@@ -47,7 +49,7 @@ def compiler_options(hardware: Hardware, model: FastTransformer) -> dict[str, An
 
 def compile_step(
     hardware: Hardware,
-    model: FastTransformer,
+    model: ModelConfig,
     config: TrainConfig,
     placement: Placement,
     shape: Shape,
@@ -58,11 +60,11 @@ def compile_step(
     widths = shape.source, shape.target, shape.target, shape.source, shape.target
     rows = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=placement.by_rows)
     batch = Batch(*(rows((shape.rows, width)) for width in widths))
-    for remat, pieces, _ in forms_to_try(hardware, model.config, config, shape):
-        model = model.clone(fast=replace(model.fast, remat=remat))
-        plan = StepPlan(model, config, placement if hardware.count > 1 else None, pieces)
+    for remat, pieces, _ in forms_to_try(hardware, model, config, shape):
+        fast = training_model(hardware, model, config, remat)
+        plan = StepPlan(fast, config, placement if hardware.count > 1 else None, pieces)
         lowered = train_step.lower(plan, state, batch, np.float32(0), frozen)
-        program = lowered.compile(compiler_options(hardware, model))
+        program = lowered.compile(compiler_options(hardware, fast))
         if bytes_needed(program) <= hardware.memory:
             break
     check_fits(bytes_needed(program), LESS_MEMORY, hardware.memory)

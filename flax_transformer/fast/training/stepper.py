@@ -20,15 +20,12 @@ from flax_transformer.devices.hardware import Hardware
 from flax_transformer.devices.memory import spare_memory
 from flax_transformer.devices.mesh import Placement, to_host
 from flax_transformer.errors import note
-from flax_transformer.fast.training.compiling import compile_step, kernel_works, training_model
+from flax_transformer.fast.training.compiling import compile_step, kernel_works
 from flax_transformer.fast.training.feed import Ready, feed
-from flax_transformer.fast.training.memory import LESS_MEMORY
 from flax_transformer.model import Transformer
 from flax_transformer.model.weights import Params
 from flax_transformer.training.state import TrainState, blank_state, blank_weights, weights_of
 from flax_transformer.training.step import StepMetrics
-
-__all__ = ["LESS_MEMORY", "Ready", "Stepper"]
 
 
 class Stepper:
@@ -64,15 +61,14 @@ class Stepper:
         """`step` does this by itself for a shape that is new."""
         self._load()
         self._announce("compile", *shape)
-        model = training_model(self.hardware, self.model.config, self.config)
-        if kernel := model.fast.kernel:
-            works = kernel_works(kernel, model.config, shape.target, shape.source)
-            if not all(hosts.exchange(works)):
-                model = model.clone(fast=replace(model.fast, kernel=None))
+        model, config = self.model.config, self.config
+        if self.hardware.has_cudnn(config.precision, model.head_width) and config.fused_attention:
+            works = kernel_works("cudnn", model, shape.target, shape.source)
+            config = replace(config, fused_attention=all(hosts.exchange(works)))
         plan, self.compiled[shape] = compile_step(
-            self.hardware, model, self.config, self.placement, shape, self.state, self._frozen
+            self.hardware, model, config, self.placement, shape, self.state, self._frozen
         )
-        if (plan.model.fast.remat, plan.pieces) != (self.config.remat, 1):
+        if (plan.model.fast.remat, plan.pieces) != (config.remat, 1):
             cut = f" and {plan.pieces} micro-batches" if plan.pieces > 1 else ""
             note(f"to fit the memory, a step uses --remat{cut}; the losses stay the same")
 

@@ -10,7 +10,9 @@ from flax_transformer.devices.hardware import detect
 from flax_transformer.devices.memory import explaining_memory
 from flax_transformer.devices.process import tune_process
 from flax_transformer.fast.search.buckets import search_all
-from flax_transformer.fast.training.stepper import LESS_MEMORY, Ready, Stepper
+from flax_transformer.fast.training.feed import Ready
+from flax_transformer.fast.training.memory import LESS_MEMORY
+from flax_transformer.fast.training.stepper import Stepper
 from flax_transformer.interop.twin import from_torch, to_torch
 from flax_transformer.model import Transformer
 from flax_transformer.parity.speed.workload import Ids, Weights, Workload
