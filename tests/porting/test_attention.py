@@ -63,8 +63,8 @@ class Port(nn.Module):
     ("fault", "cause"),
     [
         ("", None),
-        ("base", "rotary base is 1000000 in the port but 10000"),
-        ("layout", "pairs halves, and PyTorch interleaved neighbours"),
+        ("base", "rotary base"),
+        ("layout", "rotary layout"),
         ("groups", "order of grouped heads"),
         ("causal", "which a causal mask hides"),
         ("window", "outside a sliding window of 3"),

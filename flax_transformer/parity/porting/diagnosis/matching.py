@@ -1,83 +1,25 @@
-"""Look for the output of each PyTorch submodule among the port's values, in any order of axes."""
+"""Look for the values that PyTorch computes among the port's, in any order of axes."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from flax_transformer.parity.porting.tracing.axes import (
-    arrange,
-)
-from flax_transformer.parity.porting.tracing.graph import Run
-from flax_transformer.parity.porting.tracing.masks import Padding, error, masked, visible
+from flax_transformer.parity.porting import arrays
+from flax_transformer.parity.porting.tracing.graph import Patch
 from flax_transformer.parity.porting.tracing.original import Stop
-from flax_transformer.parity.porting.tracing.trace import Overrides, Trace
-from flax_transformer.parity.porting.verdict.judge import Verdict
+from flax_transformer.parity.porting.tracing.padding import Padding
+from flax_transformer.parity.porting.tracing.trace import Overrides, Step, Trace, replacing
+from flax_transformer.parity.porting.verdict import Verdict
 from flax_transformer.parity.record import arrays_in, named_arrays, to_numpy
 
-NEAR = 1e-2  # values this close are the same quantity
+VIEWS = {"view", "reshape", "transpose", "permute", "contiguous", "clone", "unsqueeze", "expand"}
 _CANDIDATES = 8
-
-
-def varies(array: np.ndarray) -> bool:
-    """False for a mask or a constant, which could match by chance."""
-    shown = array[~masked(array)]
-    return bool(shown.size and shown.min() != shown.max())
-
-
-class Match(NamedTuple):
-    error: float
-    values: np.ndarray | None = None  # the port's, in PyTorch's layout
-    source: int | None = None  # their number in the port's graph
-
-
-class Values:
-    """Every floating-point value that the port computes on the way to its outputs."""
-
-    def __init__(self, run: Run, padding: Padding, tolerance: float) -> None:
-        self.run, self.padding, self.tolerance, self.outputs = run, padding, tolerance, run.outputs
-        self.by_size: defaultdict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
-        for value, array in sorted(run.values.items()):
-            if array.size and array.dtype == np.float64:
-                self.by_size[array.size].append((value, array))
-        self._sorted = cache(self._sort)
-
-    def _sort(self, size: int) -> list[np.ndarray]:
-        return [np.sort(visible(array), None) for _, array in self.by_size[size]]
-
-    def find(self, wanted: np.ndarray) -> Match:
-        """The port's closest value, which may differ at padded positions."""
-        best = self._closest(wanted, np.zeros(wanted.shape, bool))
-        for padded in self.padding.layouts(wanted.shape):
-            if best.error > self.tolerance:
-                best = min(best, self._closest(wanted, padded), key=lambda match: match.error)
-        return best
-
-    def _closest(self, wanted: np.ndarray, ignore: np.ndarray) -> Match:
-        """The best among the values that hold numbers nearest to a sample of the wanted ones."""
-        kept = np.sort(visible(wanted)[~ignore])
-        if not kept.size or not self.by_size.get(wanted.size):
-            return Match(math.inf)
-        probes, gaps = kept[np.linspace(0, kept.size - 1, 33).astype(int)], []
-        for ascending in self._sorted(wanted.size):
-            above = ascending.searchsorted(probes)
-            around = ascending.take([above, above - 1], mode="clip")
-            gaps.append(np.abs(around - probes).min(0).mean())
-        best = Match(math.inf)
-        for position in np.argsort(gaps, kind="stable")[:_CANDIDATES]:
-            source, array = self.by_size[wanted.size][position]
-            arranged = arrange(array, np.where(ignore, 0, wanted))
-            if (gap := error(arranged, wanted, ignore)) < best.error:
-                best = Match(gap, arranged, source)
-            if best.error <= self.tolerance:
-                break
-        return best
-
 
 Key = tuple[str, int, str]  # a submodule, which call of it, and which of its outputs
 
@@ -87,70 +29,167 @@ class Layer:
     """One output of one call of a submodule. The module itself has the name ""."""
 
     key: Key
+    array: np.ndarray
     value: int  # its number in the trace
     copy: int  # the number of the copy that later layers are given, so that it can be replaced
-    match: Match
-    varies: bool
     input: int | None
-    after_dropout: str | None  # a dropout layer that ran since the previous layer
 
     @property
     def name(self) -> str:
         return self.key[0]
 
 
-class LayerRun:
-    """One PyTorch run, up to the layer `until`. The layers in `known` need no new search."""
+def run_layers(
+    verdict: Verdict, overrides: Overrides | None = None, until: Key | None = None
+) -> tuple[Trace, dict[Key, Layer]]:
+    """Run PyTorch on the trial that failed, as far as the layer `until`."""
+    layers: dict[Key, Layer] = {}
+    calls: Counter[str] = Counter()
 
-    def __init__(
-        self,
-        verdict: Verdict,
-        values: Values,
-        overrides: Overrides | None = None,
-        known: Mapping[Key, Layer] | None = None,
-        until: Key | None = None,
-    ) -> None:
-        self.verdict, self.values, self.known, self.until = verdict, values, known or {}, until
-        self.outputs = {output.name: output for output in verdict.outputs}
-        self.layers: dict[Key, Layer] = {}
-        self.calls: dict[str, int] = {}
-        self.dropout: str | None = None
-        self.trace = verdict.trial.original.run(overrides, self._watch)
-
-    def _watch(self, trace: Trace, name: str, module: Any, args: tuple, result: Any) -> Any:
-        call = self.calls[name] = self.calls.get(name, -1) + 1
-        kind, given = type(module).__name__, next(iter(arrays_in(args)), None)
-        if "Dropout" in kind or "DropPath" in kind:
-            self.dropout = name
-        if name and result is given:
-            return result
-        copies = {}
-        for path, tensor in named_arrays(result):
+    def watch(trace: Trace, name: str, args: tuple, result: Any) -> Any:
+        calls[name] += 1
+        given, copies = next(iter(arrays_in(args)), None), {}
+        for path, tensor in named_arrays(result) if not name or result is not given else ():
             is_number = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
-            if (is_number and tensor.numel()) if name else path in self.outputs:
-                copies[id(tensor)] = self._visit(trace, (name, call, path), tensor, given)
+            if (is_number and tensor.numel()) if name else path in verdict.outputs:
+                key, copy = (name, calls[name], path), copies.setdefault(id(tensor), tensor.clone())
+                numbers = trace.value(tensor), trace.value(copy), trace.numbers.get(id(given))
+                layers[key] = Layer(key, to_numpy(copy).copy(), *numbers)
+                if key == until:
+                    raise Stop
         if type(result) is tuple:
             return tuple(copies.get(id(item), item) for item in result)
         return copies.get(id(result), result)
 
-    def _visit(self, trace: Trace, key: Key, tensor: torch.Tensor, given: Any) -> torch.Tensor:
-        name, _, path = key
-        copy = tensor.clone()
-        with trace.paused():
-            array = to_numpy(copy)
-            if name:
-                match = self.known[key].match if key in self.known else self.values.find(array)
-            else:
-                output = self.outputs[path]
-                actual = output.arrange(self.values.outputs[output.position], array.shape)
-                gap = error(actual, array, self.verdict.padded.get(path, False))
-                match = Match(gap, actual, self.verdict.port.graph.outputs[output.position])
-            numbers = trace.value(tensor), trace.value(copy)
-        source = trace.numbers.get(id(given))
-        self.layers[key] = Layer(key, *numbers, match, varies(array), source, self.dropout)
-        # A container that ends in a dropout layer hands the blame for it on to the next layer.
-        if not (self.dropout or "").startswith(f"{name}."):
-            self.dropout = None
-        if key == self.until:
-            raise Stop
-        return copy
+    return verdict.trial.original.run(overrides, watch), layers
+
+
+class Match(NamedTuple):
+    error: float
+    source: int | None = None  # the number of the port's value in its graph
+
+
+class PortValues:
+    """Every real value that the port computes on the way to its outputs."""
+
+    def __init__(self, verdict: Verdict, tolerance: float) -> None:
+        self.verdict, self.tolerance, self.run = verdict, tolerance, verdict.trial.run
+        self.padding = Padding(verdict.trial.original)
+        self.by_size: defaultdict[int, list[tuple[int, np.ndarray]]] = defaultdict(list)
+        for value, array in sorted(self.run.all_values().items()):
+            if array.size and array.dtype == np.float64:
+                self.by_size[array.size].append((value, array))
+        self.match, self._sorted = cache(self._match), cache(self._sort)
+
+    def _match(self, layer: Layer) -> Match:
+        if layer.name:
+            return self.find(layer.array)
+        source = self.run.graph.outputs[self.verdict.outputs[layer.key[2]].position]
+        return Match(self.verdict.output_error(layer.key[2], layer.array), source)
+
+    def holds(self, wanted: np.ndarray) -> bool:
+        return self.find(wanted).error <= self.tolerance
+
+    def find(self, wanted: np.ndarray) -> Match:
+        """The port's closest value, which may differ at padded positions."""
+        best = Match(math.inf)
+        for ignore in [np.zeros(wanted.shape, bool), *self.padding.layouts(wanted.shape)]:
+            like = np.where(ignore, 0, wanted)
+            for source, array in self._likeliest(wanted[~ignore], wanted.size):
+                arranged = arrays.reorder(array, like, arrays.best_order(array, like))
+                if (gap := arrays.error(arranged, wanted, ignore)) < best.error:
+                    best = Match(gap, source)
+                if best.error <= self.tolerance:
+                    return best
+        return best
+
+    def _sort(self, size: int) -> list[np.ndarray]:
+        return [np.sort(arrays.visible(array), None) for _, array in self.by_size[size]]
+
+    def _likeliest(self, numbers: np.ndarray, size: int) -> list[tuple[int, np.ndarray]]:
+        """The few values of this size that hold numbers nearest to a sample of these."""
+        probes = np.sort(arrays.visible(numbers))[:: max(1, len(numbers) // 32)]
+        gaps = []
+        for ascending in self._sorted(size) if len(probes) else ():
+            above = ascending.searchsorted(probes)
+            around = ascending.take([above, above - 1], mode="clip")
+            gaps.append(np.abs(around - probes).min(0).mean())
+        return [self.by_size[size][n] for n in np.argsort(gaps, kind="stable")[:_CANDIDATES]]
+
+
+class Hypothesis(NamedTuple):
+    """A possible cause, with a change to either side that makes the two agree if it holds."""
+
+    cause: str
+    overrides: Overrides = {}  # noqa: RUF012
+    patch: Patch = {}  # noqa: RUF012
+    # A value put in by hand may match for that reason alone, so the next layer has to agree too.
+    confirm: bool = False
+
+
+class Segment:
+    """The PyTorch operations between the last layers that match and one that does not."""
+
+    def __init__(self, trace: Trace, port: PortValues, layers: Sequence[Layer]) -> None:
+        self.trace, self.port, self.layers = trace, port, layers
+        *self.earlier, self.layer = layers
+        good = [layer for layer in self.earlier if port.match(layer).error <= port.tolerance]
+        known = {value for layer in good for value in (layer.value, layer.copy)}
+        self.steps = trace.ancestors([self.layer.copy], known)
+
+    def values_of(self, steps: Iterable[Step]) -> list[int]:
+        """The real values that these steps read or write, in order."""
+        values = {value for step in steps for value in (*step.inputs, *step.outputs)}
+        tensors = self.trace.tensors
+        return [v for v in sorted(values) if tensors[v].is_floating_point() and tensors[v].numel()]
+
+    @cached_property
+    def matches(self) -> set[int]:
+        """The values that the port computes as well."""
+        values = self.values_of(self.steps)
+        return {v for v in values if varies(self.trace[v]) and self.port.holds(self.trace[v])}
+
+    @cached_property
+    def suspects(self) -> list[Step]:
+        """The steps after the last values that match, as far as an attention's products reach."""
+        stop, depths = self.matches - {self.layer.value, self.layer.copy}, self.trace.depths
+        limit = 3 + max((depths[value] for value in self.matches), default=max(depths))
+        steps = self.trace.ancestors([self.layer.copy], stop)
+        return [step for step in steps if step in self.steps and depths[step.outputs[0]] <= limit]
+
+    def candidates(self, value: int) -> Iterator[np.ndarray]:
+        """The port's values of this size that lie as many products deep, in each likely layout."""
+        like = self.trace[value]
+        for source, array in self.port.by_size.get(like.size, ()):
+            if abs(self.port.run.graph.depths[source] - self.trace.depths[value]) <= 1:
+                orders = arrays.orders(array, like)
+                gaps = {o: arrays.distance(*arrays.samples(array, like, o)) for o in orders}
+                closest = sorted(orders, key=gaps.__getitem__)[:3]
+                for order in dict.fromkeys([arrays.best_order(array, like), orders[0], *closest]):
+                    yield arrays.reorder(array, like, order)
+
+    def subject(self, value: int) -> str:
+        """What to call a value."""
+        if value in self.trace.weights:
+            return self.trace.weights[value]
+        if names := [p.name for p in self.layers if value in (p.value, p.copy)]:
+            return f"the output of {names[0] or 'the model'}"
+        step = self.trace.maker.get(value)
+        if not step or not step.inputs:
+            return "the input" if value in self.trace.inputs else "a constant"
+        if step.name in VIEWS:
+            return self.subject(step.inputs[0])
+        return f"the result of {step.name} at {step.line}"
+
+    def suppose(
+        self, cause: str, values: Mapping[int, Any], *steps: Step, confirm: bool = True
+    ) -> Hypothesis:
+        """The hypothesis that these steps, or all, read these arrays in place of these values."""
+        readers = steps or [step for value in values for step in self.trace.users[value]]
+        return Hypothesis(cause, replacing(readers, values), confirm=confirm)
+
+
+def varies(array: np.ndarray) -> bool:
+    """False for a mask or a constant, which could match by chance."""
+    shown = array[~arrays.masked(array)]
+    return bool(shown.size and shown.min() != shown.max())

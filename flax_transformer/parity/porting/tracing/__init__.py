@@ -1,1 +1,1 @@
-"""Run both models, record every value that they compute, and look one up among the other's."""
+"""Run both models in float64, and record every value that they compute."""

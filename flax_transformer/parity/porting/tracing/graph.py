@@ -7,7 +7,7 @@ every value, whichever library built it.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,10 +17,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
+from scipy import special
 
 from flax_transformer.errors import InputError
 from flax_transformer.parity.porting.tracing.dataflow import Dataflow, Operation
-from flax_transformer.parity.porting.tracing.primitives import run_wide, widen
 
 HALF_TYPES = (np.dtype("float16"), np.dtype(jnp.bfloat16))
 # Primitives that rearrange a tensor and leave its values alone.
@@ -34,6 +34,27 @@ _LONGEST_UNROLLED_SCAN = 128
 _LIBRARIES = (Path(jax.__file__).parent, Path(flax.__file__).parent)
 # JAX keeps the traces made under this switch apart from those of the user's own calls.
 _WIDENING = jax.make_user_context(False)
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "add_any": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "neg": np.negative,
+    "square": np.square,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "exp": np.exp,
+    "tanh": np.tanh,
+    "logistic": special.expit,
+    "erfc": special.erfc,
+    "eq": np.equal,
+    "lt": np.less,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "and": np.bitwise_and,
+    "stop_gradient": np.asarray,
+}
 
 
 @dataclass(eq=False)
@@ -41,6 +62,12 @@ class Primitive(Operation):
     apply: Callable[..., Sequence[Any]]
     params: Mapping[str, Any]
     traceback: Any = None
+
+    def changing(self, position: int, change: Callable[[Any], Any]) -> Callable[..., Sequence[Any]]:
+        """This operation, with one of its operands passed through `change` first."""
+        return lambda *args: self.apply(
+            *args[:position], change(args[position]), *args[position + 1 :]
+        )
 
     @property
     def line(self) -> str | None:
@@ -100,6 +127,10 @@ class Graph(Dataflow[Primitive]):
             jaxpr = jax.make_jaxpr(function)(*shapes)
         self.outputs = self._inline(jaxpr, self.variables + self.inputs)
 
+    @cached_property
+    def random_values(self) -> set[int]:
+        return self.descendants(op.outputs[0] for op in self.ops if op.name == "random_bits")
+
     def _constant(self, array: Any) -> int:
         value = self.new_value(array.shape)
         self.constants[value] = widen(array)
@@ -135,7 +166,7 @@ class Graph(Dataflow[Primitive]):
                 raise _unknown(name, params)
             else:
                 shapes = [getattr(var.aval, "shape", ()) for var in equation.outvars]
-                apply = partial(run_wide, equation)
+                apply = partial(_run_wide, equation)
                 outputs = self._emit(name, inputs, shapes, apply, params, traceback)
             values.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
@@ -163,8 +194,7 @@ class Graph(Dataflow[Primitive]):
 
 
 def _stack(*rows: Any) -> list[Any]:
-    in_numpy = all(isinstance(row, np.ndarray) for row in rows)
-    return [np.stack(rows) if in_numpy else jnp.stack(rows)]
+    return [jnp.stack(rows) if is_key(rows[0]) else np.stack(rows)]
 
 
 def _unknown(name: str, params: Mapping[str, Any]) -> InputError:
@@ -190,6 +220,11 @@ class Run:
     def outputs(self) -> list[Any]:
         return [self[value] for value in self.graph.outputs]
 
+    def all_values(self) -> dict[int, Any]:
+        """Every value on the way to the outputs."""
+        ops = self.graph.ancestors(self.graph.outputs)
+        return self.given | {value: self[value] for op in ops for value in op.outputs}
+
     def __getitem__(self, value: int) -> Any:
         for op in self.graph.ancestors([value], stop=self.values):
             results = self.patch.get(op, op.apply)(*(self.values[v] for v in op.inputs))
@@ -210,6 +245,29 @@ class Run:
                     del self.values[value]
                     waiting += self.graph.users[value]
 
+    def constant_operands(self, names: Sequence[str]) -> Iterator[tuple[Primitive, int, float]]:
+        """(operation, position, number) for each operand that is one fixed number throughout."""
+        varying = self.graph.descendants(self.graph.variables + self.graph.inputs)
+        for op in (op for op in self.graph.ops if op.name in names):
+            for position, value in enumerate(op.inputs):
+                if value not in varying and self[value].dtype == np.float64:
+                    numbers = np.unique(self[value])
+                    if len(numbers) == 1:
+                        yield op, position, float(numbers[0])
+
+    def without_dropout(self) -> Patch:
+        """Dropout keeps a value where `uniform < keep`, and divides by `keep`. Make `keep` 1."""
+        random, users = self.graph.random_values, self.graph.users
+        tests = [test for test in self.constant_operands(["lt"]) if test[0].inputs[0] in random]
+        patch = {op: op.changing(position, np.ones_like) for op, position, _ in tests}
+        for op, position, number in self.constant_operands(["div", "mul"]) if tests else ():
+            is_selected = any(user.name == "select_n" for user in users[op.outputs[0]])
+            keep = number if op.name == "div" else 1 / (number or 1)
+            is_rate = position == 1 and any(np.isclose(keep, rate) for *_, rate in tests)
+            if is_rate and (is_selected or op.inputs[0] in random):
+                patch[op] = op.changing(position, np.ones_like)
+        return patch
+
     @contextmanager
     def patched(self, patch: Patch) -> Iterator[None]:
         before, self.patch = self.patch, {**self.patch, **patch}
@@ -219,3 +277,76 @@ class Run:
         finally:
             self.patch = before
             self._forget(patch)
+
+
+def is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def is_inexact(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def widen(array: Any) -> Any:
+    """The array in NumPy, with 64 bits for each real number. A random key stays as it is."""
+    if is_key(array):
+        return array
+    return np.asarray(array, _wide_type(array.dtype))
+
+
+def _wide_type(dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return np.dtype("complex128")
+    return np.dtype("float64") if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def _run_wide(equation: Any, *arguments: Any) -> list[Any]:
+    """The equation's results in float64."""
+    primitive, name = equation.primitive, equation.primitive.name
+    # The types are fixed inside a nested program, and they matter to whatever reads raw bits.
+    is_nested = any("jaxpr" in key or key == "branches" for key in equation.params)
+    if is_nested or name.startswith(("random_", "bitcast", "nextafter")) or "callback" in name:
+        types = (atom.aval.dtype for atom in equation.invars)
+        typed = [x.astype(t) if is_inexact(x) else x for x, t in zip(arguments, types, strict=True)]
+        return [widen(x) for x in jax.tree.leaves(primitive.bind(*typed, **equation.params))]
+    params = {
+        key: _wide_type(value) if isinstance(value, np.dtype) else value
+        for key, value in equation.params.items()
+    }
+    if all(isinstance(array, np.ndarray) for array in arguments) and not params.get("out_dtype"):
+        with np.errstate(all="ignore"):
+            result = _in_numpy(name, params, arguments)
+        if result is not None:
+            return [np.asarray(result)]
+    with jax.enable_x64(True):
+        return [widen(x) for x in jax.tree.leaves(primitive.bind(*arguments, **params))]
+
+
+def _in_numpy(name: str, params: Mapping[str, Any], arrays: tuple[np.ndarray, ...]) -> Any:
+    """The common primitives, since JAX would compile each one anew for each shape."""
+    if name in _ELEMENTWISE:
+        return _ELEMENTWISE[name](*arrays)
+    match name, arrays:
+        case "div", [x, y] if x.dtype.kind == "f":
+            return x / y
+        case "integer_pow", [x]:
+            return x ** params["y"]
+        case "select_n", [which, no, yes] if which.dtype == bool:
+            return np.where(which, yes, no)
+        case "reduce_sum", [x]:
+            return x.sum(tuple(params["axes"]), x.dtype)
+        case "reshape", [x] if params["dimensions"] is None:
+            return x.reshape(params["new_sizes"])
+        case "transpose", [x]:
+            return x.transpose(params["permutation"])
+        case "broadcast_in_dim", [x]:
+            lengths = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
+            spread = x.reshape([lengths.get(axis, 1) for axis in range(len(params["shape"]))])
+            return np.broadcast_to(spread, params["shape"])
+        case "convert_element_type", [x] if params["new_dtype"] == "float64" and np.isrealobj(x):
+            return x.astype(np.float64, copy=False)
+        case "concatenate", _:
+            return np.concatenate(arrays, params["dimension"])
+        case "dot_general", [x, y] if x.dtype.kind == "f" and not params["dimension_numbers"][1][0]:
+            return np.tensordot(x, y, params["dimension_numbers"][0])
+    return None

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from torch.backends import mha
 
 from flax_transformer.errors import InputError
-from flax_transformer.parity.porting.tracing.masks import Padding
-from flax_transformer.parity.porting.tracing.primitives import widen
+from flax_transformer.parity.porting.tracing.graph import widen
 from flax_transformer.parity.porting.tracing.trace import Dropout, Overrides, Trace
 from flax_transformer.parity.record import is_array, named_arrays, to_numpy
 
@@ -30,7 +30,11 @@ class Original:
     def __init__(
         self, module: Any, args: tuple, kwargs: Mapping[str, Any], training: bool = False
     ) -> None:
-        check_module(module)
+        if not isinstance(module, torch.nn.Module):
+            raise InputError(
+                "the first argument must be a torch.nn.Module, but is a "
+                f"{type(module).__name__}; pass the PyTorch module first and the Flax module second"
+            )
         self.module, self.training = module, training
         self.batch_statistics = False
         self.parameters = dict(module.named_parameters())
@@ -54,15 +58,15 @@ class Original:
     def trace(self) -> Trace:
         return self.run()
 
-    @cached_property
-    def padding(self) -> Padding:
-        return Padding(self.trace)
+    @property
+    def outputs(self) -> dict[str, np.ndarray]:
+        """The arrays in the module's result, by their paths."""
+        return {name: to_numpy(tensor) for name, tensor in self.trace.outputs.items()}
 
     def but(self, **changes: Any) -> "Original":
         """The same module with other `weights`, `inputs` or other attributes."""
         other = copy(self)
-        for cached in ("trace", "padding"):
-            vars(other).pop(cached, None)
+        vars(other).pop("trace", None)
         vars(other).update(changes)
         return other
 
@@ -87,7 +91,7 @@ class Original:
     ) -> Trace:
         """Trace one forward pass.
 
-        `watch(trace, name, submodule, args, result)` may replace each submodule's result. With
+        `watch(trace, name, args, result)` may replace each submodule's result. With
         `loss`, the trace's one output is that function of the module's result.
         """
         is_double = any(tensor.dtype == torch.float64 for tensor in self.parameters.values())
@@ -101,9 +105,11 @@ class Original:
             # The module may write to its inputs and its buffers.
             return tensor if key in self.parameters else tensor.clone()
 
-        def finish(name: str, *call: Any) -> Any:
+        def finish(name: str, child: torch.nn.Module, args: tuple, result: Any) -> Any:
             trace.dropouts = [earlier or name or ROOT for earlier in trace.dropouts]
-            return watch(trace, name, *call) if watch else None
+            if "Drop" in type(child).__name__ and id(result) in trace.numbers:
+                trace.idle_dropouts.append((name, trace.numbers[id(result)]))
+            return watch(trace, name, args, result) if watch else None
 
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(gradients))
@@ -113,7 +119,12 @@ class Original:
             trace.inputs = [trace.value(tensor) for tensor in inputs]
             given = iter(inputs)
             args, kwargs = jax.tree.map(lambda x: next(given) if is_array(x) else x, self.arguments)
-            stack.enter_context(_torch_settings(dtype))
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(dtype)
+            # The fused attention would skip the hooks.
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
             stack.enter_context(self._holding(weights))
             for name, child in self.module.named_modules():
                 stack.enter_context(child.register_forward_hook(partial(finish, name)))
@@ -147,20 +158,6 @@ class Original:
                 vars(module).update(attributes)
 
 
-@contextmanager
-def _torch_settings(dtype: torch.dtype) -> Iterator[None]:
-    """Make `dtype` the default, and turn off the fused attention that would skip the hooks."""
-    fast_path, default = torch.backends.mha.get_fastpath_enabled(), torch.get_default_dtype()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)
-        torch.set_default_dtype(dtype)
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-        torch.set_default_dtype(default)
-
-
 def without_dropout(request: Dropout) -> np.ndarray:
     """The mask that cancels dropout's own rescaling, and so leaves its input as it is."""
     return np.full(request.shape, 1 - request.rate)
@@ -170,14 +167,6 @@ def to_tensor(array: Any) -> torch.Tensor:
     tensor = torch.from_numpy(np.require(to_numpy(array), requirements=["C", "W"]))
     is_index = tensor.dtype in (torch.int16, torch.int32, torch.uint16, torch.uint32)
     return tensor.long() if is_index else tensor
-
-
-def check_module(module: Any) -> None:
-    if not isinstance(module, torch.nn.Module):
-        raise InputError(
-            f"the first argument must be a torch.nn.Module, but is a {type(module).__name__}; "
-            "pass the PyTorch module first and the Flax module second"
-        )
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:

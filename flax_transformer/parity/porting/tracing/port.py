@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -13,9 +14,8 @@ import jax.numpy as jnp
 import torch
 
 from flax_transformer.errors import InputError
-from flax_transformer.parity.porting.tracing.graph import Graph
+from flax_transformer.parity.porting.tracing.graph import Graph, is_inexact, is_key
 from flax_transformer.parity.porting.tracing.original import Original, is_image
-from flax_transformer.parity.porting.tracing.primitives import is_inexact, is_key
 from flax_transformer.parity.record import is_array, named_arrays, to_numpy
 
 SEEDS = (190_001, 190_002)  # of the keys that Linen is given; unlike any that a port would make
@@ -76,15 +76,24 @@ class Port:
         arrays = enumerate(Arrays(arguments).arrays)
         return [jnp.moveaxis(array, 1, -1) if n in self.moved else array for n, array in arrays]
 
+    def resized(self, inputs: list[Any]) -> "Port":
+        """The same port, traced for inputs of other shapes."""
+        other = copy(self)
+        vars(other).pop("backward", None)
+        pairs = zip(inputs, self.inputs, strict=True)
+        other.inputs = [jax.ShapeDtypeStruct(new.shape, old.dtype) for new, old in pairs]
+        other.graph = Graph(other.apply, self.leaves, other.inputs)
+        return other
+
     def _split_nnx(self, nnx: Any, variables: Any) -> tuple[Any, list[str]]:
         definition, state = nnx.split(self.module)
         # Mapping over the state makes new Variables, so an update cannot reach the user's.
-        copy = nnx.merge(definition, jax.tree.map(lambda leaf: leaf, state))
+        module = nnx.merge(definition, jax.tree.map(lambda leaf: leaf, state))
         if variables is not None:
-            nnx.update(copy, nnx.state(variables) if _is_nnx(variables) else variables)
+            nnx.update(module, nnx.state(variables) if _is_nnx(variables) else variables)
         if self.training:
-            copy.train()
-        self._definition, state = nnx.split(copy)
+            module.train()
+        self._definition, state = nnx.split(module)
         types = {nnx.Param: "params", nnx.BatchStat: "batch_stats", nnx.RngState: "rngs"}
         return state, [
             next((kind for base, kind in types.items() if isinstance(variable, base)), "other")

@@ -1,39 +1,51 @@
-"""Explain why two optimizers make different updates from the same weights and gradients.
+"""Compare two optimizers on the same weights and gradients, and explain a difference.
 
-Each setting of PyTorch's optimizer is fitted in turn, by replaying the steps, and is the cause if
-it alone then gives the port's updates at every step.
+PyTorch's steps are replayed with one setting changed to a number that the port's optimizer uses.
+That setting is the cause if the replay then gives the port's updates at every step.
 """
 
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from functools import cache, partial
 from inspect import signature
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
 
-from flax_transformer.parity.porting.tracing.masks import error
+from flax_transformer.errors import InputError
+from flax_transformer.parity.porting.arrays import error
+from flax_transformer.parity.porting.diagnosis.locating import NO_CAUSE
+from flax_transformer.parity.porting.tracing.graph import Graph, at_least_float32, widen
+from flax_transformer.parity.porting.tracing.original import Original
+from flax_transformer.parity.porting.training.passes import Passes, first_or_worst
+from flax_transformer.parity.porting.trials.link import joined
+from flax_transformer.parity.report import Check
 
 # optax computes its schedules in float32, where step 1 of a long warm-up has only three digits.
 _RATE_ROUNDING = 2e-3
 
-# What to call each setting that is a number, and where to start looking for its value.
-_POWERS = [0, *np.logspace(-12, 3, 31)]
-_DECAYS = [0, *(1 - np.logspace(-0.1, -4, 14))]
 _NUMBERS = {
-    "weight_decay": ("weight decay", _POWERS),
-    "eps": ("the optimizer's epsilon", _POWERS[1:]),
-    "beta1": ("Adam's b1", _DECAYS),
-    "beta2": ("Adam's b2", _DECAYS),
-    "momentum": ("the optimizer's momentum", _DECAYS),
-    "clip": ("the norm for gradient clipping", [0, *_POWERS[13:]]),
+    "weight_decay": "weight decay",
+    "eps": "the optimizer's epsilon",
+    "beta1": "Adam's b1",
+    "beta2": "Adam's b2",
+    "momentum": "the optimizer's momentum",
+    "clip": "the norm for gradient clipping",
 }
 _SWITCHES = {
     "decoupled_weight_decay": "weight decay is decoupled, as in AdamW,",
     "nesterov": "Nesterov momentum is on",
     "amsgrad": "AMSGrad is on",
 }
+_ONE_BIAS = (
+    "one bias for two: the port holds the sum of {} and {}, and PyTorch trains both, so its sum "
+    "moves twice as far; double the port's updates of that bias"
+)
 
 
 class Update(NamedTuple):
@@ -58,7 +70,7 @@ class Update(NamedTuple):
         return error(self.actual, self.aligned(expected), floor=floor)
 
 
-def fresh_optimizer(like: torch.optim.Optimizer) -> Callable[[Update], np.ndarray]:
+def _fresh_optimizer(like: torch.optim.Optimizer) -> Callable[[Update], np.ndarray]:
     """A PyTorch optimizer of this kind for one tensor, in float64."""
     weight = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
     accepted = signature(type(like)).parameters.keys() & like.defaults.keys() - {"fused"}
@@ -67,8 +79,7 @@ def fresh_optimizer(like: torch.optim.Optimizer) -> Callable[[Update], np.ndarra
     def update(step: Update) -> np.ndarray:
         weight.data = torch.tensor(step.weight, dtype=torch.float64)
         optimizer, group = make(), dict(step.settings)
-        betas = enumerate(group.get("betas", ()), 1)
-        group |= {"betas": tuple(group.get(f"beta{n}", beta) for n, beta in betas)}
+        group["betas"] = tuple(group[key] for key in ("beta1", "beta2", "beta3") if key in group)
         optimizer.param_groups = [group | {"params": [weight], "fused": None, "foreach": None}]
         weight.grad = torch.tensor(step.gradient, dtype=torch.float64)
         if group["clip"]:
@@ -79,75 +90,147 @@ def fresh_optimizer(like: torch.optim.Optimizer) -> Callable[[Update], np.ndarra
     return update
 
 
-Histories = Mapping[str, Sequence[Update]]  # each tensor's steps
+class Updates:
+    """Both optimizers, and each tensor's steps so far."""
 
+    def __init__(
+        self, original: Original, optimizer: Any, scheduler: Any, clip: Any, optax_rule: Any
+    ) -> None:
+        states = optimizer.state.values() if isinstance(optimizer, torch.optim.Optimizer) else None
+        if states is None or any(state.get("step", bool(state)) for state in states):
+            raise InputError("torch_optimizer must be a torch.optim.Optimizer with no step made")
+        if not all(hasattr(optax_rule, name) for name in ("init", "update")):
+            raise InputError("flax_optimizer must be an optax transformation, as optax.sgd(0.1) is")
+        if scheduler and getattr(scheduler, "optimizer", None) is not optimizer:
+            raise InputError("torch_scheduler must be a scheduler of torch_optimizer")
+        names = {id(tensor): name for name, tensor in original.parameters.items()}
+        # The copies share the module's parameters, which they never step.
+        shared = {id(tensor): tensor for tensor in original.parameters.values()}
+        self.optimizer, self.scheduler = deepcopy((optimizer, scheduler), shared)
+        groups = [(p, group) for group in self.optimizer.param_groups for p in group["params"]]
+        if not all(id(tensor) in names for tensor, _ in groups):
+            raise InputError("torch_optimizer holds parameters that are not torch_module's")
+        self.groups = {names[id(tensor)]: group for tensor, group in groups if tensor.requires_grad}
+        self.clip = clip
+        self.init, self.update, self.state = optax_rule.init, jax.jit(optax_rule.update), None
+        self.rules: dict[str, Callable] = defaultdict(partial(_fresh_optimizer, self.optimizer))
+        self.histories: defaultdict[str, list[Update]] = defaultdict(list)
+        self.wrong: dict[str, None] = {}
+        self.halved: dict[str, Check] = {}  # reported last, so as to hide no other difference
 
-def explain(
-    like: torch.optim.Optimizer,
-    histories: Histories,
-    wrong: list[str],
-    tolerance: float,
-) -> list[str]:
-    """Each cause that fits the tensors whose updates differ."""
-    own = histories[wrong[0]][0].settings
-    group = [name for name, history in histories.items() if history[0].settings == own]
-    failing = [name for name in wrong if name in group]
-    # Fit on a tensor that is quick to replay, but too large to fit by chance.
-    active = [n for n in failing if np.abs(histories[n][0].gradient).max() > 1e-9] or failing
-    sample = histories[min(active, key=lambda n: abs(np.log(histories[n][0].weight.size / 256)))]
+    def step(self, passes: Passes) -> Check:
+        """Compare the two optimizers' updates, then apply the port's to both models."""
+        self.tolerance = passes.tolerance / 10  # both optimizers get the very same numbers
+        weight, gradient, move = self._port_update(passes)
+        linked = passes.link.offsets.items()
+        offsets = {name: at for name, at in linked if name in passes.expected and at.max() >= 0}
+        norm = np.linalg.norm(joined([gradient[offsets[n]] for n in offsets if n in self.groups]))
+        errors = {}
+        for name, at in offsets.items():
+            group = self.groups.get(name, {})
+            settings = {key: deepcopy(x) for key, x in group.items() if "param" not in key}
+            settings |= {f"beta{n}": beta for n, beta in enumerate(group.get("betas", ()), 1)}
+            settings["clip"] = self.clip
+            update = Update(weight[at], gradient[at], float(norm), settings, move[at])
+            expected = self.rules[name](update) if group else np.zeros(at.shape)
+            if group:
+                self.histories[name].append(update)
+            errors[name] = update.error(expected)
+            second = name.replace("bias_ih", "bias_hh")
+            if second != name and second in passes.link.merged and second in self.groups:
+                is_sum = np.arange(len(at)) < passes.link.merged[second]
+                doubled = update.error(np.where(is_sum, 2 * expected, expected))
+                if errors[name] <= self.tolerance < doubled:
+                    check = first_or_worst({name: doubled}, self.tolerance, "update")
+                    check = replace(check, cause=_ONE_BIAS.format(name, second))
+                    self.halved.setdefault(name, check)
+                errors[name] = min(errors[name], doubled)
+            passes.weights[name] = np.where(at >= 0, weight[at] + move[at], passes.weights[name])
+        self.wrong |= {name: None for name, gap in errors.items() if not gap <= self.tolerance}
+        if self.scheduler:
+            with warnings.catch_warnings(action="ignore"):  # it warns that `optimizer` made no step
+                self.scheduler.step()
+        return first_or_worst(errors, self.tolerance, "update")
 
-    def replay(steps: Sequence[Update], changes: dict) -> Iterator[tuple[Update, np.ndarray]]:
-        update = fresh_optimizer(like)
+    def _port_update(self, passes: Passes) -> list[np.ndarray]:
+        """Step the port. Gives its earlier weights, its gradients and its updates, each flat."""
+        port, before = passes.port, list(passes.leaves)
+        leaves, gradients = list(before), list(passes.gradients)
+        free = [n for n, kind in enumerate(port.kinds) if kind == "params"]
+        for n in free:
+            dtype = at_least_float32(port.leaves[n].dtype)
+            leaves[n], gradients[n] = leaves[n].astype(dtype), gradients[n].astype(dtype)
+        params = port.params(leaves)
+        state = self.init(params) if self.state is None else self.state
+        self.last_update = partial(self.update, port.params(gradients), state, params)
+        tree, self.state = self.last_update()
+        moves = [np.zeros(leaf.shape) for leaf in leaves]
+        for n, move in zip(free, map(widen, jax.tree.leaves(tree)), strict=True):
+            moves[n], passes.leaves[n] = move, before[n] + move
+        return [passes.link.flat(arrays) for arrays in (before, gradients, moves)]
+
+    def explained(self, check: Check) -> Check:
+        """The first update that differs, with its cause."""
+        detail, first = "The gradients agree, so the optimizers differ.", next(iter(self.wrong))
+        moving = [n for n, steps in self.histories.items() if any(s.actual.any() for s in steps)]
+        steps = self.histories.get(first)
+        if not steps:
+            causes = [f"a frozen tensor: the port trains {first}, and PyTorch does not"]
+        elif moving and first not in moving and any(step.gradient.any() for step in steps):
+            causes = [f"a frozen tensor: PyTorch trains {first}, and the port does not"]
+        else:
+            causes = self._other_settings(steps[0].settings)
+        if len(causes) == 1:
+            return replace(check, cause=causes[0], detail=detail)
+        rivals = f"These batches cannot tell which holds, so give more: {'; or '.join(causes)}."
+        return replace(check, detail=f"{detail} {rivals if causes else NO_CAUSE}")
+
+    def _other_settings(self, own: dict[str, Any]) -> list[str]:
+        """Each change of one setting that explains the tensors which have these settings."""
+        group = [name for name, steps in self.histories.items() if steps[0].settings == own]
+        failing = [name for name in self.wrong if name in group]
+        causes, numbers = [], self._port_numbers()
+        for key in (key for key in _NUMBERS if key in own):
+            # Weight decay may be masked, so it need fit only the tensors that differ.
+            names = failing if key == "weight_decay" else failing + group
+            for number in [n for n in numbers if self._fits({key: n}, names)][:1]:
+                zero = "not set" if key == "clip" else "0"
+                mine, theirs = (f"{n:g}" if n else zero for n in (number, own[key]))
+                cause = f"{_NUMBERS[key]} is {mine} in the port but {theirs} in PyTorch"
+                if key == "weight_decay" and 0 in (number, own[key]):
+                    is_grouped = number and len(group) < len(self.histories)
+                    if is_grouped or not self._fits({key: number}, group):
+                        cause = f"weight decay's mask: for {_listed(sorted(failing))}, {cause}"
+                causes.append(cause)
+        for key, text in _SWITCHES.items():
+            if key in own and self._fits({key: not own[key]}, failing + group):
+                causes.append(f"{text} in {'PyTorch' if own[key] else 'the port'} only")
+        sample = max(failing, key=lambda name: np.abs(self.histories[name][0].gradient).sum())
+        rates = np.array([step.factor(unit) for step, unit in self._replay(sample, {"lr": 1.0})])
+        # A rate for each step fits much else besides, so a changing one is the last resort.
+        is_one_rate = len(rates) > 1 and np.allclose(rates, rates[0], _RATE_ROUNDING)
+        if (is_one_rate or not causes) and self._fits({"lr": rates}, failing + group):
+            own_rates = [float(step.settings["lr"]) for step in self.histories[sample]]
+            return [_rate_cause(rates, np.array(own_rates))]
+        return causes
+
+    def _port_numbers(self) -> list[float]:
+        """Zero, and each positive number in the program of the port's optimizer."""
+        arrays = Graph(lambda *_: jax.tree.leaves(self.last_update()), [], []).constants.values()
+        numbers = (float(x) for x in arrays if not x.shape and x.dtype == np.float64)
+        return sorted({0, *(float(f"{n:.7g}") for n in numbers if n > 0)})
+
+    def _replay(self, name: str, changes: Mapping) -> Iterator[tuple[Update, np.ndarray]]:
+        update, steps = _fresh_optimizer(self.optimizer), self.histories[name]
         for n, step in enumerate(steps):
             now = {key: np.broadcast_to(x, len(steps))[n].item() for key, x in changes.items()}
             yield step, update(step._replace(settings=step.settings | now))
 
-    def fits(changes: dict, names: Sequence[str] = ()) -> bool:
-        names = names or (failing if "weight_decay" in changes else failing + group)
-        return all(s.error(u) <= tolerance for n in names for s, u in replay(histories[n], changes))
-
-    def squares(key: str, number: float) -> float:
-        return sum(((s.actual - s.aligned(u)) ** 2).sum() for s, u in replay(sample, {key: number}))
-
-    causes = []
-    own = own | {f"beta{n}": beta for n, beta in enumerate(own.get("betas", ()), 1)}
-    # A limit just under the largest norm would fall between two of the powers.
-    limits = np.multiply(max(step.norm for step in sample), _DECAYS)
-    for key, (name, grid) in _NUMBERS.items():
-        points = sorted({*grid, *limits}) if key == "clip" else grid
-        if key in own and fits({key: (number := _least(partial(squares, key), points))}):
-            mine, theirs = (
-                f"{n:.{4 if grid is _DECAYS else 3}g}" if n or "clip" not in key else "not set"
-                for n in (number, own[key])
-            )
-            text = f"{name} is {mine} in the port but {theirs} in PyTorch"
-            if key == "weight_decay" and not number * own[key]:
-                # It is a mask if one side decays some tensors and not others.
-                decays = {bool(history[0].settings[key]) for history in histories.values()}
-                if (number and len(decays) > 1) or not fits({key: number}, names=group):
-                    text = f"weight decay's mask: for {_listed(sorted(failing))}, {text}"
-            causes.append(text)
-    for key, text in _SWITCHES.items():
-        if key in own and fits({key: not own[key]}):
-            causes.append(f"{text} in {'PyTorch' if own[key] else 'the port'} only")
-    rates = np.array([step.factor(unit) for step, unit in replay(sample, {"lr": 1.0})])
-    own_rates = np.array([float(step.settings["lr"]) for step in sample])
-    # A rate for each step fits much else besides, so a changing one is the last resort.
-    is_one_rate = len(rates) > 1 and np.allclose(rates, rates[0], _RATE_ROUNDING)
-    if (is_one_rate or not causes) and fits({"lr": rates}):
-        return [_rate_cause(rates, own_rates)]
-    return causes
-
-
-def _least(function: Callable[[float], float], grid: Sequence[float]) -> float:
-    """Where the function is least: on the grid, and then between that point's neighbours."""
-    errors = np.nan_to_num([function(point) for point in grid], nan=np.inf)
-    at = int(errors.argmin())
-    if errors[at] >= errors[0] / 2:
-        at = 0
-    low, high = grid[max(at - 1, 0)], grid[min(at + 1, len(grid) - 1)]
-    best = minimize_scalar(function, bounds=(low, high), options={"xatol": high * 1e-8})
-    return float(best.x) if best.fun < errors[0] / 2 else grid[0]
+    def _fits(self, changes: Mapping, names: Sequence[str]) -> bool:
+        if any(key.startswith("beta") and number >= 1 for key, number in changes.items()):
+            return False
+        replayed = (pair for name in names for pair in self._replay(name, changes))
+        return all(step.error(update) <= self.tolerance for step, update in replayed)
 
 
 def _rate_cause(rates: np.ndarray, own: np.ndarray) -> str:

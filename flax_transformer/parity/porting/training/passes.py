@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from flax_transformer.errors import InputError
+from flax_transformer.parity.porting.arrays import error
 from flax_transformer.parity.porting.diagnosis.locating import NO_CAUSE
+from flax_transformer.parity.porting.names import is_under
 from flax_transformer.parity.porting.tracing.graph import Graph, Run
-from flax_transformer.parity.porting.tracing.masks import error
-from flax_transformer.parity.porting.tracing.names import is_under
 from flax_transformer.parity.porting.tracing.original import ROOT, Original, is_statistic, to_tensor
 from flax_transformer.parity.porting.tracing.port import Arrays, Port, gradient_graph
 from flax_transformer.parity.porting.tracing.trace import Trace
-from flax_transformer.parity.porting.verdict.dropout import SharedDropout
-from flax_transformer.parity.porting.verdict.judge import GRADIENT_FACTOR, Verdict, first_or_worst
-from flax_transformer.parity.porting.verdict.link import Link, Tensor, joined, port_tensors
-from flax_transformer.parity.porting.verdict.weights import gradient_floor
+from flax_transformer.parity.porting.trials.link import Link, Tensor, joined, port_tensors
+from flax_transformer.parity.porting.trials.trial import Trial
+from flax_transformer.parity.porting.trials.weights import gradient_floor
+from flax_transformer.parity.porting.verdict import GRADIENT_FACTOR, Verdict, tensor_check
 from flax_transformer.parity.record import is_array
 from flax_transformer.parity.report import Check
 
@@ -36,6 +36,13 @@ def read_batch(batch: Any) -> tuple[tuple, dict[str, Any], Any]:
     if isinstance(inputs, Mapping):
         return (), dict(inputs), target
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}, target
+
+
+def first_or_worst(errors: Mapping[str, float], tolerance: float, what: str) -> Check:
+    """One check for many tensors: the first that differs, or else the worst."""
+    wrong = (name for name, gap in errors.items() if not gap <= tolerance)
+    name = next(wrong, None) or max(errors, key=errors.__getitem__, default=ROOT)
+    return tensor_check(name, what, errors.get(name, 0), tolerance)
 
 
 class Passes:
@@ -67,10 +74,10 @@ class Passes:
         *rest, loss = Run(graph, self.leaves, inputs + Arrays(target).arrays).outputs
         self.gradients, after = rest[:count], rest[count:]
 
-        dropout = SharedDropout(Run(port.graph, self.leaves, inputs), port, training=True)
         module = self.link.original.module
         original = Original(module, args, kwargs | self.torch_kwargs, training=True)
-        original = original.but(weights=self.weights, draw=dropout.draw)
+        trial = Trial("step", original.but(weights=self.weights), port, self.leaves, inputs)
+        original, dropout = trial.original, trial.dropout
         target = jax.tree.map(lambda x: to_tensor(x) if is_array(x) else x, target)
         trace = original.run(gradients=True, loss=lambda out: self.torch_loss(out, target))
         total: Any = trace.outputs.get("")

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flax_transformer.parity.porting.tracing.names import parts as named_parts
+from flax_transformer.parity.porting.names import parts as named_parts
 from flax_transformer.parity.porting.tracing.trace import CONVOLUTIONS
 from flax_transformer.parity.porting.transfer.uses import Slot, Source
 

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flax_transformer.parity.porting.tracing.axes import best_order, distance, orders, reorder, unit
+from flax_transformer.parity.porting.arrays import best_order, distance, orders, reorder, unit
 from flax_transformer.parity.porting.tracing.graph import MOVES, Run
 from flax_transformer.parity.porting.tracing.original import Original
-from flax_transformer.parity.porting.tracing.patches import dropout_patch
+from flax_transformer.parity.porting.tracing.padding import Padding
 from flax_transformer.parity.porting.tracing.port import Port
 from flax_transformer.parity.porting.transfer.pairing import (
     Pairing,
@@ -27,7 +27,6 @@ from flax_transformer.parity.porting.transfer.pairing import (
     regroup,
 )
 from flax_transformer.parity.porting.transfer.uses import Slot, Source
-from flax_transformer.parity.record import to_numpy
 
 _EXACT = 2e-5
 _CLEARLY_BETTER = 0.7  # short of an exact match, what it takes to overrule the order of use
@@ -59,7 +58,7 @@ class Search:
         sources: Sequence[Source],
         pins: Mapping[str, set[str]],
     ) -> None:
-        self.original, self.port, self.graph = original, port, port.graph
+        self.original, self.padding, self.graph = original, Padding(original), port.graph
         self.slots, self.sources, self.pins = slots, sources, pins
         self.run = Run(self.graph, leaves, port.inputs)
         self.rows: dict[Slot, tuple[int, int] | None] = {}
@@ -75,7 +74,7 @@ class Search:
         products.sort(key=lambda item: item[0].index)
         probes = [Probe(data, slot) for _, data, slot in products]
         probes += [Probe(value, None) for value in self.graph.outputs]
-        with self.run.patched(dropout_patch(self.run)):
+        with self.run.patched(self.run.without_dropout()):
             for probe in probes:
                 self._visit(probe)
 
@@ -119,7 +118,7 @@ class Search:
 
     def _expected(self, probe: Probe) -> list[np.ndarray]:
         if probe.slot is None:
-            arrays = [to_numpy(output) for output in self.original.trace.outputs.values()]
+            arrays = list(self.original.outputs.values())
         else:
             steps = [use.step for use in self._uses(probe) if use.step]
             arrays = [step.data for step in steps if step.data is not None]
@@ -132,7 +131,7 @@ class Search:
         if len(self.pairing.picks) < self.filled:  # this choice leaves another slot with nothing
             return best
         for expected in self._expected(probe):
-            padded = list(self.original.padding.layouts(expected.shape))
+            padded = list(self.padding.layouts(expected.shape))
             for grid in [None, *self._flattenings(probe)]:
                 for ignore in [np.zeros(expected.shape, bool), *padded]:
                     order = best_order(regroup(np.where(ignore, 0, expected), grid), actual)
@@ -192,22 +191,20 @@ class Search:
         products = [found.scores for found in trace.attentions if found.softmax in before]
         errors = []
         layers = {op.outputs[0] for slot in self.slots for op, _ in slot.products}
-        for op in graph.ancestors([probe.value], layers):
-            if op.name in graph.products:
-                value = op.outputs[0]
-                while len(users := graph.users[value]) == 1 and users[0].name in MOVES:
-                    value = users[0].outputs[0]
-                actual = unit(self.run[value])
-                for step in products:
-                    expected = unit(trace[step.outputs[0]])
-                    errors += [
-                        distance(reorder(actual, expected, order), expected)
-                        for order in (
-                            orders(actual, expected) if actual.size == expected.size else ()
-                        )
-                        if all(axes[-1] == len(axes) - 1 for axes in order)  # keys stay last
-                    ]
+        mine = [op for op in graph.ancestors([probe.value], layers) if op.name in graph.products]
+        for op, step in product(mine, products):
+            actual = unit(self.run[self._after(op.outputs[0], MOVES)])
+            expected = unit(trace[step.outputs[0]])
+            for order in orders(actual, expected) if actual.size == expected.size else ():
+                if all(axes[-1] == len(axes) - 1 for axes in order):  # the keys stay last
+                    errors.append(distance(reorder(actual, expected, order), expected))
         return min(errors, default=0)
+
+    def _after(self, value: int, names: set[str]) -> int:
+        """What the value becomes, while its one use is an operation of these kinds."""
+        while len(users := self.graph.users[value]) == 1 and users[0].name in names:
+            value = users[0].outputs[0]
+        return value
 
     def _reorderings(self, group: list[Slot]) -> list[Choices]:
         ranks = product(*(range(min(len(self.pairing.options[slot]), 6)) for slot in group))
@@ -227,9 +224,7 @@ class Search:
                     yield self.choices | {slot: other}
 
     def _is_split(self, slot: Slot) -> bool:
-        value = slot.products[0][0].outputs[0]
-        while len(users := self.graph.users[value]) == 1 and users[0].name in MOVES | {"add"}:
-            value = users[0].outputs[0]
+        users = self.graph.users[self._after(slot.products[0][0].outputs[0], MOVES | {"add"})]
         return any(op.name in ("split", "slice", "dynamic_slice", "unstack") for op in users)
 
 

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 
 from flax_transformer.parity.porting.tracing.dataflow import Dataflow
-from flax_transformer.parity.porting.tracing.graph import MOVES, Graph, Primitive
+from flax_transformer.parity.porting.tracing.graph import MOVES, Graph, Primitive, is_key
 from flax_transformer.parity.porting.tracing.original import Original
 from flax_transformer.parity.porting.tracing.port import Port
-from flax_transformer.parity.porting.tracing.primitives import is_key
 from flax_transformer.parity.porting.tracing.trace import CONVOLUTIONS, LINEAR, Step, Trace
 from flax_transformer.parity.record import to_numpy
 

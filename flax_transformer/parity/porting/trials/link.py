@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from flax_transformer.parity.porting.tracing.axes import orders, reorder, samples
-from flax_transformer.parity.porting.tracing.names import exchanged, namesakes
+from flax_transformer.parity.porting.arrays import orders, reorder, samples
+from flax_transformer.parity.porting.names import exchanged, namesakes
 
 
 class Tensor:
@@ -22,6 +22,7 @@ class Tensor:
         self.gradient = np.zeros(values.shape) if gradient is None else np.nan_to_num(gradient.real)
         self.span = np.array([self.values.min(), self.values.max()])
         self.is_constant = self.span[0] == self.span[1]
+        self.trusts_name = False  # whether a namesake is its copy, where no numbers tell
 
     @cached_property
     def profile(self) -> np.ndarray:
@@ -70,10 +71,12 @@ class Link:
         # A port that exchanges two new norms must not have that undone, if their names tell.
         named = namesakes(*({t.name: t.values.size for t in side} for side in (mine, theirs)))
         owners = {tensor.name: tensor for tensor in theirs}
-        chosen = {copy.name: tensor.name for tensor, copy in pairs.items()}
-        for copy in [c for c in pairs.values() if c.name in exchanged(chosen, named)]:
-            if owners[named[copy.name]].may_equal(copy):
-                pairs[owners[named[copy.name]]] = copy
+        swapped = exchanged({copy.name: tensor.name for tensor, copy in pairs.items()}, named)
+        for copy in (copy for copy in mine if copy.name in named):
+            owner = owners[named[copy.name]]
+            is_open = owner.trusts_name and owner not in pairs and copy not in pairs.values()
+            if (is_open or copy.name in swapped) and owner.may_equal(copy):
+                pairs[owner] = copy
         return pairs
 
     def _place(self, tensor: Tensor, copy: Tensor, may_be_shuffled: bool) -> bool:

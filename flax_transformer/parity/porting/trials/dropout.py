@@ -6,12 +6,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from flax_transformer.parity.porting.tracing.axes import best_order, distance, reorder, unit
-from flax_transformer.parity.porting.tracing.graph import Run
+from flax_transformer.parity.porting.arrays import best_order, distance, reorder, unit
+from flax_transformer.parity.porting.tracing.graph import Run, is_inexact
 from flax_transformer.parity.porting.tracing.original import ROOT, without_dropout
-from flax_transformer.parity.porting.tracing.patches import constant_operands, random_values
 from flax_transformer.parity.porting.tracing.port import SEEDS, Port, is_function
-from flax_transformer.parity.porting.tracing.primitives import is_inexact
 from flax_transformer.parity.porting.tracing.trace import Dropout
 from flax_transformer.parity.report import Check
 
@@ -125,12 +123,11 @@ def _draws(run: Run, port: Port) -> tuple[list[Draw], str | None]:
     graph = run.graph
     arguments = zip(graph.variables + graph.inputs, port.leaves + port.inputs, strict=True)
     data = graph.descendants(value for value, array in arguments if is_inexact(array))
-    random = random_values(graph) - data
-    tests = [op for op in graph.ancestors(graph.outputs) if op.inputs and op.inputs[0] in random]
+    random, needed = graph.random_values - data, set(graph.ancestors(graph.outputs))
     draws, used = [], []
-    for op, _, limit in constant_operands(run, tests, ["lt", "le", "gt", "ge"]):
-        dropped = graph.descendants(op.outputs) & data
-        if 0 < limit < 1 and dropped:
+    for op, _, limit in run.constant_operands(["lt", "le", "gt", "ge"]):
+        is_test = op in needed and op.inputs[0] in random and 0 < limit < 1
+        if is_test and (dropped := graph.descendants(op.outputs) & data):
             share = limit if op.name in ("lt", "le") else 1 - limit
             draws.append(Draw(run[op.outputs[0]], share, run[min(dropped)]))
             used += op.outputs

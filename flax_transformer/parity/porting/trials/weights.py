@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flax_transformer.parity.porting.tracing.graph import HALF_TYPES
+from flax_transformer.parity.porting.tracing.graph import HALF_TYPES, is_inexact, widen
 from flax_transformer.parity.porting.tracing.original import Original, is_statistic
 from flax_transformer.parity.porting.tracing.port import Port
-from flax_transformer.parity.porting.tracing.primitives import is_inexact, widen
 from flax_transformer.parity.porting.tracing.trace import Trace
-from flax_transformer.parity.porting.verdict.link import Link, Tensor, joined, port_tensors, split
+from flax_transformer.parity.porting.trials.link import Link, Tensor, joined, port_tensors, split
 from flax_transformer.parity.record import to_numpy
 
 
@@ -86,9 +85,15 @@ class Weights:
         self.offsets = weights.offsets
 
         # PyTorch's buffers have no gradient, so only their values can find them among the rest.
-        taken = self._taken()
-        rest = [Tensor(t.name, t.values, None, t.start) for t in mine if not taken[t.start]]
+        taken, graph = self._taken(), self.port.graph
+        rest = [
+            Tensor(t.name.removeprefix(f"{self.port.kinds[n]}."), t.values, None, t.start)
+            for t, n in zip(mine, learned, strict=True)
+            if graph.users[graph.variables[n]] and not taken[t.start]
+        ]
         buffers = [b for b in buffers if is_statistic(b.name) or any(map(b.may_equal, rest))]
+        for buffer in buffers:
+            buffer.trusts_name = buffer.values.squeeze().ndim < 2 and not is_statistic(buffer.name)
         self.links = [weights, Link(buffers, rest)]
         self.offsets = weights.offsets | self.links[1].offsets
 
@@ -139,14 +144,20 @@ class Weights:
         """Other weights for PyTorch, and the same for the port. Those with no partner are kept."""
         given = self.original.weights
         flat = self.flat(self.leaves)
-        # Other buffers are tables or masks, which have a meaning only as they are.
-        names = [n for n in given if n in self.offsets and self._is_free(n)]
+        names = [name for name in given if name in self.offsets]
+        # A buffer that is no statistic and no constant is a table, which has a meaning as it is.
+        others = given.keys() - self.original.parameters.keys()
+        names = [
+            n for n in names if n not in others or is_statistic(n) or not np.ptp(given[n].real)
+        ]
 
         def drawn(name: str) -> np.ndarray:
             # A matrix is scaled to keep its input's size, and a vector to be 0.5 or more.
             array, shape = given[name], given[name].squeeze().shape
             scale = (shape[0] / array.size) ** 0.5 if shape[1:] else max(0.5, np.abs(array).mean())
-            return redrawn(array, size * scale, random, signed and not name.endswith("var"))
+            new = redrawn(array, size * scale, random, signed and not name.endswith("var"))
+            # A padding_idx row of zeros is never trained, so a port may rely on it.
+            return np.where(_padding_row(self.original.trace, name) & (array == 0), 0, new)
 
         def store(name: str, array: np.ndarray) -> None:
             offsets = self.offsets[name]
@@ -167,9 +178,15 @@ class Weights:
         parts = self._split(flat)
         return weights, [parts.get(n, leaf) for n, leaf in enumerate(self.leaves)]
 
-    def _is_free(self, name: str) -> bool:
-        is_constant = not np.ptp(self.original.weights[name].real)
-        return name in self.original.parameters or is_statistic(name) or is_constant
+    def unlinked_constants(self) -> Iterator[str]:
+        """PyTorch's saved but untrained tensors of zeros or ones that the port does not hold."""
+        trace, saved = self.original.trace, self.original.module.state_dict()
+        for value, name in trace.weights.items():
+            is_held = (self.offsets.get(name, np.array(-1)) >= 0).any() or name in self.merged
+            is_held |= is_statistic(name) and "batch_stats" in self.port.kinds
+            is_fixed = name in saved and name not in self.trained and trace.users[value]
+            if is_fixed and not is_held and is_neutral(self.original.weights[name]):
+                yield name
 
     def _split(self, flat: np.ndarray) -> dict[int, np.ndarray]:
         parts = split(flat, [self.leaves[n] for n in self.learned])
@@ -234,6 +251,11 @@ def _padding_row(trace: Trace, name: str) -> np.ndarray | bool:
             rows = np.arange(len(trace.leaves[name]))
             return rows[:, None] == step.argument(2, "padding_idx")
     return False
+
+
+def is_neutral(array: np.ndarray) -> bool:
+    """Whether these are real zeros or ones, which a model may leave out with no difference."""
+    return array.dtype.kind == "f" and array.size > 0 and (not array.any() or (array == 1).all())
 
 
 def redrawn(

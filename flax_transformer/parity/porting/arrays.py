@@ -1,15 +1,50 @@
-"""Bring two arrays that hold the same numbers into the same order of axes."""
+"""Measure how far apart two arrays are, and bring their axes into the same order."""
 
 import math
 from itertools import permutations
 
 import numpy as np
 
-from flax_transformer.parity.porting.tracing.masks import visible
-
-SAMPLE = np.random.default_rng(0).random(512)  # where to look in an array, as shares of its size
+_SAMPLE = np.random.default_rng(0).random(512)  # where to look in an array, as shares of its size
 
 Order = tuple[tuple[int, ...], tuple[int, ...]]  # of a value's axes, and of its partner's
+
+
+def error(
+    actual: np.ndarray, expected: np.ndarray, ignore: np.ndarray | bool = False, floor: float = 0
+) -> float:
+    """The largest difference, as a share of the largest magnitude in `expected` or of `floor`.
+
+    Entries that both sides mask are left out, since they would set the scale. A NaN, another shape,
+    or an infinity that the other side lacks gives infinity.
+    """
+    if actual.shape != expected.shape:
+        return math.inf
+    skip = masked(actual) & masked(expected) | np.isinf(expected) & (actual == expected) | ignore
+    if skip.any():
+        actual, expected = actual[~skip], expected[~skip]
+    wide = np.result_type(actual, expected, np.float64)
+    gap = float(np.abs(np.subtract(actual, expected, dtype=wide)).max(initial=0))
+    scale = max(float(np.abs(expected).max(initial=0)), floor)
+    if gap == 0:
+        return 0.0
+    return gap / scale if math.isfinite(gap) and scale else math.inf
+
+
+def masked(array: np.ndarray) -> np.ndarray:
+    """The entries that stand for minus infinity. So does -1e4, if all the rest is small."""
+    if array.dtype.kind != "f" or not (array < -9e3).any():
+        return np.zeros(array.shape, bool)
+    low = (array < -6e4) | (np.abs(array + 1e4) < 100)
+    if not low.all() and np.abs(array[~low]).max() < 1e3:
+        return low
+    return array < -1e8 * max(1, array.max() / 1e3)
+
+
+def visible(array: np.ndarray) -> np.ndarray:
+    """The array with zeros for what is masked or not finite."""
+    dropped = masked(array) | ~np.isfinite(array)
+    return np.where(dropped, 0, array) if dropped.any() else array
 
 
 def distance(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -39,7 +74,7 @@ def reorder(value: np.ndarray, like: np.ndarray, order: Order) -> np.ndarray:
 
 def samples(value: np.ndarray, like: np.ndarray, order: Order) -> tuple[np.ndarray, np.ndarray]:
     """Some entries of each array, which are partners under this order."""
-    where = (SAMPLE * like.size).astype(int)
+    where = (_SAMPLE * like.size).astype(int)
     value, like = value.squeeze().transpose(order[0]), like.squeeze().transpose(order[1])
     return value.flat[where], like.flat[where]
 
@@ -58,8 +93,3 @@ def best_order(value: np.ndarray, like: np.ndarray) -> Order:
         if least < 1e-11:
             break
     return best
-
-
-def arrange(value: np.ndarray, like: np.ndarray) -> np.ndarray:
-    """`value` in the shape of `like`, with its axes in the order that fits best."""
-    return reorder(value, like, best_order(value, like))

@@ -1,0 +1,1 @@
+"""Give both models the same weights, inputs and dropout masks, other than the given ones."""

@@ -1,0 +1,170 @@
+"""The sets of weights and inputs on which the two models are compared."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flax_transformer.parity.porting.arrays import error
+from flax_transformer.parity.porting.tracing.graph import Run
+from flax_transformer.parity.porting.tracing.original import Original
+from flax_transformer.parity.porting.tracing.padding import Padding
+from flax_transformer.parity.porting.tracing.port import Port
+from flax_transformer.parity.porting.trials.dropout import SharedDropout
+from flax_transformer.parity.porting.trials.inputs import Inputs, Sides
+from flax_transformer.parity.porting.trials.weights import Weights, is_neutral
+
+GIVEN = "given"
+# The size of each trial's weights and inputs. Small ones show an epsilon, and large ones a clamp.
+SIZES = {"perturbed": 1.0, "smaller": 0.05, "larger": 3.0}
+
+
+class Trial:
+    """Both models on one set of weights and inputs, with the same dropout masks."""
+
+    def __init__(self, name: str, original: Original, port: Port, leaves: list, inputs: list):
+        self.name, self.port, self.leaves, self.inputs = name, port, leaves, inputs
+        self.run = Run(port.graph, leaves, inputs)
+        self.dropout = SharedDropout(self.run, port, original.training)
+        self.original = original.but(draw=self.dropout.draw) if original.training else original
+
+
+class Trials:
+    """Gives the trials one by one, since the gradients of each help to link the next's weights."""
+
+    def __init__(
+        self, original: Original, port: Port, own_inputs: bool, excused: Collection[str]
+    ) -> None:
+        self.port, self.excused = port, excused
+        self.weights = Weights(original, port)
+        self.inputs = Inputs(original, port, own_inputs)
+        self.notes: dict[str, None] = {}
+        self.warnings: dict[str, None] = {}
+
+    def __iter__(self) -> Iterator[Trial]:
+        unvaried, given = list(self.inputs.doubtful()), self.inputs.original.inputs
+        for trial in self._trials():
+            unvaried = [n for n in unvaried if np.isin(trial.original.inputs[n], given[n]).all()]
+            yield trial
+        for position in unvaried:
+            self.warnings[f"Input {position} was not varied, so it may hide a fault."] = None
+
+    def _trials(self) -> Iterator[Trial]:
+        given = Trial(GIVEN, self.weights.original, self.port, self.weights.leaves, self.inputs.own)
+        yield given
+        self.base = self._redrawn("perturbed") or given  # what the later inputs are made from
+        yield from [] if self.base is given else [self.base]
+        yield from filter(None, map(self._redrawn, ("smaller", "larger")))
+        for name, options in self.inputs.variations((self.base.original.inputs, self.base.inputs)):
+            trials = (self._varied(name, sides) for sides in options)
+            if name in self.excused:
+                self.notes[f"The trial with {name} was excused."] = None
+            elif trial := next(filter(None, trials), None):
+                yield trial
+            else:
+                self.notes[f"A trial with {name} was left out, as a model cannot take it."] = None
+
+    def _redrawn(self, name: str) -> Trial | None:
+        """Random signs if PyTorch can take them; a logarithm or a square root cannot."""
+        random = np.random.default_rng(list(SIZES).index(name))
+        for signed in (True, False):
+            theirs, mine = self.inputs.redraw(SIZES[name], random, signed)
+            weights, leaves = self.weights.redraw(SIZES[name], random, signed)
+            original = self.weights.original.but(weights=weights, inputs=theirs)
+            if _runs(original, allow_nan=not signed):
+                return Trial(name, original, self.port, leaves, mine)
+        self.warnings[f"PyTorch fails on the {name} weights and inputs."] = None
+        return None
+
+    def _varied(self, name: str, sides: Sides) -> Trial | None:
+        (theirs, mine), port = sides, self.port
+        original = self.weights.original.but(weights=self.base.original.weights, inputs=theirs)
+        if not _runs(original, allow_nan=False):
+            return None
+        if [array.shape for array in mine] != [array.shape for array in port.inputs]:
+            try:
+                port = port.resized(mine)
+            except Exception:  # a port that is written for one length says so itself
+                return None
+        return Trial(name, original, port, self.base.leaves, mine)
+
+    def one_sided_constants(self) -> Iterator[tuple[str, str]]:
+        """The name of each tensor of zeros or ones that acts on one side alone, and a reason.
+
+        It changes nothing as it is, so no trial could show that the other side ignores it.
+        """
+        base, original = self.base, self.base.original
+        for name in self.weights.unlinked_constants():
+            moved = original.but(weights=original.weights | {name: _moved(original.weights[name])})
+            if _runs(moved, True) and _differ(moved.outputs.values(), original.outputs.values()):
+                yield name, "the port does not hold it, and a checkpoint may give it other values"
+        for m in (m for m in self.inputs.port_only if is_neutral(self.inputs.own[m])):
+            inputs = [_moved(array) if n == m else array for n, array in enumerate(base.inputs)]
+            if _differ(Run(self.port.graph, base.leaves, inputs).outputs, base.run.outputs):
+                name = self.port.arguments.paths[m].partition(".")[2]
+                yield f"input {name}", "only the port takes it, and other values change its result"
+
+
+def _runs(original: Original, allow_nan: bool) -> bool:
+    with suppress(Exception):  # a module may refuse its inputs in any way
+        return not any(np.isnan(x).any() and not allow_nan for x in original.outputs.values())
+    return False
+
+
+def _moved(array: np.ndarray) -> np.ndarray:
+    return np.asarray(array + np.random.default_rng(0).uniform(0.2, 0.6, array.shape))
+
+
+def _differ(actual: Any, expected: Any) -> bool:
+    return any(error(a, e, np.isnan(e)) > 1e-9 for a, e in zip(actual, expected, strict=False))
+
+
+class Output(NamedTuple):
+    name: str  # the path within PyTorch's result
+    position: int  # among the port's outputs
+    axes: tuple[int, ...]  # these put the port's axes in PyTorch's order
+    squeezed: bool  # whether axes of length 1 may differ
+
+    def arrange(self, array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        """The port's output in PyTorch's layout."""
+        array = array.transpose(self.axes)
+        same = [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
+        return array.reshape(shape) if same and self.squeezed else array
+
+    def restore(self, array: np.ndarray, like: np.ndarray) -> np.ndarray:
+        """An array in PyTorch's layout, in that of the port's output."""
+        return array.reshape(like.transpose(self.axes).shape).transpose(np.argsort(self.axes))
+
+
+def pair_outputs(original: Original, port: Port, run: Run, own_inputs: bool) -> dict[str, Output]:
+    """Pair outputs by their names or their order, and where neither tells, by their values."""
+    expected, padding = original.outputs, Padding(original)
+    # Outputs with no names keep their order, unless the first already shows another convention.
+    keeps_order = run.outputs[0].size == next(iter(expected.values())).size
+    ranked: list[tuple] = []
+    for rank, (name, wanted) in enumerate(expected.items()):
+        ignored: list[Any] = [False, *padding.layouts(wanted.shape)]
+        for position, array in enumerate(run.outputs):
+            orders = [tuple(range(array.ndim))]
+            if array.ndim > 2 and original.has_channels:
+                orders.append((0, array.ndim - 1, *range(1, array.ndim - 1)))
+            if array.ndim > 2 and own_inputs:
+                orders.append((1, 0, *range(2, array.ndim)))
+            # PyTorch's pooling leaves an image's height and width behind as axes of length 1.
+            squeezed = own_inputs or (original.has_channels and array.ndim < wanted.ndim)
+            other = port.output_names[position]
+            is_namesake = name == other and ("'" in name or list(expected) == port.output_names)
+            in_order = rank == position and "'" not in name + other
+            for axes in orders:
+                output = Output(name, position, axes, squeezed)
+                gap = min(error(output.arrange(array, wanted.shape), wanted, i) for i in ignored)
+                fits = output.arrange(array, wanted.shape).shape == wanted.shape
+                renamed = not (is_namesake or (in_order and fits and keeps_order))
+                ranked.append((renamed, gap, abs(rank - position), len(ranked), output))
+    pairs: dict[str, Output] = {}
+    for renamed, gap, *_, output in sorted(ranked):
+        is_leftover = pairs and renamed and gap == np.inf
+        if not is_leftover and all(output.position != other.position for other in pairs.values()):
+            pairs.setdefault(output.name, output)
+    return {name: pairs[name] for name in expected if name in pairs}

@@ -1,1 +1,0 @@
-"""Decide whether a port is right. Nothing here depends on the diagnosis."""

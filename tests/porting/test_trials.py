@@ -1,0 +1,172 @@
+"""Faults that need other padding, ids, lengths or constants than the example has."""
+
+from functools import partial
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from flax_transformer.parity import compare_modules, transfer_weights
+from tests.porting.originals import IDS, PADDING, VOCAB, WIDTH, X
+from tests.porting.test_verdict import Model, Port, attention, compared, dense, linear
+
+ONES = np.ones((3, 5), np.float32)
+
+
+def assert_needs(trial, model, port, *inputs):
+    """The port fails in this trial, and in no other."""
+    report = compared(model, port, *inputs, diagnose=False)
+    assert not report.ok and f"add {trial!r} to `excuse`" in report.summary(), report
+    assert compared(model, port, *inputs, excuse=[trial]).ok
+
+
+@pytest.mark.parametrize("keep", [~PADDING, np.ones((3, 5), bool)])
+def test_a_port_that_takes_padding_to_be_on_the_right_fails(keep):
+    model = Model(lambda m, x, keep: (m.dense(x) * keep[..., None]).sum(1), dense=linear())
+
+    def by_length(_, x, keep):
+        return (dense(x) * (jnp.arange(x.shape[1]) < keep.sum(1)[:, None])[..., None]).sum(1)
+
+    assert_needs("left padding", model, by_length, X, keep)
+
+
+def test_a_query_that_sees_no_key_must_not_give_nan():
+    def forward(m, x, keep):
+        mask = keep[:, None] & torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
+        return torch.nn.functional.scaled_dot_product_attention(m.dense(x), x, x, mask)
+
+    def port(hidden, _, x, keep):
+        mask = keep[:, None] & jnp.tri(x.shape[1], dtype=bool)
+        return nn.softmax(jnp.where(mask, dense(x) @ x.mT / WIDTH**0.5, hidden)) @ x
+
+    model = Model(forward, dense=linear())
+    compared(model, partial(port, -1e9), X, ~PADDING).assert_ok()
+    assert_needs("left padding", model, partial(port, -jnp.inf), X, ~PADDING)
+
+
+def test_left_padding_is_not_held_against_a_port_that_reads_the_first_position():
+    model = Model(lambda m, x, hide: m.mix(x, x, x, hide)[0][:, 0], mix=attention())
+
+    def port(_, x, hide):
+        return nn.MultiHeadAttention(2)(x, mask=nn.make_attention_mask(~hide, ~hide))[:, 0]
+
+    compared(model, port, X, PADDING).assert_ok()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda table, ids: table(ids) * (ids != 0)[..., None],
+        lambda table, ids: table(ids) * (ids != 777)[..., None],
+        lambda table, ids: table(jnp.minimum(ids, 900)),
+    ],
+)
+def test_a_fault_at_ids_that_the_example_lacks_fails(fault):
+    def port(_, ids):
+        return fault(nn.Embed(1000, WIDTH), ids)
+
+    assert_needs("other ids", torch.nn.Embedding(1000, WIDTH), port, IDS + 5)
+
+
+def test_a_port_may_rely_on_the_zeros_of_a_padding_row():
+    def port(_, ids):
+        return nn.Embed(VOCAB, WIDTH)(ids) * (ids != 0)[..., None]
+
+    compared(torch.nn.Embedding(VOCAB, WIDTH, padding_idx=0), port, IDS.clip(1)).assert_ok()
+
+
+def test_a_window_wider_than_the_example_is_checked():
+    def port(window, _, x):
+        near = abs(np.arange(x.shape[1])[:, None] - np.arange(x.shape[1])) < window
+        return nn.MultiHeadAttention(2)(x, mask=near)
+
+    model = Model(lambda m, x: m.mix(x, x, x)[0], mix=attention())
+    assert_needs("other lengths", model, partial(port, 32), X)
+    assert "sliding window of 32" in compared(model, partial(port, 32), X).first_difference.cause
+
+
+def test_lengths_that_are_all_full_are_shortened():
+    def forward(m, x, lengths):
+        return m.dense(x)[torch.arange(len(x)), lengths - 1]
+
+    model, lengths = Model(forward, dense=linear()), np.full(3, 5)
+    compared(model, lambda _, x, n: dense(x)[jnp.arange(len(x)), n - 1], X, lengths).assert_ok()
+    assert_needs("other lengths", model, lambda _, x, n: dense(x)[:, -1], X, lengths)
+
+
+def test_a_port_that_is_written_for_one_length_passes_with_a_note():
+    report = compared(linear(), lambda _, x: dense(x) * np.ones((5, 1)), X)
+    assert report.ok and any("other lengths was left out" in note for note in report.notes)
+
+
+def with_buffers(forward, persistent=True, **buffers):
+    model = Model(forward, dense=linear())
+    for name, value in buffers.items():
+        model.register_buffer(name, torch.full([WIDTH], value), persistent)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:these PyTorch tables")
+def test_a_saved_buffer_of_ones_that_the_port_ignores_fails_unless_it_is_excused():
+    def scaled(m, x):
+        return m.dense(x) * m.gain
+
+    model = with_buffers(scaled, gain=1.0)
+    assert "add 'gain' to `excuse`" in compared(model, lambda _, x: dense(x), X).summary()
+    assert compared(model, lambda _, x: dense(x), X, excuse=["gain"]).ok
+    assert compared(with_buffers(scaled, persistent=False, gain=1.0), lambda _, x: dense(x), X).ok
+    assert compared(with_buffers(scaled, gain=0.5), lambda _, x: dense(x) / 2, X).ok
+
+
+@pytest.mark.parametrize(
+    ("use", "is_right"),
+    [
+        (lambda y, a, b: (y - a).clip(0) + b, True),
+        (lambda y, a, b: (y + a).clip(0) + b, False),
+        (lambda y, a, b: (y - b).clip(0) + a, False),
+        (lambda y, a, b: (y - a[::-1]).clip(0) + b, False),
+        (lambda y, a, b: y.clip(0) + b, False),
+    ],
+)
+def test_buffers_of_zeros_that_the_port_holds_are_varied(use, is_right):
+    def port(self, x):
+        a, b = (self.variable("fixed", name, jnp.zeros, WIDTH).value for name in ("low", "high"))
+        return use(dense(x), a, b)
+
+    model = with_buffers(lambda m, x: (m.dense(x) - m.low).relu() + m.high, low=0.0, high=0.0)
+    variables = transfer_weights(model, Port(port), X, mapping={"low": "low", "high": "high"})
+    assert compare_modules(model, Port(port), variables, X).ok == is_right
+
+
+@pytest.mark.parametrize("fault", [jnp.square, jnp.abs, lambda w: w > 0])
+def test_real_ones_that_pytorch_multiplies_by_get_other_values(fault):
+    model = Model(lambda m, x, w: m.dense(x) * w[..., None], dense=linear())
+    assert_needs("real values", model, lambda _, x, w: dense(x) * fault(w)[..., None], X, ONES)
+
+
+def test_real_ones_that_pytorch_turns_into_a_mask_stay_one():
+    model = Model(lambda m, x, keep: m.mix(x, x, x, (1 - keep) * -1e9)[0], mix=attention())
+
+    def port(_, x, keep):
+        return nn.MultiHeadAttention(2)(x, mask=keep[:, None, None] > 0)
+
+    compared(model, port, X, ONES).assert_ok()
+
+
+def test_a_real_input_of_the_port_alone_hides_nothing():
+    def report(function, x, extra, **settings):
+        model = Model(lambda m, x: m.dense(x.relu()) + torch.arange(WIDTH), dense=linear())
+        port, own = Port(function), {"flax_inputs": (x, extra)}
+        variables = transfer_weights(model, port, x, **own)
+        return compare_modules(model, port, variables, x, **own, **settings)
+
+    def shifted(_, x, offset):
+        return dense(nn.relu(x)) + jnp.arange(WIDTH) + offset
+
+    table, zeros = np.arange(WIDTH, dtype=np.float32), np.zeros(WIDTH, np.float32)
+    assert report(lambda _, x, table: dense(nn.relu(x)) + table, np.abs(X), table).ok
+    assert not report(lambda _, x, table: dense(x) + table, np.abs(X), table).ok
+    assert "add 'input 1' to `excuse`" in report(shifted, X, zeros).summary()
+    assert report(shifted, X, zeros, excuse=["input 1"]).ok
