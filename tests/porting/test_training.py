@@ -110,11 +110,11 @@ for name, settings, what, cause in [
     ("no clipping", {"clip": None}, "step 2", "clipping is not set in the port but 0.5"),
     ("clipping", {"clip": 0.9}, "step 2", "clipping is 0.9 in the port"),
     ("b2", {"b2": 0.98}, "step 2", "b2 is 0.98 in the port but 0.999"),
-    ("clipped update", {"late_clip": 1e-3}, "step 2", None),
+    ("clipped update", {"late_clip": 1e-3}, "step 2", "the learning rates are"),
     ("two at once", {"b1": 0.8, "b2": 0.9}, "step 2", None),
 ]:
     CHANGES[name] = ({"flax_optimizer": adamw(**settings)}, "0", what, cause)
-SLOW = {"penalty", "decay", "clipping", "b2", "clipped update", "two at once"}
+SLOW = {"penalty", "decay", "b2", "clipped update", "two at once"}
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,6 @@ def test_a_difference_gets_its_step_tensor_and_cause(pair, name):
 
 def test_an_epsilon_is_named(pair):
     cause = "epsilon is 1e-06 in the port but 1e-08"
-    # If every step is clipped, a lower limit would do to Adam just what a larger epsilon does.
     assert cause in compared(pair, flax_optimizer=adamw(eps=1e-6)).first_difference.cause
 
 

@@ -127,7 +127,7 @@ def compare_training(
         if not passes.agree:
             break
         # A setting may be told from its rivals only by later steps, so a difference ends nothing.
-        checks += _at_step([updates.step(passes)], step)
+        checks += _at_step([updates.step(passes, step)], step)
     if updates.wrong:
         at = next(n for n, check in enumerate(checks) if not check.ok)
         checks[at] = updates.explained(checks[at])

@@ -20,7 +20,7 @@ import torch
 from flax_transformer.errors import InputError
 from flax_transformer.parity.porting.arrays import error
 from flax_transformer.parity.porting.diagnosis.locating import NO_CAUSE
-from flax_transformer.parity.porting.tracing.graph import Graph, at_least_float32, widen
+from flax_transformer.parity.porting.tracing.graph import Graph, at_least_float32, is_inexact, widen
 from flax_transformer.parity.porting.tracing.original import Original
 from flax_transformer.parity.porting.training.passes import Passes, first_or_worst
 from flax_transformer.parity.porting.trials.link import joined
@@ -118,9 +118,11 @@ class Updates:
         self.wrong: dict[str, None] = {}
         self.halved: dict[str, Check] = {}  # reported last, so as to hide no other difference
 
-    def step(self, passes: Passes) -> Check:
+    def step(self, passes: Passes, number: int) -> Check:
         """Compare the two optimizers' updates, then apply the port's to both models."""
         self.tolerance = passes.tolerance / 10  # both optimizers get the very same numbers
+        if self.clip and number == 2:  # Adam hides the limit if every step is clipped
+            passes.gradients = [x / 100 if is_inexact(x) else x for x in passes.gradients]
         weight, gradient, move = self._port_update(passes)
         linked = passes.link.offsets.items()
         offsets = {name: at for name, at in linked if name in passes.expected and at.max() >= 0}
