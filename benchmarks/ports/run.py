@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import equinox as eqx
@@ -172,8 +173,8 @@ def summary(results: list[dict]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--every", type=int, default=1, help="run every nth mutant")
-    parser.add_argument("--diagnose", type=int, default=6, help="diagnose every nth of those")
+    parser.add_argument("--limit", type=int, help="stop once this many mutants have run")
+    parser.add_argument("--diagnose", type=float, default=0.12, help="the share to diagnose")
     options = parser.parse_args()
     torch.set_num_threads(1)
     for name in PORTS:
@@ -182,9 +183,12 @@ def main() -> None:
     with options.out.open("a+", encoding="utf-8") as file:
         file.seek(0)
         results = [json.loads(line) for line in file]
-        chosen = list(all_mutants())[:: options.every]
+        chosen = list(all_mutants())
+        Random(0).shuffle(chosen)  # so that a shorter run is a fair sample
         for n, (name, mutant) in list(enumerate(chosen))[len(results) :]:
-            result = judge(name, mutant.source, diagnose=n % options.diagnose == 0)
+            if sum("answer" in row for row in results) == options.limit:
+                break
+            result = judge(name, mutant.source, diagnose=Random(n).random() < options.diagnose)
             results.append(
                 {"mutant": f"{name}, {mutant.change}", "kind": mutant.kind, **(result or {})}
             )

@@ -1,8 +1,9 @@
 """What the two functions promise whatever the model: errors, mappings, and no side effects."""
 
 import copy
-import subprocess
+import re
 import sys
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -12,7 +13,7 @@ import pytest
 import torch
 from jax.extend.core import Primitive
 
-from flax_transformer import InputError
+from flax_transformer import InputError, parity
 from flax_transformer.parity import compare_modules, transfer_weights
 from tests.porting import originals, ports
 from tests.porting.originals import IMAGES, WIDTH, X, prepared
@@ -128,14 +129,12 @@ def test_an_output_in_the_wrong_order_fails_though_its_values_are_right():
     assert compare_modules(original, port, variables, X).first_difference.name == "(model)"
 
 
-def test_a_linen_port_does_not_import_nnx():
-    script = (
-        "import sys, numpy, torch, flax.linen as nn; sys.modules['flax.nnx'] = None\n"
-        "from flax_transformer.parity import compare_modules, transfer_weights\n"
-        "a, b, x = torch.nn.Linear(2, 3), nn.Dense(3), numpy.ones((1, 2))\n"
-        "compare_modules(a, b, transfer_weights(a, b, x), x).assert_ok()"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+def test_a_linen_port_does_not_import_nnx(monkeypatch):
+    for path in Path(parity.__file__).parent.rglob("*.py"):
+        assert not re.search(r"^(import|from) .*\bnnx\b", path.read_text("utf-8"), re.MULTILINE)
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    original, port = torch.nn.Linear(WIDTH, 7), nn.Dense(7)
+    compare_modules(original, port, transfer_weights(original, port, X), X).assert_ok()
 
 
 @pytest.mark.parametrize("primitive", ["scan", "new_call"])

@@ -70,6 +70,7 @@ def test_the_right_port_passes(gpt2):
     assert len(gradients) == len(list(original.parameters()))
 
 
+@pytest.mark.slow  # test_ports.py plants the same faults in smaller models
 @pytest.mark.parametrize(
     ("fault", "place", "cause"),
     [

@@ -126,9 +126,15 @@ FAULTS = [
     ("fused in Flax", "mask", "attention.outward", "polarity"),
     ("fused by head", "scale", "attention.outward", "attention's scale"),
 ]
+# These repeat a quick row on another model.
+REPEATS = {("encoder", "gelu"), ("encoder", "epsilon"), ("encoder", "dropout"), ("conv", "epsilon")}
+REPEATS |= {("conv, NNX", "statistics"), ("fused in PyTorch", "scale"), ("fused in Flax", "mask")}
 
 
-@pytest.mark.parametrize(("pair", "fault", "place", "cause"), FAULTS)
+@pytest.mark.parametrize(
+    ("pair", "fault", "place", "cause"),
+    [pytest.param(*row, marks=[pytest.mark.slow] * (row[:2] in REPEATS)) for row in FAULTS],
+)
 def test_a_fault_is_named_and_does_not_mislead_the_transfer(pair, fault, place, cause):
     right, faulty = (weights(transferred(pair, planted)[2]) for planted in ("", fault))
     assert all(np.array_equal(a, b) for a, b in zip(right, faulty, strict=True))

@@ -36,11 +36,6 @@ class Port(nn.Module):
         return self.function(self, *inputs)
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def compared(model, function, *inputs, **settings):
     port = Port(function)
     variables = transfer_weights(model, port, *inputs)

@@ -196,9 +196,11 @@ class Verdict:
                 check = Check(ROOT, math.inf, self.tolerance, f"the port's output{name}")
                 reason = "PyTorch returns nothing of its name or its shape"
                 yield from self._not_compared(f"output{name}", check, reason)
-        for name, reason in self.trials.one_sided_constants():
-            check = tensor_check(name, "effect", math.inf, self.tolerance)
-            yield from self._not_compared(name, check, reason)
+        for name, reason, trial in self.trials.with_moved_constants():
+            self.trial, self.padded = trial, Padding(trial.original).in_outputs()
+            if not all(check.ok for check in self._output_checks(trial)):
+                check = tensor_check(name, "effect", math.inf, self.tolerance)
+                yield from self._not_compared(name, check, reason)
 
     def _not_compared(self, name: str, check: Check, reason: str) -> list[Check]:
         """What cannot be compared fails, unless the user has excused it."""

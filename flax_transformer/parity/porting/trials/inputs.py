@@ -139,7 +139,7 @@ class Inputs:
         for step in trace.ops if known.array.dtype.kind == "i" else ():
             if step.name in ("embedding", "getitem") and len(step.inputs) == 2:
                 ids, table = sorted(step.inputs, key=lambda value: trace[value].dtype.kind == "f")
-                is_table = trace[table].dtype.kind == "f" and table not in trace.inputs
+                is_table = step.name == "embedding" or table in trace.weights
                 if is_table and ids in fed and np.isin(trace[ids], known.array).all():
                     rows.append(len(trace[table]))
         return min((count for count in rows if count > known.array.max()), default=0)
@@ -149,8 +149,8 @@ class Inputs:
         ids, pads = inputs[known.in_torch[0]], self._pad_ids(known)
         if known.in_torch[0] > 0 and _counts_up(ids):  # positions, which must go on counting
             return ids + (rows - 1 - ids.max())
-        constants = self.port.graph.constants.values()
-        numbers = [x.item() for x in constants if not x.shape and np.dtype(x.dtype).kind == "i"]
+        scalars = (x for x in self.port.graph.constants.values() if not (x.shape or is_key(x)))
+        numbers = [x.item() for x in scalars if x.dtype.kind == "i"]
         special = dict.fromkeys([*self._compared_ids(known), *numbers, *_PAD_IDS, rows - 1])
         random, free = np.random.default_rng(0), ~np.isin(ids, pads)
         allowed = np.setdiff1d(np.arange(rows), pads)

@@ -89,21 +89,23 @@ class Trials:
                 return None
         return Trial(name, original, port, self.base.leaves, mine)
 
-    def one_sided_constants(self) -> Iterator[tuple[str, str]]:
-        """The name of each tensor of zeros or ones that acts on one side alone, and a reason.
+    def with_moved_constants(self) -> Iterator[tuple[str, str, Trial]]:
+        """For each tensor of zeros or ones on one side alone: its name, a reason and a trial.
 
-        It changes nothing as it is, so no trial could show that the other side ignores it.
+        As it is, it changes nothing, so no other trial shows that the other side ignores it.
         """
-        base, original = self.base, self.base.original
+        original, leaves, inputs = self.base.original, self.base.leaves, self.base.inputs
+        plain = self.weights.original.but(weights=original.weights, inputs=original.inputs)
         for name in self.weights.unlinked_constants():
-            moved = original.but(weights=original.weights | {name: _moved(original.weights[name])})
-            if _runs(moved, True) and _differ(moved.outputs.values(), original.outputs.values()):
-                yield name, "the port does not hold it, and a checkpoint may give it other values"
+            moved = plain.but(weights=plain.weights | {name: _moved(plain.weights[name])})
+            if _runs(moved, allow_nan=True):
+                reason = "the port does not hold it, and a checkpoint may give it other values"
+                yield name, reason, Trial(name, moved, self.port, leaves, inputs)
         for m in (m for m in self.inputs.port_only if is_neutral(self.inputs.own[m])):
-            inputs = [_moved(array) if n == m else array for n, array in enumerate(base.inputs)]
-            if _differ(Run(self.port.graph, base.leaves, inputs).outputs, base.run.outputs):
-                name = self.port.arguments.paths[m].partition(".")[2]
-                yield f"input {name}", "only the port takes it, and other values change its result"
+            name = f"input {self.port.arguments.paths[m].partition('.')[2]}"
+            other = [*inputs[:m], _moved(inputs[m]), *inputs[m + 1 :]]
+            reason = "only the port takes it, and other values change its result"
+            yield name, reason, Trial(name, plain, self.port, leaves, other)
 
 
 def _runs(original: Original, allow_nan: bool) -> bool:
@@ -114,10 +116,6 @@ def _runs(original: Original, allow_nan: bool) -> bool:
 
 def _moved(array: np.ndarray) -> np.ndarray:
     return np.asarray(array + np.random.default_rng(0).uniform(0.2, 0.6, array.shape))
-
-
-def _differ(actual: Any, expected: Any) -> bool:
-    return any(error(a, e, np.isnan(e)) > 1e-9 for a, e in zip(actual, expected, strict=False))
 
 
 class Output(NamedTuple):
