@@ -14,7 +14,7 @@ def test_no_mutant_that_changes_the_results_passes():
     for name in ("Modulated", "norms"):
         source = right_source(name)
         assert judge(name, source) == {"wrong": False, "answer": "passed"}
-        for mutant in random.Random(0).sample(list(mutants(source)), 4):
+        for mutant in random.Random(0).sample(list(mutants(source)), 6):
             results.append((mutant.change, judge(name, mutant.source)))
     wrong = {change: result["answer"] for change, result in results if result and result["wrong"]}
-    assert len(wrong) >= 3 and "passed" not in wrong.values(), wrong
+    assert len(wrong) >= 4 and "passed" not in wrong.values(), wrong

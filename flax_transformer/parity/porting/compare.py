@@ -247,18 +247,19 @@ def _report_on(verdicts: list[Verdict], diagnose: bool) -> Report:
 
 
 def _when(trial: str) -> str:
-    if trial == GIVEN:
-        return ""
     if trial in SIZES:
         return f"The given weights and inputs hide this, and {trial} ones show it."
-    return f"It shows only with {trial}; if the model never gets that, add {trial!r} to `excuse`."
+    advice = f"It shows only with {trial}; if the model never gets that, add {trial!r} to `excuse`."
+    return "" if trial == GIVEN else advice
 
 
 def _notes(verdict: Verdict) -> Iterator[str]:
     original = verdict.trial.original
+    left_on = (child for child in original.module.modules() if child.training)
+    has_modes = any("Dropout" in type(child).__name__ or is_batch_norm(child) for child in left_on)
     if original.batch_statistics:
         yield "Batch norm ran on the batch's statistics on both sides, and PyTorch without dropout."
-    elif not original.training and original.module.training:
-        yield "PyTorch was left in training mode, so it was compared as after .eval()."
+    elif has_modes and not original.training:
+        yield "PyTorch's dropout or batch norm was left on, so it was compared as after .eval()."
     if verdict.port.moved:
         yield "The port was given its inputs with the channels last."

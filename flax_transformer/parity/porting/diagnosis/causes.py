@@ -356,8 +356,8 @@ def _rotations(segment: Segment, attention: Attention) -> Iterator[Hypothesis]:
 
 def _rotary_cause(actual: np.ndarray, expected: np.ndarray) -> str | None:
     def same_lengths(shape: tuple[int, ...], axis: int) -> bool:
-        grouped = (x.reshape(*x.shape[:-1], *shape) for x in (actual, expected))
-        return np.allclose(*(np.linalg.norm(x, axis=axis) for x in grouped), 1e-5, 0)
+        mine, theirs = (x.reshape(*x.shape[:-1], *shape) ** 2 for x in (actual, expected))
+        return np.allclose(mine.sum(axis), theirs.sum(axis), 2e-5, 0)
 
     if not same_lengths((-1,), -1) or not np.isclose(actual, expected).all(-1).any():
         return None  # the first position is never turned

@@ -48,7 +48,8 @@ def run_layers(
 
     def watch(trace: Trace, name: str, args: tuple, result: Any) -> Any:
         calls[name] += 1
-        given, copies = next(iter(arrays_in(args)), None), {}
+        given = next(iter(arrays_in(args)), None)
+        copies: dict[int, torch.Tensor] = {}
         for path, tensor in named_arrays(result) if not name or result is not given else ():
             is_number = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
             if (is_number and tensor.numel()) if name else path in verdict.outputs:

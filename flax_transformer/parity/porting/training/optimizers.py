@@ -61,13 +61,11 @@ class Update(NamedTuple):
         """The multiple of `expected` that comes closest to the port's update."""
         return float((self.actual * expected).sum() / ((expected**2).sum() or 1))
 
-    def aligned(self, expected: np.ndarray) -> np.ndarray:
-        return expected * np.clip(self.factor(expected), 1 - _RATE_ROUNDING, 1 + _RATE_ROUNDING)
-
     def error(self, expected: np.ndarray) -> float:
         # An update far below this could not move a float32 weight at all.
         floor = 1e-5 * float(np.abs(self.weight).max())
-        return error(self.actual, self.aligned(expected), floor=floor)
+        factor = np.clip(self.factor(expected), 1 - _RATE_ROUNDING, 1 + _RATE_ROUNDING)
+        return error(self.actual, factor * expected, floor=floor)
 
 
 def _fresh_optimizer(like: torch.optim.Optimizer) -> Callable[[Update], np.ndarray]:

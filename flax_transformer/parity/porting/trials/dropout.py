@@ -124,7 +124,8 @@ def _draws(run: Run, port: Port) -> tuple[list[Draw], str | None]:
     arguments = zip(graph.variables + graph.inputs, port.leaves + port.inputs, strict=True)
     data = graph.descendants(value for value, array in arguments if is_inexact(array))
     random, needed = graph.random_values - data, set(graph.ancestors(graph.outputs))
-    draws, used = [], []
+    draws: list[Draw] = []
+    used: list[int] = []
     for op, _, limit in run.constant_operands(["lt", "le", "gt", "ge"]):
         is_test = op in needed and op.inputs[0] in random and 0 < limit < 1
         if is_test and (dropped := graph.descendants(op.outputs) & data):

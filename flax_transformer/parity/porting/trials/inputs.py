@@ -197,10 +197,10 @@ class Inputs:
                     return None
         is_data = _is_data(array)
         for axis in self._sequence_axes(array):
-            if (at := indices.get(array.shape[axis])) is not None:
-                array = np.moveaxis(array, axis, -1)[..., at]
+            if array.shape[axis] in indices:
+                array = np.moveaxis(array, axis, -1)[..., indices[array.shape[axis]]]
                 # Equal neighbours would tie in a sort, which the frameworks break differently.
-                array = array * (1 + 0.1 * np.cos(np.arange(len(at)))) if is_data else array
+                array = array * (1 + 0.1 * np.cos(range(array.shape[-1]))) if is_data else array
                 array = np.moveaxis(array, -1, axis)
         return array
 
