@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-from flax_transformer.errors import warn
+from flax_transformer.errors import InputError, warn
 
 # For each CUDA release that JAX is built for: the oldest driver and compute capability it takes.
 NEEDS = {13: (580, 7.5), 12: (525, 5.2)}
@@ -31,6 +31,14 @@ class Gpu(NamedTuple):
         return None
 
 
+def start_devices() -> None:
+    """If a plugin loads but cannot open its card, JAX raises an error and does not use the CPU."""
+    try:
+        jax.default_backend()
+    except RuntimeError as error:
+        raise InputError("\n".join(filter(None, [_diagnose(), str(error)]))) from error
+
+
 def warn_of_unused_gpu() -> None:
     if problem := unused_gpu():
         warn(problem)
@@ -39,7 +47,13 @@ def warn_of_unused_gpu() -> None:
 def unused_gpu() -> str | None:
     """What keeps JAX from this machine's card, if it has one. This starts JAX's devices."""
     asked_for_cpu = jax.config.values["jax_platforms"] == "cpu"
-    if asked_for_cpu or jax.default_backend() != "cpu" or not shutil.which(QUERY[0]):
+    if asked_for_cpu or jax.default_backend() != "cpu":
+        return None
+    return _diagnose()
+
+
+def _diagnose() -> str | None:
+    if not shutil.which(QUERY[0]):
         return None
     answer = subprocess.run(QUERY, capture_output=True, text=True)
     said = (answer.stdout + answer.stderr).strip().partition("\n")[0]

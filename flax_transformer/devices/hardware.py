@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from flax_transformer.config import Precision
 from flax_transformer.devices.cards import Card
+from flax_transformer.devices.cuda import start_devices
 from flax_transformer.devices.memory import memory_bytes
 
 BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
@@ -66,6 +67,7 @@ class Hardware:
 
 def detect() -> Hardware:
     """This machine. It starts JAX's devices, so several processes must have joined before."""
+    start_devices()
     device, count = jax.local_devices()[0], jax.device_count()
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from flax_transformer.devices import cuda, hardware
+from flax_transformer.errors import InputError
 
 T4, P100, OLD_DRIVER = (
     cuda.Gpu("T4", 580, 7.5),
@@ -64,3 +65,15 @@ def test_the_warning_comes_from_what_nvidia_smi_says(
     cuda.warn_of_unused_gpu()
     said = capsys.readouterr().err
     assert expected in said and bool(said) == bool(answer)
+
+
+def test_a_plugin_that_cannot_open_the_card_gets_a_cause_and_no_traceback(tmp_path, monkeypatch):
+    def fail():
+        raise RuntimeError("Unable to initialize backend 'cuda': no supported devices found")
+
+    monkeypatch.setattr(cuda, "jax", SimpleNamespace(default_backend=fail))
+    monkeypatch.setenv("PATH", os.fspath(tmp_path))
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Tesla K80, 470.256.02, 3.7'\n")
+    (tmp_path / "nvidia-smi").chmod(0o700)
+    with pytest.raises(InputError, match=r"needs compute capability.*\n.*no supported devices"):
+        hardware.detect()
