@@ -93,6 +93,26 @@ def test_what_is_written_reads_back(name, text):
     assert read_pairs(name) == [*PAIRS, (text or broken, "Un.")]
 
 
+@pytest.mark.parametrize("name", ["b.tsv", "b.csv", "b.jsonl", "b.json"])
+@pytest.mark.parametrize(
+    "first",
+    [('"Halt, Tom."', "Stop Tom."), ('"Ja."', '"Oui ""ou"" non."'), ("user_id", "id_utilisateur")],
+)
+def test_a_pair_is_not_read_back_as_quoting_or_as_a_header(name, first):
+    pairs = [first, ("Ich bin hier.", "Je suis ici."), ("Er schläft.", "Il dort.")]
+    clean(pairs, name)
+    assert read_pairs(name) == pairs
+
+
+@pytest.mark.parametrize("name", ["b.tsv", "b.csv", "b.jsonl"])
+@pytest.mark.parametrize("languages", [("de", "fr"), ("it", "no"), ("es", "bzd")])
+def test_the_languages_of_a_corpus_outlast_its_cleaning(name, languages):
+    Path("a.tsv").write_text(raw([languages, *PAIRS]), "utf-8")
+    clean("a.tsv", name, columns="2,1")
+    assert read_pairs(name) == [pair[::-1] for pair in PAIRS]
+    assert read_pairs(name, columns=",".join(languages)) == PAIRS
+
+
 @pytest.mark.parametrize(
     ("source", "out", "rejected", "message"),
     [

@@ -4,19 +4,24 @@ import csv
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from flax_transformer.data.cleaning.filters import without_noise
 from flax_transformer.data.corpus import Corpus, Source, open_corpus
 from flax_transformer.data.pairs import reading_config
+from flax_transformer.data.readers.delimited import quoting_of
+from flax_transformer.data.readers.formats import JSON_SUFFIXES
+from flax_transformer.data.readers.header import find_header
 from flax_transformer.data.readers.sources import local_paths
+from flax_transformer.data.readers.tables import SAMPLED_ROWS
 from flax_transformer.errors import InputError, note
 
-Writer = Callable[[Sequence[Any]], object]  # takes one row
+Writer = Callable[[Iterable[Any]], object]  # takes one row
 Examples = dict[str, list[dict[str, Any]]]
 
 EXAMPLES = 3  # for each reason
@@ -40,6 +45,7 @@ def clean(
 
     `source` is what `train` takes as a corpus, and `settings` are those for reading it, such as
     `columns="en,de"`. A file is TSV, unless its name ends in `.csv` or `.jsonl`.
+    If the corpus names its languages, so does `out`.
     """
     config = reading_config(settings)
     paths = [Path(path).expanduser() for path in (out, rejected) if path is not None]
@@ -49,7 +55,7 @@ def clean(
             corpus = open_corpus([source], config)
             note("\n".join(corpus.stores[0].layout.lines()))
             corpus = without_noise(corpus)
-            examples = _write(corpus, keep, reject)
+            examples = _write(corpus, _readable(corpus, paths[0], keep), reject)
     except OSError as error:
         raise InputError(
             f"cannot write {' or '.join(map(str, paths))}: {error.strerror}; "
@@ -70,6 +76,27 @@ def _write(corpus: Corpus, keep: Writer, reject: Writer) -> Examples:
         if len(shown := examples.setdefault(reason.value, [])) < EXAMPLES:
             shown.append({"line": line, "source": pair[0], "target": pair[1]})
     return examples
+
+
+def _readable(corpus: Corpus, path: Path, write: Writer) -> Writer:
+    """A writer of pairs that are read back as they are, and in the corpus's languages."""
+    suffix, names = path.suffix.lower(), corpus.stores[0].layout.languages
+    if len(set(filter(None, names))) < 2:
+        head = [list(pair) for pair in islice(corpus, SAMPLED_ROWS)]
+        names = [] if find_header(head, []) == (None, 0) else ["source", "target"]
+    if suffix in JSON_SUFFIXES and names:
+        return lambda pair: write(dict(zip(names, pair, strict=True)))
+    if names:
+        write(names)
+    # A TSV file has no escapes, unless the text's own quotes would be taken for them.
+    lines = chain(["\t".join(names)] if names else [], map(_tab_separated, corpus))
+    if suffix not in (".csv", *JSON_SUFFIXES) and quoting_of(lines, "\t", 2)[0]:
+        return lambda pair: write(['"' + text.replace('"', '""') + '"' for text in pair])
+    return write
+
+
+def _tab_separated(row: Iterable[Any]) -> str:
+    return "\t".join(_BREAKS.sub(" ", str(cell)) for cell in row)
 
 
 def _check_destinations(source: Source, paths: Sequence[Path]) -> None:
@@ -93,12 +120,10 @@ def _rows_to(name: str | Path) -> Iterator[Writer]:
         with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             if path.suffix.lower() == ".csv":
                 yield csv.writer(file).writerow
-            elif path.suffix.lower() == ".jsonl":
+            elif path.suffix.lower() in JSON_SUFFIXES:
                 yield lambda row: print(json.dumps(row, ensure_ascii=False), file=file)
             else:
-                yield lambda row: print(
-                    *(_BREAKS.sub(" ", str(it)) for it in row), sep="\t", file=file
-                )
+                yield lambda row: print(_tab_separated(row), file=file)
         if is_file:
             partial.replace(path.resolve())
     finally:

@@ -74,8 +74,18 @@ def _is_quoted(file: TextFile, head: list[str], separator: str, reading: Reading
         return False
     widths = Counter(len(line.split(separator)) for line in head if separator in line)
     width = max(widths, key=widths.__getitem__, default=2)
+    quoted, seen = quoting_of(file.lines(), separator, width)
+    if quoted:
+        reading.notes.append("quotes around cells are removed; --no-quoted keeps them as text")
+    elif seen.keys() & {"wrapped", "commas", "all", "needed"}:
+        reading.notes.append("quotes are kept as text; --quoted removes those around a cell")
+    return quoted
+
+
+def quoting_of(lines: Iterable[str], separator: str, width: int) -> tuple[bool, Counter[str]]:
+    """Whether quotes around cells look like syntax, and how many rows give each `_evidence`."""
     seen: Counter[str] = Counter()
-    for _, cells, is_valid in _rows(file.lines(), separator):
+    for _, cells, is_valid in _rows(lines, separator):
         seen[_evidence(cells, separator, width) if is_valid else "stray"] += 1
         if seen["stray"] > 100 + seen["needed"] + seen["all"]:
             break
@@ -84,11 +94,7 @@ def _is_quoted(file: TextFile, head: list[str], separator: str, reading: Reading
         or (seen["all"] and seen["all"] + seen["needed"] >= 0.8 * (seen.total() - seen["title"]))
         or (seen["commas"] > seen["wrapped"] and not seen["stray"] + seen["bare comma"])
     )
-    if quoted:
-        reading.notes.append("quotes around cells are removed; --no-quoted keeps them as text")
-    elif seen.keys() & {"wrapped", "commas", "all", "needed"}:
-        reading.notes.append("quotes are kept as text; --quoted removes those around a cell")
-    return bool(quoted)
+    return bool(quoted), seen
 
 
 def _evidence(cells: list[str], separator: str, width: int) -> str:

@@ -16,6 +16,8 @@ from flax_transformer.data.readers.tmx import tmx_units
 from flax_transformer.data.summary import Entry, Reading
 from flax_transformer.errors import InputError
 
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
 _REFUSED = tomllib.loads(Path(__file__).with_name("refused.toml").read_text(encoding="utf-8"))
 _ROOT = r"\A(?:\s|<\?[^>]*>|<!--(?s:.*?)-->|<![^>\[]*(?:\[[^\]]*\])?>)*+<(?:\w+:)?"
 _JSON = re.compile(r'\s*(?=(\[\s*)?(\[\s*"|\{\s*"))[^\t\n]*(\n|\Z)')
@@ -67,7 +69,7 @@ def _text_kind(text: TextFile, as_text: bool) -> str:
                 f"{text.name} is {name}, which is not read; export its sentences as TSV, as TMX "
                 "or as plain text with one on each line (--as-text reads it as it stands)"
             )
-    is_json = text.suffix in (".json", ".jsonl", ".ndjson") or _JSON.match(top)
+    is_json = text.suffix in JSON_SUFFIXES or _JSON.match(top)
     return "json" if is_json else "plain"
 
 
