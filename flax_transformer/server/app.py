@@ -44,9 +44,11 @@ class Server:
         # With a second thread, one batch's text is prepared while CTranslate2 searches another's.
         self.batcher = Batcher(threads=1 if self.is_run else 2)
         # The file is read now, so that no client meets its faults, its name or a later version.
-        compiled, directions = cache(Glossary), languages.directions.values()
+        compiled = cache(Glossary)
         glossaries = {
-            it: compiled(tuple(read_terms(glossary, it))) for it in directions if glossary
+            direction: compiled(tuple(read_terms(glossary, codes)))
+            for codes, direction in languages.directions.items()
+            if glossary
         }
 
         @lru_cache(maxsize=64)

@@ -21,6 +21,7 @@ UNIT = regex.compile(
     rf"\d++(?:[.,]\d++)++|[\w--[{UNSPACED}\u200c]]++(?:['’]t\b|[+#]++(?![a-z\d]))?|\s++|\X",
     regex.V1,
 )
+QUOTED = regex.compile(r'"((?:[^"]|"")*+)"')
 
 Key = tuple[str, ...]
 
@@ -102,12 +103,7 @@ def read_terms(path: Path, languages: Sequence[str | None]) -> list[Pair]:
         text = decode(path.read_bytes(), "text").lstrip("\ufeff")
     except (OSError, InputError) as error:
         raise InputError(f"cannot read the glossary {path}: {error}") from error
-    lines = text.splitlines()
-    if "\t" in text:
-        table = [line.split("\t") for line in lines]
-    else:
-        table = list(csv.reader(lines, delimiter=max(",;", key=text.count)))
-    rows = [(number, row) for number, row in enumerate(table, 1) if "".join(row).strip()]
+    rows = [(number, row) for number, row in enumerate(_table(text), 1) if "".join(row).strip()]
 
     columns = [0, 1]
     names = [cell.strip().lower() for cell in rows[0][1]] if rows else []
@@ -126,3 +122,23 @@ def read_terms(path: Path, languages: Sequence[str | None]) -> list[Pair]:
                 "between a term and its translation"
             )
     return [(row[columns[0]], row[columns[1]]) for _, row in rows]
+
+
+def _table(text: str) -> list[list[str]]:
+    lines = text.splitlines()
+    if "\t" in text:
+        return [_unquoted(line.split("\t")) for line in lines]
+    separators = sorted(",;", key=lambda it: -text.count(it))
+    tables = [list(csv.reader(lines, delimiter=it, skipinitialspace=True)) for it in separators]
+    return max(tables, key=lambda table: sum(len(row) > 1 for row in table))
+
+
+def _unquoted(cells: list[str]) -> list[str]:
+    """A spreadsheet quotes all cells, or those with a comma or a quote. Other quotes are text."""
+    texts = []
+    for cell in cells:
+        quoted = QUOTED.fullmatch(cell)
+        if quoted and (regex.search('[,"]', quoted[1]) or all(map(QUOTED.fullmatch, cells))):
+            cell = quoted[1].replace('""', '"')
+        texts.append(cell)
+    return texts

@@ -10,6 +10,7 @@ from libretranslatepy import LibreTranslateAPI
 import flax_transformer as ft
 from flax_transformer.data.directions import Direction
 from flax_transformer.server import app, guard, parameters
+from flax_transformer.server.app import Server
 from flax_transformer.server.languages import Languages
 
 EN_ZH = {"source": "en", "target": "zh"}
@@ -235,6 +236,14 @@ def test_the_glossary_applies(serve, tmp_path):
     url, _ = serve(glossary=tmp_path / "terms.tsv")
     (tmp_path / "terms.tsv").unlink()  # it was read at the start
     assert "绿茶" in post(url, q="i like green tea").json()["translatedText"]
+
+
+def test_a_glossarys_columns_follow_the_languages_that_were_named(shouting, tmp_path):
+    (tmp_path / "terms.csv").write_text("zh,en\n绿茶,green tea\n", encoding="utf-8")
+    translator = shouting(None)
+    server = Server(translator, Languages(translator, "en", "zh"), tmp_path / "terms.csv", None)
+    ((found,),) = server.pipeline_for(Direction(), 1)(["i like green tea"])
+    assert found.text == "I LIKE 绿茶"
 
 
 def test_languages_that_were_not_recorded_must_be_named(shouting):

@@ -102,3 +102,18 @@ def test_the_command_translates_a_file_in_its_format(command, tiny_run, tmp_path
         ["--input", source, "--n-best", 2],
     ):
         assert command(*translate, *wrong)[0] == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '"Acme, Inc."\t"Acme, AG"\ntea\tTee\n',
+        '"Acme, Inc."\t"Acme, AG"\n"tea"\t"Tee"\n',
+        '"Acme, Inc.", "Acme, AG"\ntea, Tee\n',
+        "Acme, Inc.;Acme, AG;a firm, old, large\ntea;Tee\n",
+    ],
+)
+def test_a_term_may_hold_a_comma(scripted, tmp_path, content):
+    (tmp_path / "terms").write_text(content, "utf-8")
+    found = scripted().translate(["Acme, Inc. has tea"], glossary=tmp_path / "terms")
+    assert found == ["Acme, AG has Tee"]
