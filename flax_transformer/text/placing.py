@@ -18,7 +18,7 @@ MOST_PLACES = 24  # that are offered for one stand-in
 
 # Spans that touch, or have only a sign between them, as in {dir}/{name}.txt, share a stand-in.
 GROUP = regex.compile(
-    rf"(?:[{SLOTS}]|(?<=[{WORD}])(?:[/\\.:_|\-]{{1,3}}(?=[{WORD}])|\.[a-z]{{2,4}}\b))+"
+    rf"(?:[{SLOTS}]|(?<=[{WORD}])(?:[/\\.:_|+\-]{{1,3}}(?=[{WORD}])|\.[a-z]{{2,4}}\b))+"
 )
 UNSPACED_LETTER = regex.compile(f"[{UNSPACED}]")
 # What a stand-in may stand beside, but never inside: a number, a word, or an unspaced letter.

@@ -53,6 +53,10 @@ PLACEHOLDER = (
     r"|(?<!\d)%(?:[A-Z_]{2,}+%|(?:\d++\$|\(\w++\))?[\-+#]?\d*+(?:\.\d++)?[hlz]{0,2}[cdefgirsuxX@])"
     r"|&(?!apos;|quot;|#3[49];)#?\w{2,}+;"  # but a translation may drop a quote or an apostrophe
 )
+# A template's statements, such as {% else %} and {{#each}}, work only in their order.
+STATEMENT = regex.compile(
+    r"\{%|\{\{[~\-]?\s*+(?:[#/^<%]|(?:if|else|end|range|with|define|block)(?![\w.]))"
+)
 IN_PATH = rf"\.?+[{LETTER}\-+~@]++(?:\.[{LETTER}\-]++)*+"
 PATH = (
     rf"(?<![{LETTER}/.~<)\]%])(?:~|\.\.?)?(?:/{IN_PATH})++/?"  # /etc/hosts
@@ -200,12 +204,16 @@ def nesting(text: str) -> dict[str, str]:
     return parents
 
 
+def word_or_mark(placeholder: str) -> str:
+    return MARK if STATEMENT.match(placeholder) else WORD
+
+
 def find_spans(text: str) -> list[Found]:
     """The placeholders, tags, URLs, addresses, paths, code, identifiers and emoji of a text."""
     found = []
     for match in SPAN.finditer(text) if HINT.search(text) else ():
         name = (match["name"] or "").lower()
-        kind = MARK if match["tag"] else EMOJI if match["emoji"] else WORD
+        kind = MARK if match["tag"] else EMOJI if match["emoji"] else word_or_mark(match[0])
         if name and name not in ("br", "hr", "img", "input") and not match[0].endswith("/>"):
             kind = CLOSE if match["slash"] else OPEN
         found.append(Found(match.start(), match.end(), match[0], kind, name))

@@ -47,6 +47,8 @@ def test_webvtt_keeps_its_notes_styles_voices_and_settings(rewrite):
         (f"1\n{TIME}\n\n2\n{TIME}\n42\n", f"1\n{TIME}\n\n2\n{TIME}\n42\n"),
         (f"{TIME}\nTOM: a\nRENÉ: b", f"{TIME}\nTOM: A\nRENÉ: B"),
         (f"{TIME}\n9:00 - 10:00 a", f"{TIME}\n9:00 - 10:00 A"),
+        (f"{TIME}\n<i>a</i>\n<i>b</i>", f"{TIME}\n<i>A B</i>"),
+        (f"{TIME}\n<i>- a</i>\n<i>- b</i>", f"{TIME}\n<i>- A</i>\n<i>- B</i>"),
         (f"1\n{TIME}\na\n\nb\n", f"1\n{TIME}\nA\n\nB\n"),
         (f"1\n{TIME}\n<i>- a\n- b</i>\n", f"1\n{TIME}\n<i>- A\n- B</i>\n"),
         (f'{TIME}\n<font color="red">a & b</font>', f'{TIME}\n<font color="red">A & B</font>'),

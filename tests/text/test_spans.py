@@ -78,6 +78,7 @@ def test_prose_and_numbers_are_no_spans():
         ("It is } 100%sure.", ["0} 0}", "%s }", "b }"], "b }"),
         ("See `a` `b` now.", "看{0}{1}。", "看`a` `b`。"),
         ("Open {dir}/{name}.txt now.", "开{0}。", "开{dir}/{name}.txt。"),
+        ("Press `Ctrl`+`C` now.", "按{0}。", "按`Ctrl`+`C`。"),
         ("<id> is foo_Barr.", "是{0}。", "<id> 是foo_Barr。"),
         ("apple", ["", "苹果"], "苹果"),
         ("It is < 5.", "a < 5.", "a < 5."),
@@ -235,3 +236,21 @@ def test_reported_spans_survive_a_tiny_model(tiny_run, case):
         assert text.count(wanted) == 1
     assert not any(unwanted in text for unwanted in case.get("lacks", []))
     assert text == case.get("is", text) and text.startswith(case.get("starts", ""))
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".md", ".html"])
+@pytest.mark.parametrize(
+    "tags",
+    [
+        ("{% if a %}", "{% else %}", "{% endif %}"),
+        ("{{#if a}}", "{{else}}", "{{/if}}"),
+        ("{{ if .A }}", "{{- else }}", "{{ end }}"),
+        ("<% if a %>", "<% else %>", "<% end %>"),
+    ],
+)
+def test_a_templates_statements_keep_their_order(scripted, tmp_path, tags, suffix):
+    source = tmp_path / f"a{suffix}"
+    source.write_text("He has {}a dog{}a cat{} here.".format(*tags), "utf-8")
+    translator = scripted(lambda _: "Er {2} hat {1} einen {0} Hund.")
+    text = translator.translate_file(source, tmp_path / "b").read_text("utf-8")
+    assert sorted(tags, key=text.index) == list(tags)

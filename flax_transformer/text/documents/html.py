@@ -18,7 +18,7 @@ from flax_transformer.text.documents.prose import (
     edits_for,
     message,
 )
-from flax_transformer.text.spans import CLOSE, MARK, OPEN, Spans
+from flax_transformer.text.spans import CLOSE, MARK, OPEN, Spans, word_or_mark
 
 
 def _names(names: str) -> set[str]:
@@ -121,7 +121,9 @@ def _segment(source: str, spans: Spans, write: Rewrite) -> Prose:
 
 def _read(text: str, spans: Spans) -> str:
     text = spans.hide_matches(SERVER_CODE, text, MARK)  # statements must keep their order
-    text = spans.hide_matches(TEMPLATE_TAG, text)
+    text = re.sub(
+        TEMPLATE_TAG, lambda it: spans.hide(spans.reveal(it[0]), word_or_mark(it[0])), text
+    )
     text = re.sub(r"&(?=\w+=)", "&amp;", text)  # as in a URL's ?a=1&copy=2
     return unescape(re.sub(f"[{SPACE}]+", " ", text))
 

@@ -20,7 +20,18 @@ from mdit_py_plugins.footnote import footnote_plugin
 
 from flax_transformer.text.documents import html, prose
 from flax_transformer.text.documents.prose import Edit, Part, Prose, edits_for
-from flax_transformer.text.spans import CLOSE, MARK, OPEN, SLOT, URL, WORD, Span, Spans, kind_of
+from flax_transformer.text.spans import (
+    CLOSE,
+    MARK,
+    OPEN,
+    SLOT,
+    URL,
+    WORD,
+    Span,
+    Spans,
+    kind_of,
+    word_or_mark,
+)
 
 FRONT_MATTER = re.compile(
     r"(?:---|\+\+\+) *\n"
@@ -173,6 +184,9 @@ def _as_html(token: Token, references: dict) -> html.Token:
             return html.Token(source or " ")
         case "hardbreak" | "footnote_ref":
             return html.Token(source or "\n", MARK)
+        case "verbatim":
+            is_code = re.match(prose.SERVER_CODE, source)
+            return html.Token(source, MARK if is_code else word_or_mark(source))
         case "link_open":
             return html.Token("[", OPEN, "[")
         case "link_close":

@@ -28,6 +28,8 @@ TURN = regex.compile(
 OPENING = regex.compile(
     rf"(?:\{{\\[^{{}}\n]*\}})*(?:(?:{TAG})*(?:{DASH}) *)?(?:(?:{TAG})*{NAME}\s*)?"
 )
+# Many files put each line of an italic sentence in tags of its own.
+REOPENED = re.compile(r"</([biu])> *\n *<\1>", re.I)
 LINE_LENGTH = 42  # the usual limit for a subtitle
 
 
@@ -62,6 +64,7 @@ def _segment(turn: str, read: Rewrite, write: Rewrite) -> Prose:
             return spans.hide(markup[0], CLOSE if tag[1] else OPEN, tag[2].lower())
         return spans.hide(markup[0], MARK)
 
+    turn = REOPENED.sub("\n", turn)
     line = " ".join(map(str.strip, re.sub(f"{TAG}|{SIGN}", hidden, turn).split("\n")))
     join = _in_two_lines if "\n" in turn else Spans.reveal
     return Prose(spans.paired(read(line)), spans, write, join)
