@@ -6,11 +6,12 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, groupby, pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import regex
 import yaml
-from markdown_it import MarkdownIt
+from markdown_it import MarkdownIt, helpers
 from markdown_it.common.utils import unescapeAll
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
@@ -47,10 +48,11 @@ MARKER = re.compile(r"(?:\[[ xX]\]|:) +")  # a checkbox, or the colon that begin
 ANCHOR = re.compile(r" ?\{[#.:][^{}]*\}$")
 # LaTeX's \(x + y\) and \[x + y\]. Around plain words, these are only escaped brackets.
 MATH = r"\\[(\[](?!(?:[^\W_]|[\s,.']){3,}+\\[)\]])(?:[^\\]|\\[^()\[\]])*+\\[)\]]"
-# Autolinks, templates, wiki links, emoji by name, and files such as __init__.py.
+# Autolinks, templates, wiki links, citations, emoji by name, and files such as __init__.py.
 VERBATIM = re.compile(
     rf"<[\w+.-]+[:@][^\s<>]*>|{prose.TEMPLATE_TAG}|{prose.SERVER_CODE}|{MATH}"
-    r"|\[\[[^\[\]\n]+\]\](?![(\[])|(?<!\w):[a-z][\w+-]*:(?!\w)|(?<!\w)__[a-z]+__\.[a-z]+"
+    r"|(?:\[\[[^\[\]\n]+\]\]|\[@[^\[\]\n]+\])(?![(\[])"
+    r"|(?<!\w):[a-z][\w+-]*:(?!\w)|(?<!\w)__[a-z]+__\.[a-z]+"
 )
 # Jekyll's and Hugo's blocks of code, and MDX's imports and exports, which end at a blank line.
 CODE_BLOCK = re.compile(
@@ -60,6 +62,7 @@ CODE_BLOCK = re.compile(
     r"|export (?:(?:const|let|var) \w+ *=|(?:default )?function \w*\(|default \w+;)).*(?:\n.+)*",
     re.M,
 )
+TEMPLATED_DESTINATION = re.compile(rf"(?:[^\s(){{<]*+(?:{prose.TEMPLATE_TAG}))++[^\s()]*+")
 TITLE = re.compile(r"""(?<=\s)(?:"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)')(?=\s*\)?\s*\Z)""")
 EMPHASIS = {"*": "em", "_": "em", "**": "strong", "__": "strong", "~~": "s"}
 SIGNS = re.compile(
@@ -270,6 +273,13 @@ def _code_block(state: StateBlock, line: int, end: int, silent: bool) -> bool:
     return bool(match)
 
 
+def _link_destination(source: str, start: int, end: int) -> Any:
+    """Jekyll and Hugo fill in {{ site.url }} first, so its spaces do not end a destination."""
+    if match := TEMPLATED_DESTINATION.match(source, start, end):
+        return SimpleNamespace(ok=True, pos=match.end(), str=match[0], lines=0)
+    return helpers.parseLinkDestination(source, start, end)
+
+
 def _keeping_source(rule: Callable, state: StateInline, silent: bool) -> bool:
     """Tokens do not say how they were spelt, so note the text that `rule` takes in."""
     start, count = state.pos, len(state.tokens)
@@ -292,6 +302,8 @@ def _parser() -> MarkdownIt:
     parser.use(footnote_plugin, inline=False, move_to_end=False, always_match_refs=True)
     parser.use(dollarmath_plugin, allow_space=False, allow_digits=False, double_inline=True)
     parser.validateLink = lambda url: True  # type: ignore[method-assign]
+    own_helpers = vars(helpers) | {"parseLinkDestination": _link_destination}
+    parser.helpers = SimpleNamespace(**own_helpers)  # type: ignore[assignment]
     ruler = parser.inline.ruler
     rules: dict[str, Any] = dict(zip(ruler.get_active_rules(), ruler.getRules(""), strict=True))
     for name in ("backticks", "link", "image", "footnote_ref", "math_inline"):
