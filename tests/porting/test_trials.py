@@ -1,6 +1,7 @@
 """Faults that need other padding, ids, lengths or constants than the example has."""
 
 from functools import partial
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -170,3 +171,81 @@ def test_a_real_input_of_the_port_alone_hides_nothing():
     assert not report(lambda _, x, table: dense(x) + table, np.abs(X), table).ok
     assert "add 'input 1' to `excuse`" in report(shifted, X, zeros).summary()
     assert report(shifted, X, zeros, excuse=["input 1"]).ok
+
+
+POSITIONS = np.tile(np.arange(5), (3, 1))
+
+
+@pytest.mark.parametrize("fault", [lambda at: at[:1], lambda at: at[:, :1] + np.arange(5)])
+def test_positions_need_not_count_up_alike_in_every_row(fault):
+    model = Model(lambda m, x, at: m.dense(x) + at[..., None].sin(), dense=linear())
+
+    def port(read, _, x, at):
+        return dense(x) + jnp.sin(read(at))[..., None]
+
+    compared(model, partial(port, lambda at: at), X, POSITIONS).assert_ok()
+    assert_needs("other positions", model, partial(port, fault), X, POSITIONS)
+
+
+def test_positions_that_fill_their_table_are_varied_within_it():
+    def port(rows, _, at):
+        return nn.Embed(5, WIDTH)(jnp.broadcast_to(at[:rows], at.shape))
+
+    model = torch.nn.Embedding(5, WIDTH)
+    compared(model, partial(port, 3), POSITIONS).assert_ok()
+    assert not compared(model, partial(port, 1), POSITIONS, excuse=["other ids"]).ok
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda y, keep: (y - y.mean((0, 1))) * keep,
+        lambda y, keep: (y - y.mean(1)[:, None]) * keep[0],
+    ],
+)
+def test_a_batch_of_one_hides_no_mixing_of_examples(fault):
+    def right(y, keep):
+        return (y - y.mean(1)[:, None]) * keep
+
+    def port(finish, _, x, keep):
+        return finish(dense(x), keep[..., None])
+
+    model = Model(lambda m, x, keep: right(m.dense(x), keep[..., None]), dense=linear())
+    inputs = X[:1], np.ones((1, 5), bool)
+    compared(model, partial(port, right), *inputs).assert_ok()
+    assert_needs("a larger batch", model, partial(port, fault), *inputs)
+
+
+def test_a_batch_of_one_may_be_squeezed():
+    model = Model(lambda m, x: m.dense(x).squeeze(), dense=linear())
+    compared(model, lambda _, x: dense(x).squeeze(), X[:1]).assert_ok()
+
+
+def test_integers_that_no_trial_varies_are_named():
+    model = Model(lambda m, x, step: m.dense(x) * step[:, None, None], dense=linear())
+    report = compared(model, lambda _, x, t: dense(x) * t[:, None, None], X, np.array([3, 17, 40]))
+    assert report.warnings == ["Input 1 was not varied, so it may hide a fault."]
+
+
+class Moments(NamedTuple):
+    mean: object
+    spread: object
+
+
+class ReversedMoments(NamedTuple):
+    spread: object
+    mean: object
+
+
+@pytest.mark.parametrize(
+    ("theirs", "mine"), [(Moments, dict), (dict, Moments), (Moments, ReversedMoments)]
+)
+def test_the_fields_of_a_named_tuple_are_paired_by_name(theirs, mine):
+    def port(sign, _, x):
+        y = sign * dense(x)
+        return mine(mean=y, spread=-y)
+
+    model = Model(lambda m, x: theirs(mean=m.dense(x), spread=-m.dense(x)), dense=linear())
+    variables = transfer_weights(model, Port(partial(port, 1)), X)
+    compare_modules(model, Port(partial(port, 1)), variables, X).assert_ok()
+    assert not compare_modules(model, Port(partial(port, -1)), variables, X).ok

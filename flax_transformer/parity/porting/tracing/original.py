@@ -130,6 +130,7 @@ class Original:
                 stack.enter_context(child.register_forward_hook(partial(finish, name)))
             with suppress(Stop), trace:
                 result = self.module(*args, **kwargs)
+                trace.output_fields = field_paths(result)
                 if type(result) is tuple:  # a plain number is an output too
                     result = tuple(torch.tensor(x) if type(x) is float else x for x in result)
                 for path, array in named_arrays(loss(result) if loss else result):
@@ -156,6 +157,11 @@ class Original:
             for module, attributes in saved:
                 vars(module).clear()
                 vars(module).update(attributes)
+
+
+def field_paths(result: Any) -> dict[str, str]:
+    """For each position in a named tuple, the path that it would have in a dictionary."""
+    return {f"[{n}]": f"[{field!r}]" for n, field in enumerate(getattr(result, "_fields", ()))}
 
 
 def without_dropout(request: Dropout) -> np.ndarray:

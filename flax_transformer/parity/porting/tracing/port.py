@@ -15,7 +15,7 @@ import torch
 
 from flax_transformer.errors import InputError
 from flax_transformer.parity.porting.tracing.graph import Graph, is_inexact, is_key
-from flax_transformer.parity.porting.tracing.original import Original, is_image
+from flax_transformer.parity.porting.tracing.original import Original, field_paths, is_image
 from flax_transformer.parity.record import is_array, named_arrays, to_numpy
 
 SEEDS = (190_001, 190_002)  # of the keys that Linen is given; unlike any that a port would make
@@ -68,6 +68,7 @@ class Port:
             kinds = list(map(_kind, self.paths, self.leaves))
         self.kinds: list[str] = kinds  # "params", "batch_stats", "rngs" or another collection
         self.output_names: list[str] = []
+        self.output_fields: dict[str, str] = {}
         self.graph = Graph(self.apply, self.leaves, self.inputs)
         if not self.output_names:
             raise InputError("the Flax module returns no array, so there is nothing to compare")
@@ -138,7 +139,7 @@ class Port:
             if isinstance(leaf, jax.Array | float) and id(leaf) not in known:
                 named[jax.tree_util.keystr(path)] = jnp.asarray(leaf)
         outputs = {name: array for name, array in named.items() if not is_key(array)}
-        self.output_names = list(outputs)
+        self.output_names, self.output_fields = list(outputs), field_paths(result)
         return list(outputs.values())
 
     @cached_property

@@ -87,6 +87,7 @@ class Trace(Dataflow[Step], TorchFunctionMode):
         self.inputs: list[int] = []
         self.leaves: dict[str | int, torch.Tensor] = {}  # weights by name, and inputs by position
         self.outputs: dict[str, torch.Tensor] = {}
+        self.output_fields: dict[str, str] = {}  # the names of a named tuple's positions
         self.dropouts: list[str] = []  # for each dropout, the first submodule to finish after it
         self.idle_dropouts: list[tuple[str, int]] = []  # each dropout layer that is off; its input
 

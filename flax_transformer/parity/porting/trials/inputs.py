@@ -14,6 +14,7 @@ from flax_transformer.parity.porting.trials.weights import GradientPair, redrawn
 
 OTHER_IDS, REAL_VALUES = "other ids", "real values"
 LEFT_PADDING, OTHER_LENGTHS = "left padding", "other lengths"
+OTHER_POSITIONS, LARGER_BATCH = "other positions", "a larger batch"
 
 _HIDDEN = -1e9  # what an additive mask holds for padding
 _COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le", "bool")
@@ -108,6 +109,13 @@ class Inputs:
                 other = self._with(other, known, self._other_ids(known, sides[0], rows))
             yield OTHER_IDS, [other] if can_vary else []
 
+        for known in self.shared:
+            if known.array.ndim == 2 and _counts_up(known.array):
+                others = _other_positions(known.array) if can_vary else ()
+                yield OTHER_POSITIONS, [self._with(sides, known, new) for new in others]
+        if any(array.ndim > 1 and len(array) == 1 for array in sides[0][:1]):
+            yield LARGER_BATCH, self._with_second_example(sides)
+
         lengths = self._sequence_lengths()
         if lengths and any(known.is_mask or self._pad_ids(known) for known in self.known):
             # Positions that only one side takes may have to follow the padding.
@@ -122,6 +130,29 @@ class Inputs:
                 if _holds_lengths(known.array, length) and _is_constant(known.array):
                     shorter = np.linspace(length, 1, len(known.array), dtype=known.array.dtype)
                     yield OTHER_LENGTHS, [self._with(sides, known, shorter)]
+
+    def _with_second_example(self, sides: Sides) -> list[Sides]:
+        """A batch of one with another example after it, if both models take the batch first."""
+        batched = [known for known in self.known if known.array.shape[:1] == (1,)]
+        places = [n for known in batched for n in known.in_torch]
+        own_places = [m for known in batched for m in known.in_port]
+        is_batch_first = all(self.own[m].shape[:1] == (1,) for m in own_places)
+        if self.one_sided or self.port_masks or not is_batch_first:
+            return []
+        second, random = sides, np.random.default_rng(0)
+        for known in batched:
+            array = sides[0][known.in_torch[0]]
+            if _is_data(array):
+                array = redrawn(array, np.abs(array).mean(), random, signed=False)
+            elif array.ndim == 2 and not _counts_up(array):  # ids or a mask, with no padding
+                array = array[:, :1].repeat(array.shape[1], axis=1)
+            second = self._with(second, known, array)
+        theirs, mine = map(list, sides)
+        for n in places:
+            theirs[n] = np.concatenate([theirs[n], second[0][n]])
+        for m in own_places:
+            mine[m] = np.concatenate([mine[m], second[1][m]])
+        return [(theirs, mine)]
 
     def _compared_ids(self, known: Input) -> list[int]:
         steps = (step for n in known.in_torch for step in self.trace.users[self.trace.inputs[n]])
@@ -205,9 +236,10 @@ class Inputs:
         return array
 
     def doubtful(self) -> Iterator[int]:
-        """PyTorch's inputs that could hide a fault unless they vary: constant and real ones."""
+        """PyTorch's inputs that could hide a fault unless they vary: all but masks and ids."""
         for known in self.known:
-            if _is_constant(known.array) or _is_data(known.array):
+            is_number = not _is_two_valued(known.array) and not self._table_rows(known)
+            if is_number or _is_constant(known.array):
                 yield known.in_torch[0]
 
     def gradient_pairs(
@@ -242,6 +274,13 @@ def _is_alike_mask(array: np.ndarray, mask: np.ndarray) -> bool:
 def _counts_up(array: np.ndarray) -> bool:
     is_row = array.dtype.kind == "i" and array.ndim > 0 and array.shape[-1] > 2
     return is_row and bool((np.diff(array) == 1).all())
+
+
+def _other_positions(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Positions with a gap in each row, and for a table too short for that, with a repeat."""
+    rows, columns = np.indices(positions.shape)
+    is_later = columns > rows % (positions.shape[1] - 1)
+    return positions + is_later, positions - is_later
 
 
 def _holds_lengths(array: np.ndarray, longest: int) -> bool:

@@ -126,7 +126,8 @@ class Output(NamedTuple):
 
     def arrange(self, array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
         """The port's output in PyTorch's layout."""
-        array = array.transpose(self.axes)
+        if array.ndim == len(self.axes):  # a squeeze leaves a larger batch with one more axis
+            array = array.transpose(self.axes)
         same = [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
         return array.reshape(shape) if same and self.squeezed else array
 
@@ -140,6 +141,10 @@ def pair_outputs(original: Original, port: Port, run: Run, own_inputs: bool) -> 
     expected, padding = original.outputs, Padding(original)
     # Outputs with no names keep their order, unless the first already shows another convention.
     keeps_order = run.outputs[0].size == next(iter(expected.values())).size
+    theirs = [original.trace.output_fields.get(name, name) for name in expected]
+    mine = [port.output_fields.get(name, name) for name in port.output_names]
+    if not any("'" in name and name in mine for name in theirs):  # no field has a namesake
+        theirs, mine = list(expected), port.output_names
     ranked: list[tuple] = []
     for rank, (name, wanted) in enumerate(expected.items()):
         ignored: list[Any] = [False, *padding.layouts(wanted.shape)]
@@ -151,9 +156,9 @@ def pair_outputs(original: Original, port: Port, run: Run, own_inputs: bool) -> 
                 orders.append((1, 0, *range(2, array.ndim)))
             # PyTorch's pooling leaves an image's height and width behind as axes of length 1.
             squeezed = own_inputs or (original.has_channels and array.ndim < wanted.ndim)
-            other = port.output_names[position]
-            is_namesake = name == other and ("'" in name or list(expected) == port.output_names)
-            in_order = rank == position and "'" not in name + other
+            label, other = theirs[rank], mine[position]
+            is_namesake = label == other and ("'" in label or theirs == mine)
+            in_order = rank == position and "'" not in label + other
             for axes in orders:
                 output = Output(name, position, axes, squeezed)
                 gap = min(error(output.arrange(array, wanted.shape), wanted, i) for i in ignored)
