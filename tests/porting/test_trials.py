@@ -249,3 +249,21 @@ def test_the_fields_of_a_named_tuple_are_paired_by_name(theirs, mine):
     variables = transfer_weights(model, Port(partial(port, 1)), X)
     compare_modules(model, Port(partial(port, 1)), variables, X).assert_ok()
     assert not compare_modules(model, Port(partial(port, -1)), variables, X).ok
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "trial"),
+    [
+        (torch.nn.Conv2d, (2, 3, 7, 9), "other image sizes"),
+        (torch.nn.Conv2d, (2, 7, 9, 3), "other image sizes"),
+        (torch.nn.Conv1d, (2, 3, 7), "other lengths"),
+    ],
+)
+def test_an_odd_size_does_not_hide_same_padding_at_a_stride(layer, shape, trial):
+    def port(padding, _, x):
+        return nn.Conv(4, (3,) * (x.ndim - 2), 2, padding)(x)
+
+    model, x = layer(3, 4, 3, 2, 1), np.random.default_rng(0).standard_normal(shape, np.float32)
+    report = compared(model, partial(port, 1), x)
+    assert report.ok and not report.warnings
+    assert_needs(trial, model, partial(port, "SAME"), x)

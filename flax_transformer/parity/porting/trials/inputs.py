@@ -1,6 +1,7 @@
 """Other inputs for both models: random numbers, other ids, other padding and other lengths."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from flax_transformer.parity.porting.trials.weights import GradientPair, redrawn
 OTHER_IDS, REAL_VALUES = "other ids", "real values"
 LEFT_PADDING, OTHER_LENGTHS = "left padding", "other lengths"
 OTHER_POSITIONS, LARGER_BATCH = "other positions", "a larger batch"
+OTHER_SIZES = "other image sizes"
 
 _HIDDEN = -1e9  # what an additive mask holds for padding
 _COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le", "bool")
@@ -116,6 +118,10 @@ class Inputs:
         if any(array.ndim > 1 and len(array) == 1 for array in sides[0][:1]):
             yield LARGER_BATCH, self._with_second_example(sides)
 
+        if self.original.has_channels and any(_is_picture(known.array) for known in self.known):
+            options = product((False, True), (2, 1))
+            yield OTHER_SIZES, [self._enlarged(sides, *how) for how in options] if can_vary else []
+
         lengths = self._sequence_lengths()
         if lengths and any(known.is_mask or self._pad_ids(known) for known in self.known):
             # Positions that only one side takes may have to follow the padding.
@@ -123,13 +129,32 @@ class Inputs:
             reversal = {length: np.arange(length)[::-1] for length in lengths}
             yield LEFT_PADDING, self._gathered(sides, reversal) if can_reverse else []
         for length in lengths if can_vary else ():
-            counts = [length + extra for extra in _EXTRA_POSITIONS]
-            stretches = [{length: np.arange(count) * length // count} for count in counts]
-            yield OTHER_LENGTHS, [new for at in stretches for new in self._gathered(sides, at)]
+            yield OTHER_LENGTHS, self._stretched(sides, length, _EXTRA_POSITIONS)
+            if self.original.has_channels:  # a stride may pad odd and even lengths differently
+                yield OTHER_LENGTHS, self._stretched(sides, length, (1, -1))
             for known in self.shared:
                 if _holds_lengths(known.array, length) and _is_constant(known.array):
                     shorter = np.linspace(length, 1, len(known.array), dtype=known.array.dtype)
                     yield OTHER_LENGTHS, [self._with(sides, known, shorter)]
+
+    def _enlarged(self, sides: Sides, doubled: bool, first_axis: int) -> Sides:
+        """Images that are one pixel larger or doubled, if their height is on this axis."""
+        theirs, mine = map(list, sides)
+        for known in (known for known in self.shared if _is_picture(known.array)):
+            image = theirs[known.in_torch[0]]
+            for axis in range(first_axis, first_axis + image.ndim - 2):
+                size = image.shape[axis]
+                image = image.take(range(2 * size if doubled else size + 1), axis, mode="wrap")
+            for n in known.in_torch:
+                theirs[n] = image
+            for m in known.in_port:
+                mine[m] = image.transpose(best_order(known.array, self.own[m]))
+        return theirs, mine
+
+    def _stretched(self, sides: Sides, length: int, extras: tuple[int, ...]) -> list[Sides]:
+        counts = [length + extra for extra in extras]
+        stretches = [{length: np.arange(count) * length // count} for count in counts]
+        return [new for at in stretches for new in self._gathered(sides, at)]
 
     def _with_second_example(self, sides: Sides) -> list[Sides]:
         """A batch of one with another example after it, if both models take the batch first."""
@@ -265,6 +290,10 @@ def _is_two_valued(array: np.ndarray) -> bool:
 
 def _is_data(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" and not _is_two_valued(array)
+
+
+def _is_picture(array: np.ndarray) -> bool:
+    return array.ndim > 3 and array.dtype.kind in "fu"
 
 
 def _is_alike_mask(array: np.ndarray, mask: np.ndarray) -> bool:
