@@ -97,9 +97,9 @@ def test_lengths_that_are_all_full_are_shortened():
     assert_needs("other lengths", model, lambda _, x, n: dense(x)[:, -1], X, lengths)
 
 
-def test_a_port_that_is_written_for_one_length_passes_with_a_note():
+def test_a_port_that_is_written_for_one_length_passes_with_a_warning():
     report = compared(linear(), lambda _, x: dense(x) * np.ones((5, 1)), X)
-    assert report.ok and any("other lengths was left out" in note for note in report.notes)
+    assert report.ok and "other lengths was left out" in report.summary()
 
 
 def with_buffers(forward, persistent=True, **buffers):

@@ -128,6 +128,8 @@ class Inputs:
             can_reverse = can_vary and not any(map(_counts_up, self.one_sided))
             reversal = {length: np.arange(length)[::-1] for length in lengths}
             yield LEFT_PADDING, self._gathered(sides, reversal) if can_reverse else []
+        if lengths and not can_vary:
+            yield OTHER_LENGTHS, []
         for length in lengths if can_vary else ():
             yield OTHER_LENGTHS, self._stretched(sides, length, _EXTRA_POSITIONS)
             if self.original.has_channels:  # a stride may pad odd and even lengths differently
@@ -231,7 +233,11 @@ class Inputs:
             for axis in self._sequence_axes(array)
             if array.shape[axis] in keys or (axis > 0 and array.ndim < 4)
         }
-        return sorted(lengths - {0, 1})
+        # The channels that a first convolution takes are no sequence, unless nothing else is.
+        first = next((step for step in self.trace.ops if step.name == "conv1d"), None)
+        shape = self.trace.shapes[first.inputs[0]] if first else (0, 0)
+        channels = {shape[-2]} - {shape[-1]} - keys
+        return sorted(lengths - channels - {0, 1} or lengths - {0, 1})
 
     def _gathered(self, sides: Sides, indices: Mapping[int, np.ndarray]) -> list[Sides]:
         """The inputs with each sequence of these lengths read at these indices, if all can be."""

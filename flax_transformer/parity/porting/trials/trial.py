@@ -56,14 +56,16 @@ class Trials:
         self.base = self._redrawn("perturbed") or given  # what the later inputs are made from
         yield from [] if self.base is given else [self.base]
         yield from filter(None, map(self._redrawn, ("smaller", "larger")))
-        for name, options in self.inputs.variations((self.base.original.inputs, self.base.inputs)):
+        base = self.base.original.inputs, self.base.inputs
+        for name, options in self.inputs.variations(base):
             trials = (self._varied(name, sides) for sides in options)
             if name in self.excused:
                 self.notes[f"The trial with {name} was excused."] = None
             elif trial := next(filter(None, trials), None):
                 yield trial
             else:
-                self.notes[f"A trial with {name} was left out, as a model cannot take it."] = None
+                warning = f"A trial with {name} was left out, as a model cannot take it."
+                self.warnings[warning] = None
 
     def _redrawn(self, name: str) -> Trial | None:
         """Random signs if PyTorch can take them; a logarithm or a square root cannot."""
