@@ -267,3 +267,28 @@ def test_an_odd_size_does_not_hide_same_padding_at_a_stride(layer, shape, trial)
     report = compared(model, partial(port, 1), x)
     assert report.ok and not report.warnings
     assert_needs(trial, model, partial(port, "SAME"), x)
+
+
+ALIKE = np.tile(np.arange(5) < 3, (3, 1))
+
+
+@pytest.mark.parametrize(
+    ("padding", "to_mask"),
+    [
+        (ALIKE, lambda keep: keep),
+        (ALIKE[:, ::-1].copy(), lambda keep: keep),
+        (7 * ALIKE, lambda ids: ids != 0),
+    ],
+)
+def test_rows_that_are_padded_alike_do_not_hide_a_mask_of_the_first_row(padding, to_mask):
+    def port(rows, _, x, padding):
+        return dense(x) * to_mask(padding)[:rows, :, None]
+
+    model = Model(lambda m, x, padding: m.dense(x) * to_mask(padding)[..., None], dense=linear())
+    assert compared(model, partial(port, 3), X, padding).ok
+    assert_needs("unequal padding", model, partial(port, 1), X, padding)
+
+
+def test_equal_lengths_that_are_not_full_are_made_unequal():
+    model = Model(lambda m, x, n: m.dense(x)[torch.arange(len(x)), n - 1], dense=linear())
+    assert_needs("other lengths", model, lambda _, x, n: dense(x)[:, n[0] - 1], X, np.full(3, 4))

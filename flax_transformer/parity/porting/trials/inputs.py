@@ -16,7 +16,7 @@ from flax_transformer.parity.porting.trials.weights import GradientPair, redrawn
 OTHER_IDS, REAL_VALUES = "other ids", "real values"
 LEFT_PADDING, OTHER_LENGTHS = "left padding", "other lengths"
 OTHER_POSITIONS, LARGER_BATCH = "other positions", "a larger batch"
-OTHER_SIZES = "other image sizes"
+OTHER_SIZES, UNEQUAL_PADDING = "other image sizes", "unequal padding"
 
 _HIDDEN = -1e9  # what an additive mask holds for padding
 _COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le", "bool")
@@ -118,6 +118,11 @@ class Inputs:
         if any(array.ndim > 1 and len(array) == 1 for array in sides[0][:1]):
             yield LARGER_BATCH, self._with_second_example(sides)
 
+        for known in self.known:
+            array = sides[0][known.in_torch[0]]
+            pattern = array != 0 if known.is_mask else np.isin(array, self._pad_ids(known))
+            if _is_padded_alike(pattern):
+                yield UNEQUAL_PADDING, [_first_row_shifted(sides, pattern)] if can_vary else []
         if self.original.has_channels and any(_is_picture(known.array) for known in self.known):
             options = product((False, True), (2, 1))
             yield OTHER_SIZES, [self._enlarged(sides, *how) for how in options] if can_vary else []
@@ -135,8 +140,9 @@ class Inputs:
             if self.original.has_channels:  # a stride may pad odd and even lengths differently
                 yield OTHER_LENGTHS, self._stretched(sides, length, (1, -1))
             for known in self.shared:
-                if _holds_lengths(known.array, length) and _is_constant(known.array):
-                    shorter = np.linspace(length, 1, len(known.array), dtype=known.array.dtype)
+                array = known.array
+                if _is_constant(array) and _may_hold_lengths(array, length):
+                    shorter = np.linspace(array[0], 1, len(array), dtype=array.dtype)
                     yield OTHER_LENGTHS, [self._with(sides, known, shorter)]
 
     def _enlarged(self, sides: Sides, doubled: bool, first_axis: int) -> Sides:
@@ -320,6 +326,32 @@ def _other_positions(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _holds_lengths(array: np.ndarray, longest: int) -> bool:
     return array.dtype.kind == "i" and array.ndim == 1 and array.max(initial=0) == longest
+
+
+def _may_hold_lengths(array: np.ndarray, longest: int) -> bool:
+    return any(_holds_lengths(array, length) for length in range(2, longest + 1))
+
+
+def _is_padded_alike(pattern: np.ndarray) -> bool:
+    """Whether there are several rows, which all have the same padding."""
+    if pattern.ndim < 2 or len(pattern) < 2 or _is_constant(pattern):
+        return False
+    return pattern.size > 0 and bool((pattern == pattern[(0,) * (pattern.ndim - 1)]).all())
+
+
+def _first_row_shifted(sides: Sides, pattern: np.ndarray) -> Sides:
+    """The ids and masks, with the first row's padding one position nearer to the middle."""
+    row = pattern[(0,) * (pattern.ndim - 1)]
+    step = 1 if (row == row[0]).mean() > 0.5 else -1
+    at = (np.arange(len(row)) + step).clip(0, len(row) - 1)
+
+    def shifted(array: np.ndarray) -> np.ndarray:
+        fits = array.ndim > 1 and (len(array), array.shape[-1]) == (len(pattern), len(row))
+        if not fits or is_key(array) or _is_data(array) or _counts_up(array) or _is_causal(array):
+            return array
+        return np.concatenate([array[:1][..., at], array[1:]])
+
+    return [*map(shifted, sides[0])], [*map(shifted, sides[1])]
 
 
 def _causal(mask: np.ndarray, length: int) -> np.ndarray:
