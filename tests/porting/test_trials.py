@@ -292,3 +292,17 @@ def test_rows_that_are_padded_alike_do_not_hide_a_mask_of_the_first_row(padding,
 def test_equal_lengths_that_are_not_full_are_made_unequal():
     model = Model(lambda m, x, n: m.dense(x)[torch.arange(len(x)), n - 1], dense=linear())
     assert_needs("other lengths", model, lambda _, x, n: dense(x)[:, n[0] - 1], X, np.full(3, 4))
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda a, b: (a, b), lambda a, b: {"a": a, "b": b}, lambda a, b: [{"y": a}, {"y": b}]]
+)
+def test_outputs_under_a_renamed_key_keep_their_places(pack):
+    def port(sign, _, x):
+        y = sign * dense(x)
+        return {"states": pack(y, -y)}
+
+    model = Model(lambda m, x: {"hidden": pack(m.dense(x), -m.dense(x))}, dense=linear())
+    variables = transfer_weights(model, Port(partial(port, 1)), X)
+    compare_modules(model, Port(partial(port, 1)), variables, X).assert_ok()
+    assert not compare_modules(model, Port(partial(port, -1)), variables, X).ok

@@ -1,5 +1,6 @@
 """The sets of weights and inputs on which the two models are compared."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -138,6 +139,21 @@ class Output(NamedTuple):
         return array.reshape(like.transpose(self.axes).shape).transpose(np.argsort(self.axes))
 
 
+def _shared_ending(path: str, paths: list[str], other: str, others: list[str]) -> int:
+    """How many last steps two outputs' paths share, in like containers under different keys."""
+
+    def siblings(path: str, paths: list[str]) -> set[str]:
+        parent = path.rpartition("[")[0]
+        return {name.removeprefix(parent) for name in paths if name.rpartition("[")[0] == parent}
+
+    steps, other_steps = (re.findall(r"\[.*?\]", name)[::-1] for name in (path, other))
+    is_nested = min(len(steps), len(other_steps)) > 1 or len(paths) == len(others)
+    if "'" not in path + other or not is_nested or siblings(path, paths) != siblings(other, others):
+        return 0
+    same = [a == b for a, b in zip(steps, other_steps, strict=False)]
+    return [*same, False].index(False)
+
+
 def pair_outputs(original: Original, port: Port, run: Run, own_inputs: bool) -> dict[str, Output]:
     """Pair outputs by their names or their order, and where neither tells, by their values."""
     expected, padding = original.outputs, Padding(original)
@@ -166,9 +182,10 @@ def pair_outputs(original: Original, port: Port, run: Run, own_inputs: bool) -> 
                 gap = min(error(output.arrange(array, wanted.shape), wanted, i) for i in ignored)
                 fits = output.arrange(array, wanted.shape).shape == wanted.shape
                 renamed = not (is_namesake or (in_order and fits and keeps_order))
-                ranked.append((renamed, gap, abs(rank - position), len(ranked), output))
+                shared = _shared_ending(label, theirs, other, mine) if renamed and fits else 0
+                ranked.append((renamed, -shared, gap, abs(rank - position), len(ranked), output))
     pairs: dict[str, Output] = {}
-    for renamed, gap, *_, output in sorted(ranked):
+    for renamed, _, gap, *_, output in sorted(ranked):
         is_leftover = pairs and renamed and gap == np.inf
         if not is_leftover and all(output.position != other.position for other in pairs.values()):
             pairs.setdefault(output.name, output)
