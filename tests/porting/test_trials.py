@@ -4,6 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -306,3 +307,18 @@ def test_outputs_under_a_renamed_key_keep_their_places(pack):
     variables = transfer_weights(model, Port(partial(port, 1)), X)
     compare_modules(model, Port(partial(port, 1)), variables, X).assert_ok()
     assert not compare_modules(model, Port(partial(port, -1)), variables, X).ok
+
+
+def test_the_slope_at_exactly_zero_is_not_held_against_a_port():
+    def forward(m, ids):
+        return torch.nn.functional.leaky_relu(m.dense(m.table(ids)), 0.1).sum(1)
+
+    def port(finish, _, ids):
+        return finish(nn.leaky_relu(dense(nn.Embed(VOCAB, WIDTH)(ids)), 0.1).sum(1))
+
+    model = Model(forward, table=torch.nn.Embedding(VOCAB, WIDTH, 0), dense=linear())
+    torch.nn.init.zeros_(model.dense.bias)
+    report = compared(model, partial(port, lambda y: y), IDS * ALIKE)
+    assert report.ok and "exactly 0" in report.summary()
+    halved = partial(port, lambda y: (y + jax.lax.stop_gradient(y)) / 2)
+    assert not compared(model, halved, IDS * ALIKE).ok

@@ -184,6 +184,12 @@ class Verdict:
                 checks += self._not_compared(pair.name, check, pair.lacking)
             if checks and not checks[-1].ok:
                 self.failed_gradients.append(pair)
+        errors = [check.error for check in checks if not check.ok]
+        if errors and np.isfinite(errors).all() and self.trials.can_leave_kink(trial):
+            reason = "The given weights put an activation at exactly 0, where it has no one slope"
+            self.warnings[f"{reason}, so gradients were compared on the other weights."] = None
+            self.failed_gradients.clear()
+            return []
         return checks
 
     def _one_sided(self) -> Iterator[Check]:

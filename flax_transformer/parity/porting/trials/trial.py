@@ -19,6 +19,7 @@ from flax_transformer.parity.porting.trials.weights import Weights, is_neutral
 GIVEN = "given"
 # The size of each trial's weights and inputs. Small ones show an epsilon, and large ones a clamp.
 SIZES = {"perturbed": 1.0, "smaller": 0.05, "larger": 3.0}
+_KINKED = ("relu", "leaky_relu", "prelu", "abs")  # at zero, a framework may pick any slope
 
 
 class Trial:
@@ -67,6 +68,13 @@ class Trials:
             else:
                 warning = f"A trial with {name} was left out, as a model cannot take it."
                 self.warnings[warning] = None
+
+    def can_leave_kink(self, trial: Trial) -> bool:
+        """Whether the given weights put an activation on its kink, and others can be tried."""
+        trace = trial.original.trace
+        kinks = (step.inputs[0] for step in trace.ops if step.name in _KINKED)
+        is_on_kink = trial.name == GIVEN and any((trace[value] == 0).any() for value in kinks)
+        return is_on_kink and self._redrawn("perturbed") is not None
 
     def _redrawn(self, name: str) -> Trial | None:
         """Random signs if PyTorch can take them; a logarithm or a square root cannot."""
