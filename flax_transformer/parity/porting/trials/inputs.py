@@ -1,7 +1,7 @@
 """Other inputs for both models: random numbers, other ids, other padding and other lengths."""
 
 from collections.abc import Iterator, Mapping
-from itertools import product
+from itertools import permutations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -123,9 +123,9 @@ class Inputs:
             pattern = array != 0 if known.is_mask else np.isin(array, self._pad_ids(known))
             if _is_padded_alike(pattern):
                 yield UNEQUAL_PADDING, [_first_row_shifted(sides, pattern)] if can_vary else []
-        if self.original.has_channels and any(_is_picture(known.array) for known in self.known):
-            options = product((False, True), (2, 1))
-            yield OTHER_SIZES, [self._enlarged(sides, *how) for how in options] if can_vary else []
+        if self.original.has_channels and any(_is_picture(known.array) for known in self.shared):
+            options = product((False, True), (2, 1)) if can_vary else ()
+            yield OTHER_SIZES, [new for how in options for new in self._enlarged(sides, *how)]
 
         lengths = self._sequence_lengths()
         if lengths and any(known.is_mask or self._pad_ids(known) for known in self.known):
@@ -145,7 +145,7 @@ class Inputs:
                     shorter = np.linspace(array[0], 1, len(array), dtype=array.dtype)
                     yield OTHER_LENGTHS, [self._with(sides, known, shorter)]
 
-    def _enlarged(self, sides: Sides, doubled: bool, first_axis: int) -> Sides:
+    def _enlarged(self, sides: Sides, doubled: bool, first_axis: int) -> list[Sides]:
         """Images that are one pixel larger or doubled, if their height is on this axis."""
         theirs, mine = map(list, sides)
         for known in (known for known in self.shared if _is_picture(known.array)):
@@ -155,9 +155,14 @@ class Inputs:
                 image = image.take(range(2 * size if doubled else size + 1), axis, mode="wrap")
             for n in known.in_torch:
                 theirs[n] = image
-            for m in known.in_port:
-                mine[m] = image.transpose(best_order(known.array, self.own[m]))
-        return theirs, mine
+            index = np.arange(known.array.size).reshape(known.array.shape)
+            for m, entries in known.in_port.items():
+                orders = permutations(range(image.ndim))
+                fitting = [way for way in orders if np.array_equal(index.transpose(way), entries)]
+                if not fitting:
+                    return []
+                mine[m] = image.transpose(fitting[0])
+        return [(theirs, mine)]
 
     def _stretched(self, sides: Sides, length: int, extras: tuple[int, ...]) -> list[Sides]:
         counts = [length + extra for extra in extras]
