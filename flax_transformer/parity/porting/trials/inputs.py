@@ -1,7 +1,7 @@
 """Other inputs for both models: random numbers, other ids, other padding and other lengths."""
 
 from collections.abc import Iterator, Mapping
-from itertools import permutations, product
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -124,8 +124,8 @@ class Inputs:
             if _is_padded_alike(pattern):
                 yield UNEQUAL_PADDING, [_first_row_shifted(sides, pattern)] if can_vary else []
         if self.original.has_channels and any(_is_picture(known.array) for known in self.shared):
-            options = product((False, True), (2, 1)) if can_vary else ()
-            yield OTHER_SIZES, [new for how in options for new in self._enlarged(sides, *how)]
+            options = self._enlarged(sides, 2) + self._enlarged(sides, 1)
+            yield OTHER_SIZES, options if can_vary else []
 
         lengths = self._sequence_lengths()
         if lengths and any(known.is_mask or self._pad_ids(known) for known in self.known):
@@ -145,14 +145,13 @@ class Inputs:
                     shorter = np.linspace(array[0], 1, len(array), dtype=array.dtype)
                     yield OTHER_LENGTHS, [self._with(sides, known, shorter)]
 
-    def _enlarged(self, sides: Sides, doubled: bool, first_axis: int) -> list[Sides]:
-        """Images that are one pixel larger or doubled, if their height is on this axis."""
+    def _enlarged(self, sides: Sides, first_axis: int) -> list[Sides]:
+        """Images that are one pixel larger, if their height is on this axis."""
         theirs, mine = map(list, sides)
         for known in (known for known in self.shared if _is_picture(known.array)):
             image = theirs[known.in_torch[0]]
             for axis in range(first_axis, first_axis + image.ndim - 2):
-                size = image.shape[axis]
-                image = image.take(range(2 * size if doubled else size + 1), axis, mode="wrap")
+                image = image.take(range(image.shape[axis] + 1), axis, mode="wrap")
             for n in known.in_torch:
                 theirs[n] = image
             index = np.arange(known.array.size).reshape(known.array.shape)
@@ -232,7 +231,8 @@ class Inputs:
         """The axes that may run along a sequence, which an image's and a vector's never do."""
         if not _is_data(array):
             return range(array.ndim)
-        if self.original.has_channels:
+        has_window = any(word in step.name for step in self.trace.ops for word in ("conv", "pool"))
+        if self.original.has_channels and (has_window or array.ndim > 2):
             return range(array.ndim if array.ndim < 4 else 0)
         return range(array.ndim - 1)
 
