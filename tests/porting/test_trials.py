@@ -322,3 +322,32 @@ def test_the_slope_at_exactly_zero_is_not_held_against_a_port():
     assert report.ok and "exactly 0" in report.summary()
     halved = partial(port, lambda y: (y + jax.lax.stop_gradient(y)) / 2)
     assert not compared(model, halved, IDS * ALIKE).ok
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_plain_number_among_the_arguments_is_varied(by_name):
+    class Cooled(torch.nn.Linear):
+        def forward(self, x, temperature):
+            return super().forward(x) / temperature
+
+    def apply(use, params, x, temperature):
+        return use(x @ params["weight"].T + params["bias"], temperature)
+
+    model = Cooled(WIDTH, 3)
+    params = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+    args, kwargs = ((X,), {"temperature": 1.0}) if by_name else ((X, 1.0), {})
+    compare_modules(model, partial(apply, jnp.divide), params, *args, **kwargs).assert_ok()
+    report = compare_modules(model, partial(apply, jnp.multiply), params, *args, **kwargs)
+    assert not report.ok and "add 'other numbers' to `excuse`" in report.summary()
+
+
+def test_a_guard_against_a_row_of_padding_alone_must_be_ported():
+    def forward(m, x, keep):
+        return (m.dense(x) * keep[..., None]).sum(1) / keep.sum(1, keepdim=True).clamp(min=1)
+
+    def port(least, _, x, keep):
+        return (dense(x) * keep[..., None]).sum(1) / keep.sum(1, keepdims=True).clip(least)
+
+    model = Model(forward, dense=linear())
+    compared(model, partial(port, 1), X, ~PADDING).assert_ok()
+    assert_needs("an empty row", model, partial(port, 0), X, ~PADDING)

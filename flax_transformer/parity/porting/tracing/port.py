@@ -29,6 +29,7 @@ class Arrays:
     def __init__(self, tree: Any) -> None:
         named, self._structure = jax.tree.flatten_with_path(tree)
         self._leaves = [leaf for _, leaf in named]
+        self._every_path = [_dotted(path) for path, _ in named]
         self.paths = [_dotted(path) for path, leaf in named if _is_data(leaf)]
         self.arrays = [
             jnp.asarray(to_numpy(leaf) if isinstance(leaf, torch.Tensor) else leaf)
@@ -36,6 +37,18 @@ class Arrays:
             else leaf
             for leaf in filter(_is_data, self._leaves)
         ]
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        """The plain real numbers among the other leaves, by their paths."""
+        named = zip(self._every_path, self._leaves, strict=True)
+        return {path: x for path, x in named if type(x) is float}
+
+    def with_number(self, path: str, number: float) -> "Arrays":
+        other = copy(self)
+        other._leaves = list(self._leaves)
+        other._leaves[self._every_path.index(path)] = number
+        return other
 
     def tree(self, arrays: list[Any]) -> Any:
         given = iter(arrays)
@@ -77,9 +90,10 @@ class Port:
         arrays = enumerate(Arrays(arguments).arrays)
         return [jnp.moveaxis(array, 1, -1) if n in self.moved else array for n, array in arrays]
 
-    def resized(self, inputs: list[Any]) -> "Port":
-        """The same port, traced for inputs of other shapes."""
+    def resized(self, inputs: list[Any], arguments: Arrays | None = None) -> "Port":
+        """The same port, traced for inputs of other shapes or among other arguments."""
         other = copy(self)
+        other.arguments = arguments or self.arguments
         vars(other).pop("backward", None)
         pairs = zip(inputs, self.inputs, strict=True)
         other.inputs = [jax.ShapeDtypeStruct(new.shape, old.dtype) for new, old in pairs]

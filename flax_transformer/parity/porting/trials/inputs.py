@@ -17,6 +17,7 @@ OTHER_IDS, REAL_VALUES = "other ids", "real values"
 LEFT_PADDING, OTHER_LENGTHS = "left padding", "other lengths"
 OTHER_POSITIONS, LARGER_BATCH = "other positions", "a larger batch"
 OTHER_SIZES, UNEQUAL_PADDING = "other image sizes", "unequal padding"
+EMPTY_ROW = "an empty row"
 
 _HIDDEN = -1e9  # what an additive mask holds for padding
 _COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le", "bool")
@@ -123,6 +124,12 @@ class Inputs:
             pattern = array != 0 if known.is_mask else np.isin(array, self._pad_ids(known))
             if _is_padded_alike(pattern):
                 yield UNEQUAL_PADDING, [_first_row_shifted(sides, pattern)] if can_vary else []
+            if known.is_mask and known.in_port and _is_guarded(self.trace, known):
+                # Only a model that guards against a row of padding alone expects to get one.
+                emptied = np.concatenate([array[:-1], np.zeros_like(array[-1:])])
+                filled = np.concatenate([array[:-1], np.ones_like(array[-1:])])
+                for new in (emptied, filled):  # either value may mean padding
+                    yield EMPTY_ROW, [self._with(sides, known, new)] if can_vary else []
         if self.original.has_channels and any(_is_picture(known.array) for known in self.shared):
             options = self._enlarged(sides, 2) + self._enlarged(sides, 1)
             yield OTHER_SIZES, options if can_vary else []
@@ -397,6 +404,15 @@ def _is_mask(trace: Trace, position: int) -> bool:
     ]
     steps += [step for step in trace.ops if step.name in _COMPARISONS]
     return bool(array.any()) or any(alone.intersection(step.inputs) for step in steps)
+
+
+def _is_guarded(trace: Trace, known: Input) -> bool:
+    """Whether PyTorch clamps a count that it takes of this mask."""
+    made = _made_from_alone(trace, known.in_torch[0])
+    counts = [step.outputs[0] for step in trace.ops if step.name == "sum"]
+    counted = made & trace.descendants(made.intersection(counts))
+    clamps = (step for step in trace.ops if step.name.startswith(("clamp", "clip", "maximum")))
+    return any(counted.intersection(step.inputs) for step in clamps)
 
 
 def _may_be_weights(trace: Trace, known: Input) -> bool:

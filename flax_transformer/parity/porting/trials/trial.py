@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,12 @@ from flax_transformer.parity.porting.arrays import error
 from flax_transformer.parity.porting.tracing.graph import Run
 from flax_transformer.parity.porting.tracing.original import Original
 from flax_transformer.parity.porting.tracing.padding import Padding
-from flax_transformer.parity.porting.tracing.port import Port
+from flax_transformer.parity.porting.tracing.port import Arrays, Port
 from flax_transformer.parity.porting.trials.dropout import SharedDropout
 from flax_transformer.parity.porting.trials.inputs import Inputs, Sides
 from flax_transformer.parity.porting.trials.weights import Weights, is_neutral
 
-GIVEN = "given"
+GIVEN, OTHER_NUMBERS = "given", "other numbers"
 # The size of each trial's weights and inputs. Small ones show an epsilon, and large ones a clamp.
 SIZES = {"perturbed": 1.0, "smaller": 0.05, "larger": 3.0}
 _KINKED = ("relu", "leaky_relu", "prelu", "abs")  # at zero, a framework may pick any slope
@@ -58,9 +59,7 @@ class Trials:
         self.base = self._redrawn("perturbed") or given  # what the later inputs are made from
         yield from [] if self.base is given else [self.base]
         yield from filter(None, map(self._redrawn, ("smaller", "larger")))
-        base = self.base.original.inputs, self.base.inputs
-        for name, options in self.inputs.variations(base):
-            trials = (self._varied(name, sides) for sides in options)
+        for name, trials in self._further():
             if name in self.excused:
                 self.notes[f"The trial with {name} was excused."] = None
             elif trial := next(filter(None, trials), None):
@@ -68,6 +67,30 @@ class Trials:
             else:
                 warning = f"A trial with {name} was left out, as a model cannot take it."
                 self.warnings[warning] = None
+
+    def _further(self) -> Iterator[tuple[str, Iterator[Trial | None]]]:
+        base = self.base.original.inputs, self.base.inputs
+        for name, options in self.inputs.variations(base):
+            yield name, map(partial(self._varied, name), options)
+        # An argument such as temperature=1.0 hides what a port does with it.
+        for path, number in Arrays(self.weights.original.arguments).numbers.items():
+            if self.port.arguments.numbers.get(path) == number:
+                others = (0.7 * number, 1.3 * number) if number else (0.3,)
+                yield OTHER_NUMBERS, map(partial(self._with_number, path), others)
+
+    def _with_number(self, path: str, number: float) -> Trial | None:
+        base = self.base.original
+        arguments = Arrays(base.arguments).with_number(path, number).tree(base.inputs)
+        original = self.weights.original.but(weights=base.weights, inputs=base.inputs)
+        original = original.but(arguments=arguments)
+        own = self.port.arguments.with_number(path, number)
+        try:
+            port = self.port.resized(self.base.inputs, own)
+        except Exception:  # a port that is written for one value says so itself
+            return None
+        if not _runs(original, allow_nan=False):
+            return None
+        return Trial(OTHER_NUMBERS, original, port, self.base.leaves, self.base.inputs)
 
     def can_leave_kink(self, trial: Trial) -> bool:
         """Whether the given weights put an activation on its kink, and others can be tried."""
