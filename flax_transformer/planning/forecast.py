@@ -18,7 +18,7 @@ from flax_transformer.planning.quantities import DAY, format_bytes, format_count
 from flax_transformer.planning.question import Question
 
 # Repeated passes make up for a corpus somewhat smaller than a law asks, but not for this much.
-FAR_SMALLER = 100
+FAR_SMALLER = 300
 
 
 def forecast(question: Question, request: Request, preset: str | None, started: float) -> Answer:

@@ -121,6 +121,7 @@ def test_the_languages_of_a_corpus_outlast_its_cleaning(name, languages):
         (".", "a.de", None, "corpus itself"),
         ("a.de,a.fr", "old.tsv", "./old.tsv", "two different files"),
         ("a.de,a.fr", "old.tsv", "nowhere/b.tsv", "nowhere/b.tsv: No such file"),
+        ("a.de,a.fr", "b.tsv.gz", None, "cannot write .gz files"),
         ("a.de", "old.tsv", None, "does not look like pairs"),
     ],
 )

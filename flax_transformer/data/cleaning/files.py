@@ -25,6 +25,7 @@ Writer = Callable[[Iterable[Any]], object]  # takes one row
 Examples = dict[str, list[dict[str, Any]]]
 
 EXAMPLES = 3  # for each reason
+UNWRITTEN = (".gz", ".bz2", ".xz", ".zip", ".xlsx", ".parquet", ".tmx")  # though they are read
 _BREAKS = re.compile("[\t\r\n]")
 
 
@@ -102,6 +103,9 @@ def _tab_separated(row: Iterable[Any]) -> str:
 def _check_destinations(source: Source, paths: Sequence[Path]) -> None:
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError(f"--out and --rejected are both {paths[0]}; give two different files")
+    for path in paths:
+        if path.suffix.lower() in UNWRITTEN:
+            raise InputError(f"cannot write {path.suffix} files; name a .tsv, .csv or .jsonl file")
     inputs = local_paths(str(source)) if isinstance(source, str | Path) else []
     for path in filter(Path.exists, paths):
         # `samefile` sees through links, and through a disk that ignores case.
