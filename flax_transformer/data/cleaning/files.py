@@ -81,8 +81,9 @@ def _write(corpus: Corpus, keep: Writer, reject: Writer) -> Examples:
 
 def _readable(corpus: Corpus, path: Path, write: Writer) -> Writer:
     """A writer of pairs that are read back as they are, and in the corpus's languages."""
-    suffix, names = path.suffix.lower(), corpus.stores[0].layout.languages
-    if len(set(filter(None, names))) < 2:
+    suffix = path.suffix.lower()
+    names = [language for language in corpus.stores[0].layout.languages if language]
+    if len(set(names)) < 2:
         head = [list(pair) for pair in islice(corpus, SAMPLED_ROWS)]
         names = [] if find_header(head, []) == (None, 0) else ["source", "target"]
     if suffix in JSON_SUFFIXES and names:
