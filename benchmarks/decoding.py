@@ -16,13 +16,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import flax_transformer as ft
-from benchmarks.harness import table
+from benchmarks.harness import speeds_in_turns, table
 from flax_transformer.config import BEAM, DataConfig
 from flax_transformer.data.corpus import open_corpus
 from flax_transformer.devices.hardware import detect
 from flax_transformer.parity.speed.comparison import DECODING_SECONDS, ROUNDS, TORCH_ENVIRONMENT
 from flax_transformer.parity.speed.process import Remote
-from flax_transformer.parity.speed.turns import Spread, per_second, ratio, take_turns
+from flax_transformer.parity.speed.turns import Spread, ratio
 
 OURS = "flax-transformer"
 
@@ -60,9 +60,7 @@ def compare(run: Path, test: str, beam: int, sentences: int) -> str:
             decoders[name] = partial(peer.call, "decode")
         outputs = {name: decode() for name, decode in decoders.items()}
 
-        speeds: dict[str, list[float]] = {name: [] for name in decoders}
-        for _, name in take_turns(decoders, ROUNDS):
-            speeds[name].append(per_second(decoders[name], len(sources), DECODING_SECONDS))
+        speeds = speeds_in_turns(decoders, len(sources), ROUNDS, DECODING_SECONDS)
 
     def row(name: str) -> list[str]:
         same = statistics.fmean(a == b for a, b in zip(outputs[OURS], outputs[name], strict=True))

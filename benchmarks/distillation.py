@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 import flax_transformer as ft
-from benchmarks.harness import table
+from benchmarks.harness import speeds_in_turns, table
 from flax_transformer.config import BEAM
-from flax_transformer.parity.speed.turns import Spread, per_second, ratio, take_turns
+from flax_transformer.parity.speed.turns import Spread, ratio
 
 ROUNDS = 5
 
@@ -30,9 +30,7 @@ def main() -> None:
     for search in searches.values():
         search()  # a run compiles the first time
 
-    speeds: dict[str, list[float]] = {name: [] for name in searches}
-    for _, name in take_turns(searches, ROUNDS):
-        speeds[name].append(per_second(searches[name], len(lines)))
+    speeds = speeds_in_turns(searches, len(lines), ROUNDS)
     first = next(iter(speeds.values()))
     rows = [
         [name, Spread.of(own).show(), ratio(own, first).show("{:.2f}")]

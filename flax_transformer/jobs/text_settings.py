@@ -12,6 +12,7 @@ from flax_transformer.data.summary import Pair
 from flax_transformer.data.variation import LEAST_PAIRS, Numbers, is_language
 from flax_transformer.jobs.corpus import EncodedCorpus
 from flax_transformer.text.spans import find_invented, find_spans
+from flax_transformer.translator.sentences import repeated_ngrams
 
 SAMPLE, NUMBERS_SAMPLE = 300, 5000  # pairs
 
@@ -77,12 +78,7 @@ def no_repeat_ngram(targets: Sequence[Sequence[int]], corpus_pairs: int) -> int 
     """
     allowed = np.clip(250 / corpus_pairs, 0.001, 0.03) * len(targets)
     for n in range(4, 33):
-        targets = [ids for ids in targets if _repeats(ids, n)]
+        targets = [ids for ids in targets if repeated_ngrams(ids, n)]
         if len(targets) <= allowed:
             return n
     return None
-
-
-def _repeats(ids: Sequence[int], n: int) -> bool:
-    ngrams = [tuple(ids[start : start + n]) for start in range(len(ids) - n + 1)]
-    return len(set(ngrams)) < len(ngrams)

@@ -185,7 +185,7 @@ class Searcher:
         """Whether it repeats itself until it is cut, or far more than its source does."""
         ids = hypothesis.ids
         if isinstance(hypothesis, Cut):
-            return bool(_repeated(ids, LOOP_NGRAM))
+            return bool(repeated_ngrams(ids, LOOP_NGRAM))
         if not sentence.translates or not _stutters(ids):
             return False
         if _stutters(sentence.ids) and len(ids) <= 1.5 * len(sentence.ids):
@@ -201,7 +201,7 @@ class Searcher:
 
         ngram = self.search.no_repeat_ngram
         if ngram and DIGIT.search(sentence.text):
-            while any(map(is_number, _repeated(sentence.ids, ngram))):
+            while any(map(is_number, repeated_ngrams(sentence.ids, ngram))):
                 ngram *= 2  # each value costs a compile
         return ngram
 
@@ -218,7 +218,7 @@ def _stutters(ids: Ids) -> bool:
     return False
 
 
-def _repeated(ids: Ids, n: int) -> list[Ids]:
+def repeated_ngrams(ids: Ids, n: int) -> list[Ids]:
     """The runs of `n` tokens that come more than once."""
     counts = Counter(tuple(ids[start : start + n]) for start in range(len(ids) - n + 1))
     return [ngram for ngram, count in counts.items() if count > 1]

@@ -170,8 +170,8 @@ class FastTokenizer(Tokenizer):
         recipe = json.loads(self.backend.to_str())
         for step in recipe["normalizer"].get("normalizers", [recipe["normalizer"]]):
             rules = b64decode(step.get("precompiled_charsmap") or "")
-            if edit(rules) != rules:
-                step["precompiled_charsmap"] = b64encode(edit(rules)).decode()
+            if (edited := edit(rules)) != rules:
+                step["precompiled_charsmap"] = b64encode(edited).decode()
                 return self._from_recipe(recipe)
         return self
 

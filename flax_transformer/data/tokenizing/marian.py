@@ -72,8 +72,10 @@ class MarianTokenizer(Tokenizer):
     def with_rules(self, edit: Callable[[bytes], bytes]) -> Tokenizer:
         proto = self._proto(True)
         rules = proto.normalizer_spec.precompiled_charsmap
-        proto.normalizer_spec.precompiled_charsmap = edit(rules)
-        return self if edit(rules) == rules else self._changed(True, proto, [])
+        if (edited := edit(rules)) == rules:
+            return self
+        proto.normalizer_spec.precompiled_charsmap = edited
+        return self._changed(True, proto, [])
 
     def _proto(self, target: bool) -> ModelProto:
         return ModelProto.FromString(self._models[target].serialized_model_proto())
