@@ -351,3 +351,88 @@ def test_a_guard_against_a_row_of_padding_alone_must_be_ported():
     model = Model(forward, dense=linear())
     compared(model, partial(port, 1), X, ~PADDING).assert_ok()
     assert_needs("an empty row", model, partial(port, 0), X, ~PADDING)
+
+
+@pytest.mark.parametrize("bound", [30, 100.0, 5e4])
+def test_a_clamp_that_only_extreme_values_reach_must_be_on_both_sides(bound):
+    def model(finish):
+        return Model(lambda m, x: finish(m.dense(x.tanh())), dense=linear())
+
+    def port(finish, _, x):
+        return finish(dense(jnp.tanh(x)))
+
+    def clip(y):
+        return y.clip(-bound, bound)
+
+    def by_where(y):
+        return jnp.where(abs(y) > bound, bound * jnp.sign(y), y)
+
+    compared(model(clip), partial(port, clip), X).assert_ok()
+    compared(model(clip), partial(port, by_where), X).assert_ok()
+    assert_needs("extreme values", model(clip), partial(port, lambda y: y), X)
+    assert_needs("extreme values", model(lambda y: y), partial(port, clip), X)
+
+
+@pytest.mark.parametrize("hidden", [np.zeros((1, 5), bool), np.zeros((3, 5), bool), ~ALIKE])
+@pytest.mark.parametrize("ahead", [0, 1000])
+@pytest.mark.filterwarnings("ignore:no pairing")
+def test_a_query_by_key_mask_of_the_port_is_padded_with_pytorchs(hidden, ahead):
+    def forward(m, x, hide):
+        return m.mix(x, x, x, hide, False, torch.tensor(~in_reach(x.shape[1])))[0]
+
+    def in_reach(length):
+        return np.tri(length, k=ahead, dtype=bool)
+
+    def passes(use):
+        port = Port(lambda _, x, keep: nn.MultiHeadAttention(2)(x, mask=use(keep)))
+        variables = transfer_weights(model, port, x, hidden, **own)
+        return compare_modules(model, port, variables, x, hidden, **own, diagnose=False).ok
+
+    model, x = Model(forward, mix=attention()), X[: len(hidden)]
+    own = {"flax_inputs": (x, in_reach(5) & ~hidden[:, None, None])}
+    assert passes(lambda keep: keep)
+    assert not passes(lambda keep: in_reach(keep.shape[-1]))
+    assert not passes(lambda keep: keep[:1])
+
+
+def test_a_mask_that_hides_nothing_and_that_only_pytorch_takes_fails_unless_it_is_excused():
+    model = Model(lambda m, x, hide: m.mix(x, x, x, hide)[0], mix=attention())
+    port, inputs, own = nn.MultiHeadAttention(2), (X, np.zeros((3, 5), bool)), {"flax_inputs": (X,)}
+    compare = partial(compare_modules, model, port, transfer_weights(model, port, *inputs, **own))
+    assert "add 'input 1' to `excuse`" in compare(*inputs, **own).summary()
+    assert compare(*inputs, **own, excuse=["input 1"]).ok
+
+
+def test_random_weights_that_pytorch_refuses_fail_unless_they_are_excused():
+    def forward(m, x):
+        assert m.dense.weight.abs().max() < 1.5
+        return m.dense(x)
+
+    model = Model(forward, dense=linear())
+    report = compared(model, lambda _, x: dense(x), X)
+    assert not report.ok and "add 'larger' to `excuse`" in report.summary()
+    assert compared(model, lambda _, x: dense(x), X, excuse=["larger"]).ok
+
+
+def test_a_model_that_refuses_random_inputs_still_gets_random_weights():
+    def forward(m, x):
+        assert x.abs().max() <= 1
+        return m.norm(x)
+
+    model, x = Model(forward, norm=torch.nn.LayerNorm(WIDTH, 1e-6)), np.tanh(X)
+    report = compared(model, lambda _, x: nn.LayerNorm()(x), x)
+    assert report.ok
+
+    def port(self, x):
+        scale, bias = (self.param(name, nn.initializers.ones, WIDTH) for name in ("scale", "bias"))
+        return (jax.nn.standardize(x, epsilon=1e-6) + bias) * scale
+
+    assert not compared(model, port, x, excuse=["smaller"]).ok
+
+
+def test_gradients_that_only_the_port_has_fail_unless_they_are_excused():
+    model = Model(lambda m, x: m.dense(x).detach(), dense=linear())
+    assert "add 'gradients' to `excuse`" in compared(model, lambda _, x: dense(x), X).summary()
+    assert compared(model, lambda _, x: dense(x), X, excuse=["gradients"]).ok
+    assert compared(model, lambda _, x: dense(x), X, gradients=False).ok
+    assert compared(model, lambda _, x: jax.lax.stop_gradient(dense(x)), X).ok

@@ -2,6 +2,7 @@
 
 import math
 from itertools import permutations
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,7 @@ _SAMPLE = np.random.default_rng(0).random(512)  # where to look in an array, as 
 Order = tuple[tuple[int, ...], tuple[int, ...]]  # of a value's axes, and of its partner's
 
 
-def error(
-    actual: np.ndarray, expected: np.ndarray, ignore: np.ndarray | bool = False, floor: float = 0
-) -> float:
+def error(actual: np.ndarray, expected: np.ndarray, ignore: Any = False, floor: float = 0) -> float:
     """The largest difference, as a share of the largest magnitude in `expected` or of `floor`.
 
     Entries that both sides mask are left out, since they would set the scale. A NaN, another shape,
@@ -39,6 +38,20 @@ def masked(array: np.ndarray) -> np.ndarray:
     if not low.all() and np.abs(array[~low]).max() < 1e3:
         return low
     return array < -1e8 * max(1, array.max() / 1e3)
+
+
+def is_constant(array: np.ndarray) -> bool:
+    return array.size > 0 and bool((array == array.flat[0]).all())
+
+
+def is_two_valued(array: np.ndarray) -> bool:
+    """Whether the array could be a mask, of zeros and ones or to be added to scores."""
+    return array.ndim > 0 and bool((np.isin(array, (0, 1)) | (array.real < -9e3)).all())
+
+
+def varies(array: np.ndarray) -> bool:
+    """False for a mask or a constant, which could match by chance."""
+    return len(shown := array[~masked(array)]) > 0 and not is_constant(shown)
 
 
 def visible(array: np.ndarray) -> np.ndarray:

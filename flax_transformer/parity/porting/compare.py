@@ -49,8 +49,7 @@ def compare_modules(
 
     Args:
         flax_module: a Linen or NNX module, or a function `apply(params, *inputs)`.
-        variables: Linen's variables, an NNX state or a function's `params`;
-            None for an NNX module's own.
+        variables: Linen's variables, a function's `params`, or an NNX state; None for NNX's own.
         inputs, kwargs: example inputs for both modules, as NumPy arrays.
         tolerance: the error allowed in an output, as a share of its largest magnitude. It is 1e-5
             by default, and gradients get ten times as much.
@@ -60,9 +59,6 @@ def compare_modules(
         diagnose: whether to look for the place and the cause of a failure.
         flax_inputs: the port's positional inputs, where they are not `inputs`.
         torch_kwargs, flax_kwargs: keyword arguments for one side only.
-
-    Returns:
-        A report with `ok`, `first_difference` (its `name`, `error` and `cause`) and `assert_ok()`.
     """
     _check_variables(flax_module, variables)
     settings = Settings(tolerance, gradients, excuse, own_inputs=flax_inputs is not None)
@@ -96,9 +92,7 @@ def compare_training(
     PyTorch is given the port's dropout masks throughout. Each step starts from the port's weights
     on both sides, and both optimizers get the port's gradients, so rounding cannot build up.
 
-    Args:
-        flax_module, variables, tolerance, excuse, torch_kwargs, flax_kwargs: as for
-            `compare_modules`.
+    Args, besides those of `compare_modules`:
         batches: pairs (inputs, target). The inputs are an array, a tuple or a dict of keywords.
         torch_loss, flax_loss: each gives a number for (the model's result, target).
         torch_optimizer: a new optimizer over `torch_module`'s parameters.

@@ -12,13 +12,7 @@ _SPELLINGS = {
     r"parametrizations\.weight\.original1$": "weight_v",
     r"^(params|batch_stats)\.": "",
 }
-_PARTS = {
-    "q": "w?q|query|queries",
-    "k": "w?k|keys?",
-    "v": "w?v|values?",
-    "g": "gate",
-    "u": "up",
-}
+_PARTS = {"q": "w?q|query|queries", "k": "w?k|keys?", "v": "w?v|values?", "g": "gate", "u": "up"}
 _FUSED = {"qkv": r"qkv|query_key_value|c_attn|in_proj_(weight|bias)", "kv": "kv", "gu": "gate_up"}
 
 

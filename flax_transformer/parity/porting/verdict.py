@@ -17,12 +17,13 @@ import torch
 from flax_transformer.errors import InputError
 from flax_transformer.parity.porting.arrays import error, masked
 from flax_transformer.parity.porting.names import is_under
-from flax_transformer.parity.porting.tracing.graph import Run
+from flax_transformer.parity.porting.tracing.graph import Run, is_inexact
 from flax_transformer.parity.porting.tracing.original import ROOT, Original
 from flax_transformer.parity.porting.tracing.padding import Padding
 from flax_transformer.parity.porting.tracing.port import Port
-from flax_transformer.parity.porting.trials.inputs import LEFT_PADDING
-from flax_transformer.parity.porting.trials.trial import GIVEN, Output, Trial, Trials, pair_outputs
+from flax_transformer.parity.porting.trials.outputs import Output, pair_outputs
+from flax_transformer.parity.porting.trials.trial import EXTREME, GIVEN, Trial, Trials
+from flax_transformer.parity.porting.trials.variations import LEFT_PADDING
 from flax_transformer.parity.porting.trials.weights import GradientPair, gradient_floor
 from flax_transformer.parity.record import to_numpy
 from flax_transformer.parity.report import Check
@@ -66,7 +67,7 @@ class Verdict:
                 if check.error / check.tolerance > rival.error / rival.tolerance:
                     worst[check.name, check.what] = check
         self.all_trials_agree = True
-        self.checks = [*worst.values(), *self._one_sided()]
+        self.checks = [*worst.values(), *self._left_over()]
 
     @property
     def ok(self) -> bool:
@@ -74,28 +75,28 @@ class Verdict:
 
     def _compare(self, trial: Trial) -> list[Check]:
         if trial.name == GIVEN:
-            own_inputs = self.settings.own_inputs
-            self.outputs = pair_outputs(trial.original, self.port, trial.run, own_inputs)
+            self.outputs = pair_outputs(trial, self.settings.own_inputs)
         if trial.name not in ("smaller", "larger"):  # they have the padding of the trial before
             # A model that reads its first position reads padding, if that is put on the left.
             self.padded = Padding(trial.original).in_outputs(trial.name != LEFT_PADDING)
         checks = [*trial.dropout.checks(trial.original.trace.dropouts), *self._output_checks(trial)]
-        if not all(check.ok for check in checks) or trial.port is not self.port:
-            return checks  # other lengths need a new trace, so only their outputs are compared
+        # Other shapes would need a new trace of the gradients, and extreme values saturate them.
+        if not all(c.ok for c in checks) or trial.port is not self.port or trial.name == EXTREME:
+            return checks
 
         cotangents = self._cotangents(trial)
         actual = self._port_gradients(trial, cotangents)
-        expected = self._torch_gradients(trial, cotangents)
+        expected = self._torch_gradients(cotangents)
         # The gradients tell equal weights apart, so they are needed to link the two sets.
         self.weights.link(trial.original, trial.leaves, expected, actual)
         if trial.name == GIVEN and self.weights.change_form(expected):
             trial.original = trial.original.but(weights=self.weights.original.weights)
-            expected = self._torch_gradients(trial, cotangents)
+            expected = self._torch_gradients(cotangents)
             self.weights.link(trial.original, trial.leaves, expected, actual)
         if expected:
-            checks += self._gradient_checks(trial, cotangents, expected, actual)
-        elif self.settings.gradients:
-            self.warnings["No gradient was compared, since PyTorch computes none here."] = None
+            checks += self._gradient_checks(cotangents, expected, actual)
+        elif any(array.any() for array in actual if is_inexact(array)):
+            checks += self._not_compared("gradients", "only the port computes any")
         else:
             self.notes["The gradients were not compared."] = None
         return checks
@@ -146,22 +147,16 @@ class Verdict:
             factors[output.position] = output.restore(cotangent, factors[output.position])
         return Run(self.port.backward, trial.leaves, trial.inputs + factors).outputs
 
-    def _torch_gradients(
-        self, trial: Trial, cotangents: Mapping, dtype: torch.dtype = torch.float64
-    ) -> dict[Any, np.ndarray]:
+    def _torch_gradients(self, cotangents: Mapping, dtype: torch.dtype = torch.float64) -> dict:
         if not cotangents:
             return {}
-        trace = trial.original.run(gradients=True, dtype=dtype)
-        total = sum(
-            (trace.outputs[output.name] * torch.tensor(cotangent)).real.sum()
-            for output, cotangent in cotangents.items()
-        )
-        return self.weights.gradients(trace, total)
+        trace = self.trial.original.run(gradients=True, dtype=dtype)
+        terms = (trace.outputs[output.name] * torch.tensor(x) for output, x in cotangents.items())
+        return self.weights.gradients(trace, sum(term.real.sum() for term in terms))
 
-    def _gradient_checks(
-        self, trial: Trial, cotangents: Mapping, expected: dict, actual: list
-    ) -> list[Check]:
-        in_float32 = cache(lambda: self._torch_gradients(trial, cotangents, torch.float32))
+    def _gradient_checks(self, cotangents: Mapping, expected: dict, actual: list) -> list[Check]:
+        trial = self.trial
+        in_float32 = cache(lambda: self._torch_gradients(cotangents, torch.float32))
         floor, of_inputs = gradient_floor(expected), actual[len(trial.leaves) :]
         pairs = [*self.weights.gradient_pairs(expected, actual)]
         pairs += self.trials.inputs.gradient_pairs(trial.original.inputs, expected, of_inputs)
@@ -181,19 +176,21 @@ class Verdict:
             if pair.lacking is None:
                 checks.append(check)
             elif not check.ok:  # a weight with no partner is harmless only if it has no effect
-                checks += self._not_compared(pair.name, check, pair.lacking)
+                checks += self._not_compared(pair.name, pair.lacking, check)
             if checks and not checks[-1].ok:
                 self.failed_gradients.append(pair)
         errors = [check.error for check in checks if not check.ok]
-        if errors and np.isfinite(errors).all() and self.trials.can_leave_kink(trial):
+        if errors and np.isfinite(errors).all() and trial.name == GIVEN and trial.is_on_kink():
             reason = "The given weights put an activation at exactly 0, where it has no one slope"
             self.warnings[f"{reason}, so gradients were compared on the other weights."] = None
             self.failed_gradients.clear()
             return []
         return checks
 
-    def _one_sided(self) -> Iterator[Check]:
-        """The outputs, tensors and inputs that only one of the two models has."""
+    def _left_over(self) -> Iterator[Check]:
+        """The trials that could not be made, and what only one of the two models has."""
+        for name in self.trials.missed:
+            yield from self._not_compared(name, f"PyTorch gives no result on {name} weights")
         if own := self.weights.original.outputs.keys() - self.outputs.keys():
             names = ", ".join(f"output{name}" for name in sorted(own))
             self.warnings[f"Only PyTorch returns: {names}."] = None
@@ -201,28 +198,28 @@ class Verdict:
             if all(output.position != position for output in self.outputs.values()):
                 check = Check(ROOT, math.inf, self.tolerance, f"the port's output{name}")
                 reason = "PyTorch returns nothing of its name or its shape"
-                yield from self._not_compared(f"output{name}", check, reason)
+                yield from self._not_compared(f"output{name}", reason, check)
         for name, reason, trial in self.trials.with_moved_constants():
             self.trial, self.padded = trial, Padding(trial.original).in_outputs()
             if not all(check.ok for check in self._output_checks(trial)):
-                check = tensor_check(name, "effect", math.inf, self.tolerance)
-                yield from self._not_compared(name, check, reason)
+                yield from self._not_compared(name, reason)
 
-    def _not_compared(self, name: str, check: Check, reason: str) -> list[Check]:
+    def _not_compared(self, name: str, reason: str, check: Check | None = None) -> list[Check]:
         """What cannot be compared fails, unless the user has excused it."""
         if is_under(name, self.settings.excused):
             self.notes[f"{name} was excused: {reason}."] = None
             return []
         detail = f"It was not compared, since {reason}. If that is meant, add {name!r} to `excuse`."
+        check = check or tensor_check(name, "effect", math.inf, self.tolerance)
         return [replace(check, error=math.inf, detail=detail)]
 
 
 def _allowing_for(rounding: float, check: Check, trial: Trial) -> Check:
     """The port's constants are float32, so it may differ as much as float32 PyTorch does.
 
-    Large weights make a deep model chaotic, so only that trial's allowance has no limit.
+    Large weights make a deep model chaotic, so only their allowance has no limit.
     """
-    limit = 1.0 if trial.name == "larger" else 100 * check.tolerance
+    limit = 1.0 if trial.name in ("larger", EXTREME) else 100 * check.tolerance
     return replace(check, tolerance=max(check.tolerance, min(10 * rounding, limit)))
 
 

@@ -14,25 +14,18 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from flax_transformer.parity.porting.arrays import masked, visible
-from flax_transformer.parity.porting.diagnosis.matching import VIEWS, Hypothesis, Segment, varies
+from flax_transformer.parity.porting.arrays import masked, varies, visible
+from flax_transformer.parity.porting.diagnosis.matching import VIEWS, Hypothesis, Segment
 from flax_transformer.parity.porting.tracing.trace import Attention, Step
 from flax_transformer.parity.record import to_numpy
 
 DROPOUT = "dropout left on in the port; pass deterministic=True, or call .eval() on an NNX module"
 _NEARBY = 12  # how many layers away the port may have taken a value from
 
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": torch.relu,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
+_BUILT_IN = ("relu", "silu", "gelu", "softplus", "leaky_relu", "elu", "tanh", "sigmoid")
+_ACTIVATIONS: dict[str, Any] = {name: getattr(functional, name) for name in _BUILT_IN} | {
     "gelu (tanh form)": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "softplus": functional.softplus,
-    "leaky_relu": functional.leaky_relu,
-    "elu": functional.elu,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
     "none": torch.clone,
 }
 _GELU_FORMS = {
@@ -59,7 +52,11 @@ def all_causes(segment: Segment) -> Iterator[Hypothesis]:
     for step in segment.suspects:
         yield from _layer_causes(step, segment)
     yield from _activations(segment, sorted(segment.matches))
-    yield from _attention_causes(segment)
+    for attention in (a for a in segment.trace.attentions if a.softmax in segment.steps):
+        yield from _inverted_masks(segment)
+        yield from _weights(segment, attention)
+        yield from _grouped_heads(segment, attention)
+        yield from _rotations(segment, attention)
     yield from _missing_steps(segment)
     yield from _missing_transposes(segment)
     yield from _altered_values(segment)
@@ -214,10 +211,8 @@ def _missing_steps(segment: Segment) -> Iterator[Hypothesis]:
             cause = f"a step is missing: the port goes on with {subject(kept)}, PyTorch with "
             cause += subject(end)
             terms = set(step.inputs) - {kept}
-            if step.number and not terms and step.name in ("add", "mul", "div"):
-                cause = (
-                    f"the port lacks PyTorch's {step.name} of {subject(kept)} by {step.number:g}"
-                )
+            if (number := step.number) and not terms and step.name in ("add", "mul", "div"):
+                cause = f"the port lacks PyTorch's {step.name} of {subject(kept)} by {number:g}"
             elif step.name in ("add", "iadd") and len(terms) == 1:
                 kind = "a residual connection" if kept in trace.descendants(terms) else "a term"
                 cause = f"{kind} is missing: the port does not add {subject(*terms)} to "
@@ -255,15 +250,6 @@ def _crossed_wires(segment: Segment) -> Iterator[Hypothesis]:
             reader = f"PyTorch's {step.name} at {step.line}"
             cause = f"the port reads {subject(other)} where {reader} reads {subject(own)}"
             yield segment.suppose(cause, {own: trace[other]}, step)
-
-
-def _attention_causes(segment: Segment) -> Iterator[Hypothesis]:
-    for attention in segment.trace.attentions:
-        if attention.softmax in segment.steps:
-            yield from _inverted_masks(segment)
-            yield from _weights(segment, attention)
-            yield from _grouped_heads(segment, attention)
-            yield from _rotations(segment, attention)
 
 
 def _inverted_masks(segment: Segment) -> Iterator[Hypothesis]:
@@ -344,11 +330,9 @@ def _rotations(segment: Segment, attention: Attention) -> Iterator[Hypothesis]:
     """Queries or keys that the port turns otherwise keep their lengths, but point elsewhere."""
     trace, found = segment.trace, defaultdict(dict)  # type: ignore[var-annotated]
     steps = set(trace.ancestors(attention.scores.inputs)) & set(segment.steps)
-    for value in segment.values_of(steps):
+    for value in (v for v in segment.values_of(steps) if v not in segment.matches):
         is_heads = len(trace.shapes[value]) == 4 and trace.shapes[value][-1] % 2 == 0
-        for actual in (
-            segment.candidates(value) if is_heads and value not in segment.matches else ()
-        ):
+        for actual in segment.candidates(value) if is_heads else ():
             if cause := _rotary_cause(actual, trace[value]):
                 found[cause][value] = actual
     yield from (segment.suppose(cause, found[cause]) for cause in sorted(found))

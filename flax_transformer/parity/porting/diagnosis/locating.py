@@ -7,14 +7,13 @@ from itertools import groupby
 
 import numpy as np
 
+from flax_transformer.parity.porting.arrays import varies
 from flax_transformer.parity.porting.diagnosis.causes import DROPOUT, all_causes, faint_causes
 from flax_transformer.parity.porting.diagnosis.matching import (
     Hypothesis,
     Layer,
     PortValues,
     Segment,
-    run_layers,
-    varies,
 )
 from flax_transformer.parity.porting.tracing.original import ROOT, is_statistic, without_dropout
 from flax_transformer.parity.porting.verdict import Verdict
@@ -48,7 +47,7 @@ class Locator:
         self.verdict = verdict
         self.tolerance = max(c.tolerance for c in verdict.checks if c.what.startswith("output"))
         self.port = PortValues(verdict, self.tolerance)
-        self.trace, layers = run_layers(verdict)
+        self.trace, layers = self.port.run_layers({})
         self.layers = list(layers.values())
         self.errors = {layer: self.port.match(layer).error for layer in self.layers}
         self.matched = [layer for layer in self.layers if self.errors[layer] <= self.tolerance]
@@ -61,12 +60,9 @@ class Locator:
             pieces = [v for step in self.trace.users[layer.copy] for v in step.outputs[:-1]]
             if pieces and self.port.holds(self.trace[pieces[0]]):
                 found.append(layer.value)
-        damaging = self._upstream(p.value for p in unmatched if not p.name) - self._upstream(found)
+        ends = [layer.value for layer in unmatched if not layer.name]
+        damaging = self.trace.upstream(ends) - self.trace.upstream(found)
         self.failed = [layer for layer in unmatched if not layer.name or layer.value in damaging]
-
-    def _upstream(self, values: Iterable[int]) -> set[int]:
-        values = set(values)
-        return values | {value for op in self.trace.ancestors(values) for value in op.inputs}
 
     def _earlier(self, layer: Layer) -> list[Layer]:
         return self.layers[: self.layers.index(layer)]
@@ -109,7 +105,7 @@ class Locator:
                 dropout = self._dropout_before(first) if hypothesis.cause == DROPOUT else None
                 return replace(check, name=dropout or first.name or ROOT)
         # A table that is computed from no weights may just have another form in the port.
-        used = map(self.trace.weights.get, self._upstream([layer.value]))
+        used = map(self.trace.weights.get, self.trace.upstream([layer.value]))
         is_table = self.verdict.weights.trained.isdisjoint(used) and self._matched_before(layer)
         return self._described(later if is_table else layer, None)
 
@@ -148,9 +144,9 @@ class Locator:
         fed = self.trace.descendants(altered)
         watched = [last, layer, *(p for p in self._matched_before(last) if p.copy in fed)]
         try:
-            found = run_layers(self.verdict, hypothesis.overrides, last.key)[1]
+            found = self.port.run_layers(hypothesis.overrides, last.key)[1]
             changed = [found[p.key] for p in watched]
-        except (RuntimeError, ValueError, LookupError, TypeError):  # a shape no longer fits
+        except Exception:  # a shape no longer fits, or the module refuses the changed value
             return math.inf
         kept = [p for p in self._matched_before(last) if p.copy not in fed and not hypothesis.patch]
         with self.port.run.patched(hypothesis.patch):
@@ -203,9 +199,8 @@ def _moved_dropout(verdict: Verdict, check: Check) -> Check | None:
     if max(errors) > check.tolerance:
         return None
     cause = "dropout in another place: the port drops another value than PyTorch does here"
-    return replace(
-        check, name=trial.original.trace.dropouts[trial.dropout.misplaced[0]], cause=cause
-    )
+    name = trial.original.trace.dropouts[trial.dropout.misplaced[0]]
+    return replace(check, name=name, cause=cause)
 
 
 def _explain_gradient(verdict: Verdict, check: Check) -> Check:

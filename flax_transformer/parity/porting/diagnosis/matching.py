@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -39,32 +39,6 @@ class Layer:
         return self.key[0]
 
 
-def run_layers(
-    verdict: Verdict, overrides: Overrides | None = None, until: Key | None = None
-) -> tuple[Trace, dict[Key, Layer]]:
-    """Run PyTorch on the trial that failed, as far as the layer `until`."""
-    layers: dict[Key, Layer] = {}
-    calls: Counter[str] = Counter()
-
-    def watch(trace: Trace, name: str, args: tuple, result: Any) -> Any:
-        calls[name] += 1
-        given = next(iter(arrays_in(args)), None)
-        copies: dict[int, torch.Tensor] = {}
-        for path, tensor in named_arrays(result) if not name or result is not given else ():
-            is_number = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
-            if (is_number and tensor.numel()) if name else path in verdict.outputs:
-                key, copy = (name, calls[name], path), copies.setdefault(id(tensor), tensor.clone())
-                numbers = trace.value(tensor), trace.value(copy), trace.numbers.get(id(given))
-                layers[key] = Layer(key, to_numpy(copy).copy(), *numbers)
-                if key == until:
-                    raise Stop
-        if type(result) is tuple:
-            return tuple(copies.get(id(item), item) for item in result)
-        return copies.get(id(result), result)
-
-    return verdict.trial.original.run(overrides, watch), layers
-
-
 class Match(NamedTuple):
     error: float
     source: int | None = None  # the number of the port's value in its graph
@@ -81,6 +55,30 @@ class PortValues:
             if array.size and array.dtype == np.float64:
                 self.by_size[array.size].append((value, array))
         self.match, self._sorted = cache(self._match), cache(self._sort)
+
+    def run_layers(self, overrides: Overrides, until: Key | None = None) -> tuple[Trace, dict]:
+        """Run PyTorch on the trial that failed, as far as `until`. Gives its layers by key."""
+        layers: dict[Key, Layer] = {}
+        calls: Counter[str] = Counter()
+
+        def watch(trace: Trace, name: str, args: tuple, result: Any) -> Any:
+            calls[name] += 1
+            given = next(iter(arrays_in(args)), None)
+            copies: dict[int, torch.Tensor] = {}
+            for path, tensor in named_arrays(result) if not name or result is not given else ():
+                is_number = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+                if (is_number and tensor.numel()) if name else path in self.verdict.outputs:
+                    key = name, calls[name], path
+                    copy = copies.setdefault(id(tensor), tensor.clone())
+                    numbers = trace.value(tensor), trace.value(copy), trace.numbers.get(id(given))
+                    layers[key] = Layer(key, to_numpy(copy).copy(), *numbers)
+                    if key == until:
+                        raise Stop
+            if type(result) is tuple:
+                return tuple(copies.get(id(item), item) for item in result)
+            return copies.get(id(result), result)
+
+        return self.verdict.trial.original.run(overrides, watch), layers
 
     def _match(self, layer: Layer) -> Match:
         if layer.name:
@@ -148,7 +146,9 @@ class Segment:
     def matches(self) -> set[int]:
         """The values that the port computes as well."""
         values = self.values_of(self.steps)
-        return {v for v in values if varies(self.trace[v]) and self.port.holds(self.trace[v])}
+        return {
+            v for v in values if arrays.varies(self.trace[v]) and self.port.holds(self.trace[v])
+        }
 
     @cached_property
     def suspects(self) -> list[Step]:
@@ -182,15 +182,7 @@ class Segment:
             return self.subject(step.inputs[0])
         return f"the result of {step.name} at {step.line}"
 
-    def suppose(
-        self, cause: str, values: Mapping[int, Any], *steps: Step, confirm: bool = True
-    ) -> Hypothesis:
+    def suppose(self, cause: str, values: dict, *steps: Step, confirm: bool = True) -> Hypothesis:
         """The hypothesis that these steps, or all, read these arrays in place of these values."""
         readers = steps or [step for value in values for step in self.trace.users[value]]
         return Hypothesis(cause, replacing(readers, values), confirm=confirm)
-
-
-def varies(array: np.ndarray) -> bool:
-    """False for a mask or a constant, which could match by chance."""
-    shown = array[~arrays.masked(array)]
-    return bool(shown.size and shown.min() != shown.max())

@@ -1,7 +1,7 @@
 """A computation as a list of operations on numbered values, whichever framework ran it."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Set
+from collections.abc import Container, Iterable, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Generic, TypeVar
@@ -48,6 +48,10 @@ class Dataflow(Generic[Op]):
                 found.add(op)
                 waiting += op.inputs
         return sorted(found, key=lambda op: op.index)
+
+    def upstream(self, values: Sequence[int], stop: Container[int] = ()) -> set[int]:
+        """`values`, and every value that those operations read."""
+        return {*values, *(value for op in self.ancestors(values, stop) for value in op.inputs)}
 
     def descendants(self, values: Iterable[int]) -> set[int]:
         """`values`, and every value computed from them."""

@@ -34,27 +34,12 @@ _LONGEST_UNROLLED_SCAN = 128
 _LIBRARIES = (Path(jax.__file__).parent, Path(flax.__file__).parent)
 # JAX keeps the traces made under this switch apart from those of the user's own calls.
 _WIDENING = jax.make_user_context(False)
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "add_any": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "max": np.maximum,
-    "neg": np.negative,
-    "square": np.square,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "exp": np.exp,
-    "tanh": np.tanh,
-    "logistic": special.expit,
-    "erfc": special.erfc,
-    "eq": np.equal,
-    "lt": np.less,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "and": np.bitwise_and,
-    "stop_gradient": np.asarray,
-}
+# NumPy's forms of the common elementwise primitives, most of which go by the same name.
+_ELEMENTWISE = {name: getattr(np, name) for name in ("add", "square", "sqrt", "exp", "tanh")}
+_ELEMENTWISE |= {"add_any": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative}
+_ELEMENTWISE |= {"eq": np.equal, "lt": np.less, "gt": np.greater, "ge": np.greater_equal}
+_ELEMENTWISE |= {"max": np.maximum, "and": np.bitwise_and, "stop_gradient": np.asarray}
+_ELEMENTWISE |= {"rsqrt": lambda x: 1 / np.sqrt(x), "logistic": special.expit, "erfc": special.erfc}
 
 
 @dataclass(eq=False)
@@ -65,9 +50,7 @@ class Primitive(Operation):
 
     def changing(self, position: int, change: Callable[[Any], Any]) -> Callable[..., Sequence[Any]]:
         """This operation, with one of its operands passed through `change` first."""
-        return lambda *args: self.apply(
-            *args[:position], change(args[position]), *args[position + 1 :]
-        )
+        return lambda *xs: self.apply(*xs[:position], change(xs[position]), *xs[position + 1 :])
 
     @property
     def line(self) -> str | None:
@@ -119,9 +102,9 @@ class Graph(Dataflow[Primitive]):
         self.constants: dict[int, Any] = {}
         self.variables = [self.new_value(leaf.shape) for leaf in variables]
         self.inputs = [self.new_value(array.shape) for array in inputs]
+        given = variables, inputs
         shapes = jax.tree.map(
-            lambda array: jax.ShapeDtypeStruct(array.shape, at_least_float32(array.dtype)),
-            (variables, inputs),
+            lambda x: jax.ShapeDtypeStruct(x.shape, at_least_float32(x.dtype)), given
         )
         with _without_half_precision(), jax.default_matmul_precision("highest"):
             jaxpr = jax.make_jaxpr(function)(*shapes)
@@ -283,15 +266,18 @@ def is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def is_seed(array: Any) -> bool:
+    """Whether an input is a random key, which is typed or else a pair of unsigned integers."""
+    return is_key(array) or array.dtype == "uint32"
+
+
 def is_inexact(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact)
 
 
 def widen(array: Any) -> Any:
     """The array in NumPy, with 64 bits for each real number. A random key stays as it is."""
-    if is_key(array):
-        return array
-    return np.asarray(array, _wide_type(array.dtype))
+    return array if is_key(array) else np.asarray(array, _wide_type(array.dtype))
 
 
 def _wide_type(dtype: Any) -> Any:
@@ -309,10 +295,8 @@ def _run_wide(equation: Any, *arguments: Any) -> list[Any]:
         types = (atom.aval.dtype for atom in equation.invars)
         typed = [x.astype(t) if is_inexact(x) else x for x, t in zip(arguments, types, strict=True)]
         return [widen(x) for x in jax.tree.leaves(primitive.bind(*typed, **equation.params))]
-    params = {
-        key: _wide_type(value) if isinstance(value, np.dtype) else value
-        for key, value in equation.params.items()
-    }
+    params = dict(equation.params)
+    params |= {key: _wide_type(x) for key, x in params.items() if isinstance(x, np.dtype)}
     if all(isinstance(array, np.ndarray) for array in arguments) and not params.get("out_dtype"):
         with np.errstate(all="ignore"):
             result = _in_numpy(name, params, arguments)

@@ -13,7 +13,7 @@ from torch.backends import mha
 
 from flax_transformer.errors import InputError
 from flax_transformer.parity.porting.tracing.graph import widen
-from flax_transformer.parity.porting.tracing.trace import Dropout, Overrides, Trace
+from flax_transformer.parity.porting.tracing.trace import Draw, Dropout, Overrides, Trace
 from flax_transformer.parity.record import is_array, named_arrays, to_numpy
 
 ROOT = "(model)"  # the name of the module itself in a report
@@ -27,9 +27,7 @@ class Stop(Exception):
 class Original:
     """The PyTorch module, with its weights and its example inputs as float64 arrays."""
 
-    def __init__(
-        self, module: Any, args: tuple, kwargs: Mapping[str, Any], training: bool = False
-    ) -> None:
+    def __init__(self, module: Any, args: tuple, kwargs: Mapping, training: bool = False) -> None:
         if not isinstance(module, torch.nn.Module):
             raise InputError(
                 "the first argument must be a torch.nn.Module, but is a "
@@ -42,17 +40,13 @@ class Original:
         self.weights = {name: widen(to_numpy(tensor)) for name, tensor in self.tensors.items()}
         self.arguments = (args, dict(kwargs))
         self.inputs = [widen(to_numpy(x)) for x in jax.tree.leaves(self.arguments) if is_array(x)]
-        self.draw: Callable[[Dropout], np.ndarray] | None = without_dropout if training else None
-        try:
-            trace = self.trace
-        except Exception as error:
-            trace = self._trace_channels_first(error)
+        self.draw: Draw = without_dropout if training else None
+        trace = self._first_trace()
         if not trace.outputs:
             raise InputError("the PyTorch module returns no tensor, so there is nothing to compare")
         # One array may be passed as several arguments. The trials vary them, so note that now.
         self.contents = [hash(array.tobytes()) for array in self.inputs]
-        names = {step.name for step in trace.ops}
-        self.has_channels = any(word in name for name in names for word in _CHANNELS_FIRST)
+        self.has_channels = any(word in op.name for op in trace.ops for word in _CHANNELS_FIRST)
 
     @cached_property
     def trace(self) -> Trace:
@@ -70,16 +64,17 @@ class Original:
         vars(other).update(changes)
         return other
 
-    def _trace_channels_first(self, first_error: Exception) -> Trace:
-        if any(map(is_image, self.inputs)):
+    def _first_trace(self) -> Trace:
+        try:
+            return self.trace
+        except Exception as error:
             self.inputs = [np.moveaxis(x, -1, 1) if is_image(x) else x for x in self.inputs]
-            with suppress(Exception):
+            with suppress(Exception):  # images may have been given with their channels last
                 return self.trace
-        raise InputError(
-            f"the PyTorch module fails on these inputs ({type(first_error).__name__}: "
-            f"{first_error}); pass example inputs that it accepts, and put arguments that only "
-            "the port takes in flax_kwargs"
-        ) from first_error
+            raise InputError(
+                f"the PyTorch module fails on these inputs ({type(error).__name__}: {error}); pass "
+                "inputs that it accepts, and put arguments that only the port takes in flax_kwargs"
+            ) from error
 
     def run(
         self,

@@ -55,15 +55,10 @@ class Padding:
         own = {a: keys for a, keys in self.hidden.items() if _is_self_attention(self.original, a)}
         if not own:
             return {}
-        neither, only_padded, only_real = (
-            self._attending(own, padded, real) for padded, real in ((0, 0), (1, 0), (0, 1))
-        )
+        neither, *either = (self._attending(own, *kinds) for kinds in ((0, 0), (1, 0), (0, 1)))
         found = {}
         for name, base in neither.items():
-            from_padded, from_real = (
-                ~np.isclose(other[name], base, 1e-12, 0, equal_nan=True)
-                for other in (only_padded, only_real)
-            )
+            from_padded, from_real = (~np.isclose(x[name], base, 1e-12, 0, True) for x in either)
             found[name] = np.zeros(base.shape, bool) if whole_positions else from_padded
             for entries in self.layouts(base.shape):
                 if from_padded[entries].any() and not from_real[entries].any():
@@ -94,16 +89,13 @@ def _is_self_attention(original: Original, attention: Attention) -> bool:
     contents = dict(zip(trace.inputs, original.contents, strict=True))
     mixed = {other.mix.outputs[0] for other in trace.attentions}
 
-    def upstream(value: int, stop: set[int]) -> set[int]:
-        return {value, *(v for step in trace.ancestors([value], stop) for v in step.inputs)}
-
     def sources(value: int) -> set[Any]:
-        read = upstream(value, mixed)
+        read = trace.upstream([value], mixed)
         return read & mixed | {contents[value] for value in read & contents.keys()}
 
     queries, keys = attention.scores.inputs[-2:]
     *_, rows, columns = trace.shapes[attention.softmax.outputs[0]]
     # What no step made is an input, or comes out of torch.vmap, which a trace cannot follow.
-    given = upstream(attention.softmax.inputs[0], {queries, keys}) - trace.maker.keys()
+    given = trace.upstream(attention.softmax.inputs[:1], {queries, keys}) - trace.maker.keys()
     is_fixed = given <= trace.weights.keys()
     return rows == columns and sources(queries) == sources(keys) and not is_fixed

@@ -28,40 +28,23 @@ class Arrays:
 
     def __init__(self, tree: Any) -> None:
         named, self._structure = jax.tree.flatten_with_path(tree)
-        self._leaves = [leaf for _, leaf in named]
-        self._every_path = [_dotted(path) for path, _ in named]
-        self.paths = [_dotted(path) for path, leaf in named if _is_data(leaf)]
-        self.arrays = [
-            jnp.asarray(to_numpy(leaf) if isinstance(leaf, torch.Tensor) else leaf)
-            if is_array(leaf)
-            else leaf
-            for leaf in filter(_is_data, self._leaves)
-        ]
+        self._leaves = [(_dotted(path), leaf) for path, leaf in named]
+        self.paths = [path for path, leaf in self._leaves if _is_data(leaf)]
+        self.numbers = {path: leaf for path, leaf in self._leaves if type(leaf) is float}
+        data = (to_numpy(x) if torch.is_tensor(x) else x for _, x in named if _is_data(x))
+        self.arrays = [jnp.asarray(array) if is_array(array) else array for array in data]
 
-    @property
-    def numbers(self) -> dict[str, float]:
-        """The plain real numbers among the other leaves, by their paths."""
-        named = zip(self._every_path, self._leaves, strict=True)
-        return {path: x for path, x in named if type(x) is float}
-
-    def with_number(self, path: str, number: float) -> "Arrays":
-        other = copy(self)
-        other._leaves = list(self._leaves)
-        other._leaves[self._every_path.index(path)] = number
-        return other
-
-    def tree(self, arrays: list[Any]) -> Any:
+    def tree(self, arrays: list[Any], numbers: Mapping[str, float] = {}) -> Any:
+        """The tree with these arrays, and with other plain numbers at these paths."""
         given = iter(arrays)
-        leaves = [next(given) if _is_data(leaf) else leaf for leaf in self._leaves]
+        leaves = [next(given) if _is_data(x) else numbers.get(path, x) for path, x in self._leaves]
         return jax.tree.unflatten(self._structure, leaves)
 
 
 class Port:
     """The port with its example inputs. With no `variables`, Linen's are shapes alone."""
 
-    def __init__(
-        self, module: Any, variables: Any, arguments: Any, moved: tuple[int, ...], training: bool
-    ) -> None:
+    def __init__(self, module: Any, variables: Any, arguments: Any, moved: tuple, training: bool):
         self.module, self.training = module, training
         self.moved = moved  # the inputs whose channels go to the last axis
         self.arguments = Arrays(arguments)
@@ -90,10 +73,10 @@ class Port:
         arrays = enumerate(Arrays(arguments).arrays)
         return [jnp.moveaxis(array, 1, -1) if n in self.moved else array for n, array in arrays]
 
-    def resized(self, inputs: list[Any], arguments: Arrays | None = None) -> "Port":
-        """The same port, traced for inputs of other shapes or among other arguments."""
+    def resized(self, inputs: list[Any], numbers: Mapping[str, float]) -> "Port":
+        """The same port, traced for inputs of other shapes or for other plain numbers."""
         other = copy(self)
-        other.arguments = arguments or self.arguments
+        other.arguments = Arrays(self.arguments.tree(self.arguments.arrays, numbers))
         vars(other).pop("backward", None)
         pairs = zip(inputs, self.inputs, strict=True)
         other.inputs = [jax.ShapeDtypeStruct(new.shape, old.dtype) for new, old in pairs]
@@ -170,9 +153,8 @@ class Port:
         try:
             return gradient_graph(total, self.leaves, self.inputs + cotangents, len(self.inputs))
         except (ValueError, NotImplementedError) as error:
-            raise InputError(
-                f"JAX cannot differentiate the port ({error}); pass gradients=False"
-            ) from error
+            message = f"JAX cannot differentiate the port ({error}); pass gradients=False"
+            raise InputError(message) from error
 
     def params(self, leaves: list[Any]) -> Any:
         """The parameters among these leaves, in the tree that the port's optimizer expects."""
@@ -210,27 +192,22 @@ def gradient_graph(function: Callable, leaves: list, arrays: list, inputs: int =
     return Graph(gradients, leaves, arrays)
 
 
-def open_ports(
-    original: Original, module: Any, variables: Any, args: tuple, kwargs: Mapping[str, Any]
-) -> Iterator[Port]:
-    """The port on each layout of the inputs that it accepts: as given, then channels last."""
+def open_ports(original: Original, module: Any, variables: Any, *arguments: Any) -> Iterator[Port]:
+    """The port on each layout of (args, kwargs) that it accepts: as given, then channels last."""
     if not callable(module) or isinstance(module, type | torch.nn.Module):
         raise InputError(
             "the second argument must be an instance of a Linen or NNX module, or a function "
             f"apply(params, *inputs), but is a {type(module).__name__}"
         )
-    arguments = (args, dict(kwargs))
     arrays = Arrays(arguments).arrays
     images = [n for n, array in enumerate(arrays) if original.has_channels and is_image(array)]
     layouts = [moved for n in range(len(images) + 1) for moved in combinations(images, n)]
     errors: list[Exception] = []
     for moved in layouts:
         try:
-            port = Port(module, variables, arguments, moved, original.training)
+            yield Port(module, variables, arguments, moved, original.training)
         except Exception as error:
             errors.append(error)
-        else:
-            yield port
     if len(errors) < len(layouts):
         return
     if isinstance(errors[0], InputError):

@@ -66,18 +66,15 @@ class Dropout(NamedTuple):
     data: np.ndarray  # what is to be dropped
 
 
+Draw = Callable[[Dropout], np.ndarray] | None  # gives the masks, in training
+
+
 class Trace(Dataflow[Step], TorchFunctionMode):
     """One run of the PyTorch module. It computes in `dtype`, but is told that it uses `shown`."""
 
     products = frozenset(LINEAR | CONVOLUTIONS | {"einsum", "bmm", "baddbmm", "tensordot"})
 
-    def __init__(
-        self,
-        overrides: Overrides,
-        dtype: torch.dtype,
-        shown: torch.dtype,
-        draw: Callable[[Dropout], np.ndarray] | None,
-    ) -> None:
+    def __init__(self, overrides: Overrides, dtype: torch.dtype, shown: torch.dtype, draw: Draw):
         Dataflow.__init__(self)
         TorchFunctionMode.__init__(self)
         self.overrides, self.dtype, self.shown, self.draw = overrides, dtype, shown, draw
@@ -106,15 +103,12 @@ class Trace(Dataflow[Step], TorchFunctionMode):
             return type(item)(map(self.cast, item))
         if isinstance(item, torch.dtype) and item.is_floating_point:
             return self.dtype
-        if isinstance(item, torch.Tensor) and item.is_complex():
-            return item.to("cpu", self.dtype.to_complex())
         if isinstance(item, torch.Tensor):
-            return item.to("cpu", self.dtype if item.is_floating_point() else item.dtype)
+            other = self.dtype.to_complex() if item.is_complex() else item.dtype
+            return item.to("cpu", self.dtype if item.is_floating_point() else other)
         return item
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = self.cast(args), {key: self.cast(x) for key, x in (kwargs or {}).items()}
         # A model from torch.export calls operators with names such as `linear.default`.
         spelled = getattr(func, "__name__", "").partition(".")[0]
@@ -183,9 +177,8 @@ class Trace(Dataflow[Step], TorchFunctionMode):
         found = []
         for softmax in (op for op in self.ops if op.name == "softmax"):
             size = self.tensors[softmax.outputs[0]].numel()
-            steps = [*self.ancestors(softmax.inputs, products), softmax]
-            before = [v for step in steps for v in step.inputs if v in products]
-            before = [v for v in before if self.tensors[v].numel() == size]
+            read = self.upstream(softmax.inputs, products) & products.keys()
+            before = [value for value in read if self.tensors[value].numel() == size]
             fed = self.descendants(softmax.outputs)
             mix = next((op for op in products.values() if fed.intersection(op.inputs)), None)
             if before and mix and len(self.shapes[products[max(before)].inputs[-1]]) > 2:
@@ -250,18 +243,14 @@ def _attention(
     return functional.dropout(weights, dropout_p) @ value
 
 
-def _lstm_cell(
-    x: Tensor, state: Sequence[Tensor], w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
-) -> tuple[Tensor, Tensor]:
+def _lstm_cell(x: Any, state: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
     h, c = state
     i, f, g, o = (functional.linear(x, w_ih, b_ih) + functional.linear(h, w_hh, b_hh)).chunk(4, -1)
     c = f.sigmoid() * c + i.sigmoid() * g.tanh()
     return o.sigmoid() * c.tanh(), c
 
 
-def _gru_cell(
-    x: Tensor, h: Tensor, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
-) -> Tensor:
+def _gru_cell(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Tensor:
     xr, xz, xn = functional.linear(x, w_ih, b_ih).chunk(3, -1)
     hr, hz, hn = functional.linear(h, w_hh, b_hh).chunk(3, -1)
     reset, update = (xr + hr).sigmoid(), (xz + hz).sigmoid()

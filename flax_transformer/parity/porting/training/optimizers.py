@@ -91,13 +91,11 @@ def _fresh_optimizer(like: torch.optim.Optimizer) -> Callable[[Update], np.ndarr
 class Updates:
     """Both optimizers, and each tensor's steps so far."""
 
-    def __init__(
-        self, original: Original, optimizer: Any, scheduler: Any, clip: Any, optax_rule: Any
-    ) -> None:
+    def __init__(self, original: Original, optimizer: Any, scheduler: Any, clip: Any, rule: Any):
         states = optimizer.state.values() if isinstance(optimizer, torch.optim.Optimizer) else None
         if states is None or any(state.get("step", bool(state)) for state in states):
             raise InputError("torch_optimizer must be a torch.optim.Optimizer with no step made")
-        if not all(hasattr(optax_rule, name) for name in ("init", "update")):
+        if not all(hasattr(rule, name) for name in ("init", "update")):
             raise InputError("flax_optimizer must be an optax transformation, as optax.sgd(0.1) is")
         if scheduler and getattr(scheduler, "optimizer", None) is not optimizer:
             raise InputError("torch_scheduler must be a scheduler of torch_optimizer")
@@ -110,7 +108,7 @@ class Updates:
             raise InputError("torch_optimizer holds parameters that are not torch_module's")
         self.groups = {names[id(tensor)]: group for tensor, group in groups if tensor.requires_grad}
         self.clip = clip
-        self.init, self.update, self.state = optax_rule.init, jax.jit(optax_rule.update), None
+        self.init, self.update, self.state = rule.init, jax.jit(rule.update), None
         self.rules: dict[str, Callable] = defaultdict(partial(_fresh_optimizer, self.optimizer))
         self.histories: defaultdict[str, list[Update]] = defaultdict(list)
         self.wrong: dict[str, None] = {}

@@ -7,7 +7,7 @@ equally, all are listed for `search` to choose among.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import NamedTuple
@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from flax_transformer.parity.porting.names import parts as named_parts
-from flax_transformer.parity.porting.tracing.trace import CONVOLUTIONS
 from flax_transformer.parity.porting.transfer.uses import Slot, Source
 
 
@@ -74,18 +73,16 @@ def regroup(array: np.ndarray, grid: tuple[int, int] | None) -> np.ndarray:
     return array.reshape(*array.shape[:-1], *grid, -1).swapaxes(-3, -2).reshape(array.shape)
 
 
+Choices = dict[Slot, int | Pick]  # the number of an option, or a pick that is not among them
+
+
 class Pairing:
     """One complete pairing. `choices` says which of its equal options a slot takes."""
 
     def __init__(
-        self,
-        slots: Sequence[Slot],
-        sources: Sequence[Source],
-        pins: Mapping[str, set[str]],
-        choices: Mapping[Slot, int | Pick],
+        self, slots: list[Slot], sources: list[Source], pins: dict[str, set[str]], choices: Choices
     ) -> None:
-        self.sources = sources
-        self.pins = pins
+        self.slots, self.sources, self.pins = slots, sources, pins
         self.pinned = set().union(*pins.values())
         self.picks: dict[Slot, Pick] = {}
         self.options: dict[Slot, list[Pick]] = {}
@@ -97,7 +94,7 @@ class Pairing:
             choice = choices.get(slot, 0)
             if options:
                 self._take(
-                    slot, options[choice % len(options)] if isinstance(choice, int) else choice
+                    slot, choice if isinstance(choice, Pick) else options[choice % len(options)]
                 )
         self._add_second_biases()
 
@@ -141,11 +138,8 @@ class Pairing:
                     self.spoken_for.update(uses)
 
     def _is_free(self, part: Part) -> bool:
-        overlaps = [
-            other
-            for other in self.taken.get(part.source.piece, ())
-            if other.start < part.stop and part.start < other.stop
-        ]
+        taken = self.taken.get(part.source.piece, ())
+        overlaps = [other for other in taken if other.start < part.stop and part.start < other.stop]
         same_use = any(other.source is part.source for other in overlaps)
         return not same_use and len(overlaps) < part.source.aliases
 
@@ -165,16 +159,14 @@ class Pairing:
             if self.pins.get(slot.path, set(own.names)).issuperset(own.names):
                 return [own]
         allowed = self.pins.get(slot.path)
-        sources = [
-            source
-            for source in self.sources
-            if (source.name in allowed if allowed else self._may_fill(source, slot))
-        ]
+        named = [source for source in self.sources if source.name in (allowed or ())]
+        sources = named if allowed else [s for s in self.sources if self._fits(s, slot)]
         picks = [*_matrix_picks(slot, sources), *_stored_picks(slot, sources)]
-        picks = [pick for pick in picks if allowed or all(map(self._is_free, pick.parts))]
-        if allowed:
-            picks = [pick for pick in picks if all(map(self._is_free, pick.parts))] or picks
-        parents = self._translate(slot.parents)
+        free = [pick for pick in picks if all(map(self._is_free, pick.parts))]
+        picks = picks if allowed and not free else free
+        # The slot's parents, under their PyTorch names.
+        parents = {parent for parent in slot.parents if not isinstance(parent, Slot)}
+        parents.update(*(pick.names for other, pick in self.picks.items() if other in slot.parents))
         misfits = [self._misfit(slot, parents, pick) for pick in picks]
         least = min(misfits, default=())
         best = [pick for pick, misfit in zip(picks, misfits, strict=True) if misfit == least]
@@ -182,7 +174,7 @@ class Pairing:
         distinct = {_identity(p): p for p in sorted(best, key=lambda p: _preference(slot, p))[::-1]}
         return sorted(distinct.values(), key=lambda pick: _preference(slot, pick))
 
-    def _may_fill(self, source: Source, slot: Slot) -> bool:
+    def _fits(self, source: Source, slot: Slot) -> bool:
         if source.name in self.pinned or source in self.spoken_for:
             return False
         if slot.kind not in ("params", "batch_stats") and source.trainable:
@@ -193,16 +185,6 @@ class Pairing:
         if slot.role == "bias" and source.role == "bias" and not source.parents <= self.placed:
             return False
         return (source.role == "idle") == (slot.role == "idle")
-
-    def _translate(self, parents: frozenset[Hashable]) -> set[Hashable]:
-        """A slot's parents under their PyTorch names."""
-        names: set[Hashable] = set()
-        for parent in parents:
-            if not isinstance(parent, Slot):
-                names.add(parent)
-            elif parent in self.picks:
-                names.update(self.picks[parent].names)
-        return names
 
     def _misfit(self, slot: Slot, parents: set[Hashable], pick: Pick) -> tuple:
         """How badly a pick suits a slot, gravest matter first."""
@@ -292,49 +274,3 @@ def _preference(slot: Slot, pick: Pick) -> tuple:
         if mine and theirs:
             discord += -1 if mine == theirs else 1
     return discord, [(part.source.order, part.start) for part in pick.parts]
-
-
-def flattenings(pick: Pick, sources: Sequence[Source]) -> list[tuple[int, int]]:
-    """[channels, positions] for each convolution whose flattened output this layer may read."""
-    source = pick.parts[0].source
-    if source.matrix is None or source.step is None or source.step.name in CONVOLUTIONS:
-        return []
-    channels = {
-        other.matrix.shape[1]
-        for other in sources
-        if other.name in source.parents and other.matrix is not None and _convolves(other)
-    }
-    rows = len(source.matrix)
-    return [(count, rows // count) for count in channels if rows % count == 0 and 1 < count < rows]
-
-
-def rearrangements(slot: Slot, pick: Pick, split: bool, sources: Sequence[Source]) -> list[Pick]:
-    """Less usual layouts of a pick. `split` says that the port cuts the layer's output up."""
-    source = pick.parts[0].source
-    if pick.axes is not None or pick.bias or not slot.matrix_shape or source.matrix is None:
-        return []
-    rows, columns = slot.matrix_shape
-    picks = []
-    for count in (n for n in (3, 2) if split and columns % n == 0):
-        if len(pick.parts) == 1 and pick.parts[0][1:] == (0, 1):
-            shares = [Part(source, n / count, (n + 1) / count) for n in range(count)]
-            picks += [replace(pick, parts=parts) for parts in permutations(shares)][1:]
-        for heads in (n for n in range(2, 65) if columns // count % n == 0):
-            picks += [replace(pick, columns=grid) for grid in ((count, heads), (heads, count))]
-    if _convolves(source):
-        if slot.products[0][0].name == "dot_general":  # patches cut by hand, channels outermost
-            channels = source.stored.shape[1]
-            if rows % channels == 0:
-                picks.append(replace(pick, rows=(rows // channels, channels)))
-        return picks
-    for other in sources:  # the output is reshaped into an image
-        if source.name in other.parents and _convolves(other):
-            assert other.step and other.step.data is not None
-            channels = other.step.data.shape[1]
-            if columns % channels == 0:
-                picks.append(replace(pick, columns=(channels, columns // channels)))
-    return picks
-
-
-def _convolves(source: Source) -> bool:
-    return source.role == "product" and bool(source.step and source.step.name in CONVOLUTIONS)

@@ -7,9 +7,9 @@ input the port has a fault there: PyTorch's value is put in, so that later layer
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, product
+from itertools import islice, permutations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -19,20 +19,12 @@ from flax_transformer.parity.porting.tracing.graph import MOVES, Run
 from flax_transformer.parity.porting.tracing.original import Original
 from flax_transformer.parity.porting.tracing.padding import Padding
 from flax_transformer.parity.porting.tracing.port import Port
-from flax_transformer.parity.porting.transfer.pairing import (
-    Pairing,
-    Pick,
-    flattenings,
-    rearrangements,
-    regroup,
-)
+from flax_transformer.parity.porting.transfer.pairing import Choices, Pairing, Part, Pick, regroup
 from flax_transformer.parity.porting.transfer.uses import Slot, Source
 
 _EXACT = 2e-5
 _CLEARLY_BETTER = 0.7  # short of an exact match, what it takes to overrule the order of use
 _MOST_OPTIONS = 120
-
-Choices = dict[Slot, int | Pick]
 
 
 class Probe(NamedTuple):
@@ -49,27 +41,20 @@ class Agreement(NamedTuple):
 
 
 class Search:
-    def __init__(
-        self,
-        original: Original,
-        port: Port,
-        leaves: list,
-        slots: Sequence[Slot],
-        sources: Sequence[Source],
-        pins: Mapping[str, set[str]],
-    ) -> None:
+    """Starts from a pairing, and ends with the one that gives PyTorch's values best."""
+
+    def __init__(self, original: Original, port: Port, leaves: list, pairing: Pairing) -> None:
         self.original, self.padding, self.graph = original, Padding(original), port.graph
-        self.slots, self.sources, self.pins = slots, sources, pins
+        self.slots, self.sources, self.pins = pairing.slots, pairing.sources, pairing.pins
         self.run = Run(self.graph, leaves, port.inputs)
         self.rows: dict[Slot, tuple[int, int] | None] = {}
         self.loaded: dict[Slot, Pick] = {}
-        self.open = set(slots)
+        self.open = set(self.slots)
         self.guessed: set[Slot] = set()  # no values spoke for one option over the rest
         self.misses = 0
         self._choose({})
         self.filled = len(self.pairing.picks)
 
-    def run_through(self) -> None:
         products = [(op, data, slot) for slot in self.slots for op, data in slot.products]
         products.sort(key=lambda item: item[0].index)
         probes = [Probe(data, slot) for _, data, slot in products]
@@ -90,8 +75,7 @@ class Search:
     def _visit(self, probe: Probe) -> None:
         if not self._expected(probe):
             return
-        ops = self.graph.ancestors([probe.value], stop=self.run.given)
-        reached = {value for op in ops for value in op.inputs}
+        reached = self.graph.upstream([probe.value], stop=self.run.given)
         used = [slot for slot in self.slots if slot.value in reached]
         upstream = [slot for slot in used if slot in self.open]
         agreement = self._agreement(probe)
@@ -117,13 +101,10 @@ class Search:
         return [s for s in self.sources if s.piece == piece and s.matrix is not None]
 
     def _expected(self, probe: Probe) -> list[np.ndarray]:
-        if probe.slot is None:
-            arrays = list(self.original.outputs.values())
-        else:
-            steps = [use.step for use in self._uses(probe) if use.step]
-            arrays = [step.data for step in steps if step.data is not None]
+        read = [use.step.data for use in self._uses(probe) if use.step]
+        arrays = read if probe.slot else self.original.outputs.values()
         size = math.prod(self.graph.shapes[probe.value])
-        return [array.real.astype(np.float32) for array in arrays if array.size == size > 0]
+        return [x.real.astype(np.float32) for x in arrays if x is not None and x.size == size > 0]
 
     def _agreement(self, probe: Probe) -> Agreement:
         actual = self.run[probe.value].real.astype(np.float32)
@@ -149,8 +130,14 @@ class Search:
         return best
 
     def _flattenings(self, probe: Probe) -> list[tuple[int, int]]:
+        """[channels, positions] for each convolution whose flattened output this layer may read."""
         pick = self.pairing.picks.get(probe.slot) if probe.slot else None
-        return flattenings(pick, self.sources) if pick and pick.axes is None else []
+        source = pick.parts[0].source if pick and pick.axes is None else None
+        if source is None or source.matrix is None or source.convolves:
+            return []
+        before = (s.matrix for s in self.sources if s.name in source.parents and s.convolves)
+        rows, channels = len(source.matrix), {x.shape[1] for x in before if x is not None}
+        return [(n, rows // n) for n in channels if rows % n == 0 and 1 < n < rows]
 
     def _search(self, probe: Probe, upstream: list[Slot]) -> Agreement:
         """Take the choices that explain the probe best, and say how it then agrees."""
@@ -160,9 +147,8 @@ class Search:
         # One group's right choice may show only once another's is made, hence a second round.
         second_round = groups if len(groups) > 1 else []
         for group in [*groups, [], *second_round]:
-            options = (
-                self._reorderings(group) if group else [self.choices, *self._unusual(upstream)]
-            )
+            others = self._reordered(group) if group else self._unusual(upstream)
+            options = [self.choices, *others]
             scores: dict[tuple, tuple[float, Choices]] = {}
             for choices in options:
                 self._choose(choices)
@@ -206,13 +192,11 @@ class Search:
             value = users[0].outputs[0]
         return value
 
-    def _reorderings(self, group: list[Slot]) -> list[Choices]:
+    def _reordered(self, group: list[Slot]) -> Iterator[Choices]:
         ranks = product(*(range(min(len(self.pairing.options[slot]), 6)) for slot in group))
-        others = [
-            self.choices | dict(zip(group, r, strict=True)) for r in islice(ranks, _MOST_OPTIONS)
-        ]
-        now = [self.choices.get(slot, 0) for slot in group]
-        return [self.choices, *(c for c in others if [c[slot] for slot in group] != now)]
+        for chosen in islice(ranks, _MOST_OPTIONS):
+            if chosen != tuple(self.choices.get(slot, 0) for slot in group):
+                yield self.choices | dict(zip(group, chosen, strict=True))
 
     def _unusual(self, upstream: list[Slot]) -> Iterator[Choices]:
         for slot in reversed(upstream):
@@ -220,7 +204,7 @@ class Search:
                 # Beside two layers with the same input, a split is a rotation and no fusion.
                 peers = sum(bool(s.products) and s.parents == slot.parents for s in upstream)
                 pick, split = self.pairing.picks[slot], peers < 3 and self._is_split(slot)
-                for other in rearrangements(slot, pick, split, self.sources):
+                for other in _rearrangements(slot, pick, split, self.sources):
                     yield self.choices | {slot: other}
 
     def _is_split(self, slot: Slot) -> bool:
@@ -235,3 +219,31 @@ def _siblings(slots: Sequence[Slot]) -> list[list[Slot]]:
         if slot.leader is None:
             groups[slot.parents, slot.role, slot.matrix_shape or slot.shape].append(slot)
     return list(groups.values())
+
+
+def _rearrangements(slot: Slot, pick: Pick, split: bool, sources: Sequence[Source]) -> list[Pick]:
+    """Less usual layouts of a pick. `split` says that the port cuts the layer's output up."""
+    source = pick.parts[0].source
+    if pick.axes is not None or pick.bias or not slot.matrix_shape or source.matrix is None:
+        return []
+    rows, columns = slot.matrix_shape
+    picks = []
+    for count in (n for n in (3, 2) if split and columns % n == 0):
+        if len(pick.parts) == 1 and pick.parts[0][1:] == (0, 1):
+            shares = [Part(source, n / count, (n + 1) / count) for n in range(count)]
+            picks += [replace(pick, parts=parts) for parts in permutations(shares)][1:]
+        for heads in (n for n in range(2, 65) if columns // count % n == 0):
+            picks += [replace(pick, columns=grid) for grid in ((count, heads), (heads, count))]
+    if source.convolves:
+        if slot.products[0][0].name == "dot_general":  # patches cut by hand, channels outermost
+            channels = source.stored.shape[1]
+            if rows % channels == 0:
+                picks.append(replace(pick, rows=(rows // channels, channels)))
+        return picks
+    for other in sources:  # the output is reshaped into an image
+        if source.name in other.parents and other.convolves:
+            assert other.step and other.step.data is not None
+            channels = other.step.data.shape[1]
+            if columns % channels == 0:
+                picks.append(replace(pick, columns=(channels, columns // channels)))
+    return picks

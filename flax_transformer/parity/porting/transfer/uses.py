@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from flax_transformer.parity.porting.tracing.dataflow import Dataflow
-from flax_transformer.parity.porting.tracing.graph import MOVES, Graph, Primitive, is_key
+from flax_transformer.parity.porting.tracing.graph import MOVES, Graph, Primitive, is_seed
 from flax_transformer.parity.porting.tracing.original import Original
 from flax_transformer.parity.porting.tracing.port import Port
 from flax_transformer.parity.porting.tracing.trace import CONVOLUTIONS, LINEAR, Step, Trace
@@ -21,12 +21,7 @@ from flax_transformer.parity.record import to_numpy
 
 _ROLES = {"mul": "scale", "rmul": "scale", "div": "scale", "add": "shift", "radd": "shift"}
 _ROLES |= {"sub": "mean", "embedding": "table", "getitem": "table", "gather": "table"}
-_NORM_ROLES = {
-    "weight": "scale",
-    "bias": "shift",
-    "running_mean": "mean",
-    "running_var": "variance",
-}
+_IN_NORM = {"weight": "scale", "bias": "shift", "running_mean": "mean", "running_var": "variance"}
 
 
 @dataclass(eq=False)
@@ -52,6 +47,10 @@ class Source:
     @property
     def piece(self) -> Hashable:
         return self.name, self.view
+
+    @property
+    def convolves(self) -> bool:
+        return self.role == "product" and bool(self.step and self.step.name in CONVOLUTIONS)
 
 
 @dataclass(eq=False)
@@ -96,24 +95,17 @@ class Use(NamedTuple):
     rooted: bool  # whether a square root was taken on the way, as of a variance
 
 
-def find_uses(
-    flow: Dataflow, inputs: Mapping[int, np.ndarray], weights: Mapping[int, Hashable]
-) -> Iterator[Use]:
+def find_uses(flow: Dataflow, inputs: Mapping, weights: Mapping[int, Hashable]) -> Iterator[Use]:
     """Every use of a weight, in order."""
-    data: dict[int, frozenset[Hashable]] = {
-        # An input is known by its contents, since the two sides may order or name it differently.
-        value: frozenset([hash(np.sort(array.real.astype(np.float32), axis=None).tobytes())])
-        for value, array in inputs.items()
-    }
+    # An input is known by its contents, since the two sides may order or name it differently.
+    contents = {v: np.sort(x.real.astype(np.float32), None).tobytes() for v, x in inputs.items()}
+    data: dict[int, frozenset[Hashable]] = {v: frozenset([hash(x)]) for v, x in contents.items()}
     carried = {value: {weight: False} for value, weight in weights.items()}
     for op in flow.ops:
         arriving = [(v, *item) for v in op.inputs for item in carried.get(v, {}).items()]
         sources = [data[value] for value in op.inputs if value in data]
-        matrices = frozenset(
-            weight
-            for value, weight, _ in arriving
-            if op.name in flow.products and len(flow.shapes[value]) > 1
-        )
+        applied = arriving if op.name in flow.products else []
+        matrices = frozenset(weight for value, weight, _ in applied if len(flow.shapes[value]) > 1)
         if sources or matrices:
             parents = frozenset().union(*sources)
             for value, weight, rooted in arriving:
@@ -167,10 +159,8 @@ def find_sources(original: Original, skip: Collection[str]) -> list[Source]:
         if source.matrix is not None and source.step in biases:
             source.bias, source.bias_values = biases[source.step]
             source.bias.parents = frozenset([source.name])
-    used = {source.name for source in sources}
-    for name in tensors:
-        if name not in used:
-            add(name)
+    for name in sorted(tensors.keys() - {source.name for source in sources}, key=[*tensors].index):
+        add(name)
     return [source for source in sources if source.stored.dtype.kind in "fc"]
 
 
@@ -189,9 +179,7 @@ def _torch_role(use: Use, operand: torch.Tensor) -> str:
         given = dict(step.kwargs)
         if step.name == "batch_norm" and len(step.args) == 3:
             given |= {"running_mean": step.args[1], "running_var": step.args[2]}
-        return next(
-            (role for key, role in _NORM_ROLES.items() if given.get(key) is operand), "other"
-        )
+        return next((role for key, role in _IN_NORM.items() if given.get(key) is operand), "other")
     return "variance" if use.rooted else _ROLES.get(step.name, "other")
 
 
@@ -205,9 +193,8 @@ def _torch_matrix(step: Step, operand: torch.Tensor, weight: np.ndarray) -> np.n
         # It equals a plain convolution of the spread-out input with the mirrored kernel.
         groups, window = step.argument(6, "groups", 1), weight.shape[2:]
         weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-        weight = np.flip(
-            weight.reshape(-1, weight.shape[2], *window), tuple(range(2, operand.ndim))
-        )
+        weight = weight.reshape(-1, weight.shape[2], *window)
+        weight = np.flip(weight, tuple(range(2, weight.ndim)))
     return np.moveaxis(weight, (1, 0), (-2, -1)).reshape(-1, len(weight))
 
 
@@ -224,8 +211,7 @@ def find_slots(port: Port, leaves: Collection[int]) -> list[Slot]:
             slots[part] = Slot(port.paths[leaf], leaf, part, graph.shapes[part], port.kinds[leaf])
 
     given = zip(graph.inputs, port.inputs, strict=True)
-    # A random key is no data, whether it is typed or a pair of unsigned integers.
-    inputs = {v: to_numpy(x) for v, x in given if not is_key(x) and x.dtype != "uint32"}
+    inputs = {value: to_numpy(array) for value, array in given if not is_seed(array)}
     used: dict[Slot, None] = {}
     results: defaultdict[int, list[Slot]] = defaultdict(list)  # each product's matrices
     for use in find_uses(graph, inputs, slots):

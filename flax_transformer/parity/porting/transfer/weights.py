@@ -4,9 +4,8 @@ import math
 import warnings
 from collections import UserDict, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,11 +38,9 @@ def transfer_weights(
     Args:
         flax_module: a Linen or NNX module, or a function `apply(params, *inputs)`. A function's
             `params`, whose shapes are to be filled, come next and the inputs after them.
-        inputs, kwargs: example inputs for both modules, as NumPy arrays.
+        inputs, kwargs, flax_inputs, torch_kwargs, flax_kwargs: as for `compare_modules`.
         mapping: for a Flax path, the name of a PyTorch tensor or layer, or an array, or a function
             from PyTorch's tensors to an array. A name from either side with None is left out.
-        flax_inputs: the port's positional inputs, where they are not `inputs`.
-        torch_kwargs, flax_kwargs: keyword arguments for one side only.
 
     Returns:
         A dict for Linen's `apply`, a state for `nnx.update`, or a function's `params`.
@@ -84,12 +81,10 @@ def transfer_weights(
 class _Transfer:
     """The transfer for one layout of the inputs, with tensors of one name paired or not."""
 
-    def __init__(
-        self, original: Original, port: Port, mapping: Mapping[str, Any], by_name: bool
-    ) -> None:
+    def __init__(self, original: Original, port: Port, mapping: Mapping, by_name: bool) -> None:
         self.port = port
         explicit = _read_mapping(mapping, original, port)
-        self.mapped = set(explicit.values)
+        self.mapped, self.user_pins = set(explicit.values), explicit.pins
         self.leaves, wanted = list(port.leaves), []
         for leaf, (path, kind) in enumerate(zip(port.paths, port.kinds, strict=True)):
             if leaf in explicit.values:
@@ -108,13 +103,11 @@ class _Transfer:
             {s.path: math.prod(s.shape) for s in self.slots if s.path not in explicit.pins},
             {s.name: s.stored.size for s in sources if s.name not in pinned},
         )
-        self.user_pins = explicit.pins
         pins = explicit.pins | {path: {name} for path, name in self.namesakes.items() if by_name}
         self.pairing = Pairing(self.slots, sources, pins, {})
         self.flaws = (len(self.unfilled) + len(self.unused), 0)
         if self.flaws == (0, 0):
-            self.search = Search(original, port, self.leaves, self.slots, sources, pins)
-            self.search.run_through()
+            self.search = Search(original, port, self.leaves, self.pairing)
             self.pairing = self.search.pairing
             self.flaws = (len(self.unfilled) + len(self.unused), self.search.misses)
 
@@ -158,24 +151,16 @@ class _Transfer:
         port, picks = self.port, self.pairing.picks
         filled = self.mapped | {slot.leaf for slot in picks}
         pairs = {slot: f"{slot.path} = {' + '.join(pick.names)}" for slot, pick in picks.items()}
+        unused = [source.name for source in self.pairing.unused()]
+        kept = [p for n, p in enumerate(port.paths) if n not in filled and port.kinds[n] != "rngs"]
+        idle = [pairs[s] for s in picks if s.role == "idle" and s.path not in self.pairing.pins]
+        guessed = [pairs[slot] for slot in picks if slot in self.search.guessed]
         lists = {
-            "these PyTorch tables or buffers were not copied, so the port must compute them": [
-                source.name for source in self.pairing.unused()
-            ],
-            "these Flax variables keep the values that the port gave them": [
-                path
-                for leaf, path in enumerate(port.paths)
-                if leaf not in filled and port.kinds[leaf] != "rngs"
-            ],
-            "these inputs do not reach these variables, so they were paired by shape alone": [
-                pairs[slot]
-                for slot in picks
-                if slot.role == "idle" and slot.path not in self.pairing.pins
-            ],
+            "these PyTorch tables or buffers were not copied, so the port must make them": unused,
+            "these Flax variables keep the values that the port gave them": kept,
+            "these inputs do not reach these variables, so they were paired by shape alone": idle,
             "no pairing of these gives PyTorch's values, so the likeliest was taken; "
-            "compare_modules finds the fault, and the transfer should be repeated after the fix": [
-                pairs[slot] for slot in picks if slot in self.search.guessed
-            ],
+            "compare_modules finds the fault; repeat the transfer after the fix": guessed,
         }
         return [f"{text}: {', '.join(names)}" for text, names in lists.items() if names]
 
@@ -199,13 +184,12 @@ def _describe_leftovers(unfilled: list[Slot], unused: list[Source]) -> str:
     return "\n".join(dict.fromkeys(lines))
 
 
-@dataclass
-class _Explicit:
+class _Explicit(NamedTuple):
     """What the user's `mapping` says."""
 
-    values: dict[int, Any] = field(default_factory=dict)  # by position among the port's variables
-    pins: dict[str, set[str]] = field(default_factory=dict)  # the tensors that a path may take
-    spent: set[str] = field(default_factory=set)  # PyTorch tensors that need no other place
+    values: dict[int, Any]  # by position among the port's variables
+    pins: dict[str, set[str]]  # the tensors that a path may take
+    spent: set[str]  # PyTorch tensors that need no other place
 
 
 class _Tensors(UserDict[str, Any]):
@@ -225,17 +209,15 @@ def _read_mapping(mapping: Mapping[str, Any], original: Original, port: Port) ->
     first_name = {id(tensor): name for name, tensor in original.tensors.items()}
     every = dict(original.module.named_parameters(remove_duplicate=False))
     names = {name: first_name[id(t)] for name, t in (every | original.tensors).items()}
-    explicit = _Explicit()
+    explicit = _Explicit({}, {}, set())
+    tensors = _Tensors(original, names, explicit.spent)
 
     def in_torch(prefix: str) -> set[str]:
         return {first for name, first in names.items() if is_under(name, [prefix])}
 
     def in_flax(prefix: str) -> list[int]:
-        return [
-            leaf
-            for leaf, (path, kind) in enumerate(zip(port.paths, port.kinds, strict=True))
-            if is_under(path, [prefix, f"{kind}.{prefix}"])
-        ]
+        named = enumerate(port.paths)
+        return [n for n, path in named if is_under(path, [prefix, f"{port.kinds[n]}.{prefix}"])]
 
     for key, source in mapping.items():
         if not isinstance(key, str):
@@ -244,18 +226,16 @@ def _read_mapping(mapping: Mapping[str, Any], original: Original, port: Port) ->
             key, source = source, key
         leaves = in_flax(key)
         if source is None and (leaves or in_torch(key)):
-            explicit.spent |= in_torch(key)
-            explicit.values |= {leaf: port.own_leaves[leaf] for leaf in leaves}
+            explicit.spent.update(in_torch(key))
+            explicit.values.update({leaf: port.own_leaves[leaf] for leaf in leaves})
         elif not leaves:
             raise _unknown(key, "the Flax module", port.paths)
         elif isinstance(source, str):
             if not in_torch(source):
                 raise _unknown(source, "the PyTorch module", names)
-            explicit.pins |= {port.paths[leaf]: in_torch(source) for leaf in leaves}
+            explicit.pins.update({port.paths[leaf]: in_torch(source) for leaf in leaves})
         else:
-            array = (
-                source(_Tensors(original, names, explicit.spent)) if callable(source) else source
-            )
+            array = source(tensors) if callable(source) else source
             wanted = port.leaves[leaves[0]].shape
             if len(leaves) > 1:
                 raise InputError(f"mapping: {key} holds {len(leaves)} variables; name one of them")
@@ -263,7 +243,7 @@ def _read_mapping(mapping: Mapping[str, Any], original: Original, port: Port) ->
                 found = list(array.shape) if is_array(array) else f"a {type(array).__name__}"
                 raise InputError(f"mapping: {key} needs an array {list(wanted)}, but got {found}")
             explicit.values[leaves[0]] = to_numpy(array)
-    explicit.spent -= set().union(*explicit.pins.values())
+    explicit.spent.difference_update(*explicit.pins.values())
     return explicit
 
 

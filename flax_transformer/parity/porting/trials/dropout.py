@@ -82,13 +82,12 @@ class SharedDropout:
             if abs(own - rate) > _ROUNDING:
                 return _failure(name, _rates(own, rate))
             if draw.mask.size != size:
-                return _failure(
-                    name,
+                cause = (
                     f"the port draws a dropout mask of shape {list(draw.mask.shape)} and PyTorch "
                     f"one of {list(request.shape)}; Flax's attention shares its mask over the "
-                    "batch and the heads unless it has broadcast_dropout=False",
-                    "dropout mask",
+                    "batch and the heads unless it has broadcast_dropout=False"
                 )
+                return _failure(name, cause, "dropout mask")
         if self.free:
             return _failure(ROOT, _rates(1 - self.free[0].share, 0))
         if self.key_fault:

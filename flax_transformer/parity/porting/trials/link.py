@@ -6,12 +6,14 @@ gradients decide. A link joins only equal numbers, so a poor one can fail a port
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from flax_transformer.parity.porting.arrays import orders, reorder, samples
 from flax_transformer.parity.porting.names import exchanged, namesakes
+
+_equal = partial(np.allclose, rtol=1e-6, atol=0)
 
 
 class Tensor:
@@ -30,8 +32,7 @@ class Tensor:
         return np.array([self.gradient.min(), self.gradient.max(), np.abs(self.gradient).mean()])
 
     def may_equal(self, other: "Tensor") -> bool:
-        same_size = self.values.size == other.values.size
-        return same_size and np.allclose(self.span, other.span, 1e-6, 0)
+        return self.values.size == other.values.size and _equal(self.span, other.span)
 
 
 class Link:
@@ -81,21 +82,18 @@ class Link:
 
     def _place(self, tensor: Tensor, copy: Tensor, may_be_shuffled: bool) -> bool:
         """Link two tensors whose axes lie in some order, if there is one that fits."""
-        fitting = [
-            order
-            for order in orders(copy.values, tensor.values)
-            if np.allclose(*samples(copy.values, tensor.values, order), 1e-6, 0)
-        ]
+        mine, theirs = copy.values, tensor.values
+        fitting = [o for o in orders(mine, theirs) if _equal(*samples(mine, theirs, o))]
         scale = np.abs(tensor.profile).max() + self._noise or 1
         gaps = [np.subtract(*samples(copy.gradient, tensor.gradient, o)) for o in fitting]
         gaps = [round(np.abs(gap).max() / scale, 3) for gap in gaps]
         if not fitting or (tensor.is_constant and may_be_shuffled and min(gaps) > 0):
             return False
         order = fitting[int(np.argmin(gaps))]
-        if not np.allclose(reorder(copy.values, tensor.values, order), tensor.values, 1e-6, 0):
+        if not _equal(reorder(mine, theirs, order), theirs):
             return False
-        entries = np.arange(copy.values.size, dtype=np.int32).reshape(copy.values.shape)
-        self.offsets[tensor.name] = copy.start + reorder(entries, tensor.values, order)
+        entries = np.arange(mine.size, dtype=np.int32).reshape(mine.shape)
+        self.offsets[tensor.name] = copy.start + reorder(entries, theirs, order)
         return True
 
     def _single_entries(self, theirs: Sequence[Tensor], mine: Sequence[Tensor]) -> None:
@@ -104,20 +102,15 @@ class Link:
         gradients = [joined([t.gradient for t in side]) for side in (theirs, mine)]
         kinds, labels = np.unique(np.concatenate(values), return_inverse=True)
         groups = np.split(labels, [len(values[0])])  # equal values have one number
-
-        def counts(entries: list[np.ndarray]) -> list[np.ndarray]:
-            return [
-                np.bincount(g[e], minlength=len(kinds))
-                for g, e in zip(groups, entries, strict=True)
-            ]
+        count = partial(np.bincount, minlength=len(kinds))
 
         # If one side holds a value more often, the entries with the least effect stay unlinked.
-        uneven = np.not_equal(*counts([np.arange(len(group)) for group in groups]))
+        uneven = count(groups[0]) != count(groups[1])
         kept = [
             np.flatnonzero(~uneven[group] | (np.abs(gradient) > self._noise))
             for group, gradient in zip(groups, gradients, strict=True)
         ]
-        shared = np.minimum(*counts(kept))
+        shared = np.minimum(count(groups[0][kept[0]]), count(groups[1][kept[1]]))
         for side, (group, gradient) in enumerate(zip(groups, gradients, strict=True)):
             entries = kept[side][np.lexsort([-np.abs(gradient[kept[side]]), group[kept[side]]])]
             ranks = np.arange(len(entries)) - np.searchsorted(group[entries], group[entries])
@@ -149,9 +142,7 @@ def split(flat: np.ndarray, like: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [part.reshape(array.shape) for part, array in zip(parts, like, strict=False)]
 
 
-def port_tensors(
-    paths: Sequence[str], arrays: Mapping[int, np.ndarray], changes: Mapping
-) -> list[Tensor]:
+def port_tensors(paths: list, arrays: Mapping[int, np.ndarray], changes: Mapping) -> list[Tensor]:
     """The port's variables at these positions, numbered as `joined` lays them out."""
     starts = np.cumsum([0, *(array.size for array in arrays.values())])
     rows = zip(arrays.items(), starts, strict=False)

@@ -1,25 +1,25 @@
 """The sets of weights and inputs on which the two models are compared."""
 
-import re
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from flax_transformer.parity.porting.arrays import error
+from flax_transformer.parity.porting.arrays import is_constant
 from flax_transformer.parity.porting.tracing.graph import Run
 from flax_transformer.parity.porting.tracing.original import Original
-from flax_transformer.parity.porting.tracing.padding import Padding
 from flax_transformer.parity.porting.tracing.port import Arrays, Port
 from flax_transformer.parity.porting.trials.dropout import SharedDropout
-from flax_transformer.parity.porting.trials.inputs import Inputs, Sides
+from flax_transformer.parity.porting.trials.inputs import CLAMPS, Inputs, Sides
+from flax_transformer.parity.porting.trials.variations import Variations
 from flax_transformer.parity.porting.trials.weights import Weights, is_neutral
 
-GIVEN, OTHER_NUMBERS = "given", "other numbers"
+GIVEN, PERTURBED, OTHER_NUMBERS, EXTREME = "given", "perturbed", "other numbers", "extreme values"
 # The size of each trial's weights and inputs. Small ones show an epsilon, and large ones a clamp.
-SIZES = {"perturbed": 1.0, "smaller": 0.05, "larger": 3.0}
+SIZES = {PERTURBED: 1.0, "smaller": 0.05, "larger": 3.0}
 _KINKED = ("relu", "leaky_relu", "prelu", "abs")  # at zero, a framework may pick any slope
 
 
@@ -32,18 +32,21 @@ class Trial:
         self.dropout = SharedDropout(self.run, port, original.training)
         self.original = original.but(draw=self.dropout.draw) if original.training else original
 
+    def is_on_kink(self) -> bool:
+        """Whether an activation is at exactly 0, where it has no one slope."""
+        trace = self.original.trace
+        return any((trace[op.inputs[0]] == 0).any() for op in trace.ops if op.name in _KINKED)
+
 
 class Trials:
     """Gives the trials one by one, since the gradients of each help to link the next's weights."""
 
-    def __init__(
-        self, original: Original, port: Port, own_inputs: bool, excused: Collection[str]
-    ) -> None:
+    def __init__(self, original: Original, port: Port, own_inputs: bool, excused: Collection[str]):
         self.port, self.excused = port, excused
-        self.weights = Weights(original, port)
-        self.inputs = Inputs(original, port, own_inputs)
+        self.weights, self.inputs = Weights(original, port), Inputs(original, port, own_inputs)
         self.notes: dict[str, None] = {}
         self.warnings: dict[str, None] = {}
+        self.missed = list(SIZES)  # the trials that a pass needs, and that have not been made
 
     def __iter__(self) -> Iterator[Trial]:
         unvaried, given = list(self.inputs.doubtful()), self.inputs.original.inputs
@@ -54,72 +57,61 @@ class Trials:
             self.warnings[f"Input {position} was not varied, so it may hide a fault."] = None
 
     def _trials(self) -> Iterator[Trial]:
-        given = Trial(GIVEN, self.weights.original, self.port, self.weights.leaves, self.inputs.own)
-        yield given
-        self.base = self._redrawn("perturbed") or given  # what the later inputs are made from
-        yield from [] if self.base is given else [self.base]
-        yield from filter(None, map(self._redrawn, ("smaller", "larger")))
+        weights = self.weights
+        # Later inputs are made from those of `base`, which is the perturbed trial once it has run.
+        self.base = Trial(GIVEN, weights.original, self.port, weights.leaves, self.inputs.own)
+        yield self.base
+        for name, size in SIZES.items():
+            if trial := self._redrawn(name, size):
+                self.missed.remove(name)
+                self.base = trial if name == PERTURBED else self.base
+                yield trial
         for name, trials in self._further():
             if name in self.excused:
                 self.notes[f"The trial with {name} was excused."] = None
             elif trial := next(filter(None, trials), None):
                 yield trial
             else:
-                warning = f"A trial with {name} was left out, as a model cannot take it."
-                self.warnings[warning] = None
+                self.warnings[f"A trial with {name} was left out, as it cannot be run."] = None
 
     def _further(self) -> Iterator[tuple[str, Iterator[Trial | None]]]:
-        base = self.base.original.inputs, self.base.inputs
-        for name, options in self.inputs.variations(base):
-            yield name, map(partial(self._varied, name), options)
+        sides = self.base.original.inputs, self.base.inputs
+        for name, options in Variations(self.inputs, sides):
+            yield name, map(partial(self._varied, name, {}), options)
         # An argument such as temperature=1.0 hides what a port does with it.
-        for path, number in Arrays(self.weights.original.arguments).numbers.items():
-            if self.port.arguments.numbers.get(path) == number:
-                others = (0.7 * number, 1.3 * number) if number else (0.3,)
-                yield OTHER_NUMBERS, map(partial(self._with_number, path), others)
+        theirs = Arrays(self.weights.original.arguments).numbers
+        for path, number in sorted(theirs.items() & self.port.arguments.numbers.items()):
+            others = (0.7 * number, 1.3 * number) if number else (0.3,)
+            yield OTHER_NUMBERS, (self._varied(OTHER_NUMBERS, {path: n}, sides) for n in others)
+        # After one layer, weights and inputs of twice a bound's square root give values beyond it.
+        for bound in _one_sided_bounds(self.base)[-1:]:
+            for size in (2 * bound**0.5, bound):
+                yield EXTREME, map(self._redrawn, [EXTREME], [size])
 
-    def _with_number(self, path: str, number: float) -> Trial | None:
-        base = self.base.original
-        arguments = Arrays(base.arguments).with_number(path, number).tree(base.inputs)
-        original = self.weights.original.but(weights=base.weights, inputs=base.inputs)
-        original = original.but(arguments=arguments)
-        own = self.port.arguments.with_number(path, number)
-        try:
-            port = self.port.resized(self.base.inputs, own)
-        except Exception:  # a port that is written for one value says so itself
-            return None
-        if not _runs(original, allow_nan=False):
-            return None
-        return Trial(OTHER_NUMBERS, original, port, self.base.leaves, self.base.inputs)
-
-    def can_leave_kink(self, trial: Trial) -> bool:
-        """Whether the given weights put an activation on its kink, and others can be tried."""
-        trace = trial.original.trace
-        kinks = (step.inputs[0] for step in trace.ops if step.name in _KINKED)
-        is_on_kink = trial.name == GIVEN and any((trace[value] == 0).any() for value in kinks)
-        return is_on_kink and self._redrawn("perturbed") is not None
-
-    def _redrawn(self, name: str) -> Trial | None:
-        """Random signs if PyTorch can take them; a logarithm or a square root cannot."""
-        random = np.random.default_rng(list(SIZES).index(name))
-        for signed in (True, False):
-            theirs, mine = self.inputs.redraw(SIZES[name], random, signed)
-            weights, leaves = self.weights.redraw(SIZES[name], random, signed)
+    def _redrawn(self, name: str, size: float) -> Trial | None:
+        """A logarithm cannot take random signs, and some models take no random input at all."""
+        random = np.random.default_rng([*SIZES, EXTREME].index(name))
+        for signed, all_new in ((True, True), (False, True), (False, False)):
+            given = self.inputs.original.inputs, self.inputs.own
+            theirs, mine = self.inputs.redraw(size, random, signed) if all_new else given
+            weights, leaves = self.weights.redraw(size, random, signed)
             original = self.weights.original.but(weights=weights, inputs=theirs)
-            if _runs(original, allow_nan=not signed):
+            if _runs(original, np.any if signed else np.all):
                 return Trial(name, original, self.port, leaves, mine)
-        self.warnings[f"PyTorch fails on the {name} weights and inputs."] = None
         return None
 
-    def _varied(self, name: str, sides: Sides) -> Trial | None:
+    def _varied(self, name: str, numbers: Mapping[str, float], sides: Sides) -> Trial | None:
+        """The trial with these inputs and plain numbers, unless a model refuses them."""
         (theirs, mine), port = sides, self.port
-        original = self.weights.original.but(weights=self.base.original.weights, inputs=theirs)
-        if not _runs(original, allow_nan=False):
+        original, weights = self.weights.original, self.base.original.weights
+        arguments = Arrays(original.arguments).tree(theirs, numbers)
+        original = original.but(weights=weights, inputs=theirs, arguments=arguments)
+        if not _runs(original, np.any):
             return None
-        if [array.shape for array in mine] != [array.shape for array in port.inputs]:
+        if numbers or [array.shape for array in mine] != [array.shape for array in port.inputs]:
             try:
-                port = port.resized(mine)
-            except Exception:  # a port that is written for one length says so itself
+                port = port.resized(mine, numbers)
+            except Exception:  # a port that is written for one length or value says so itself
                 return None
         return Trial(name, original, port, self.base.leaves, mine)
 
@@ -128,12 +120,17 @@ class Trials:
 
         As it is, it changes nothing, so no other trial shows that the other side ignores it.
         """
-        original, leaves, inputs = self.base.original, self.base.leaves, self.base.inputs
-        plain = self.weights.original.but(weights=original.weights, inputs=original.inputs)
+        base, leaves, inputs = self.base.original, self.base.leaves, self.base.inputs
+        plain = self.weights.original.but(weights=base.weights, inputs=base.inputs)
         for name in self.weights.unlinked_constants():
             moved = plain.but(weights=plain.weights | {name: _moved(plain.weights[name])})
-            if _runs(moved, allow_nan=True):
+            if _runs(moved, np.all):
                 reason = "the port does not hold it, and a checkpoint may give it other values"
+                yield name, reason, Trial(name, moved, self.port, leaves, inputs)
+        for known in (k for k in self.inputs.torch_only if k.is_mask and is_constant(k.array)):
+            name, (theirs, _) = f"input {known.position}", known.padded((base.inputs, inputs))
+            if _runs(moved := plain.but(inputs=theirs), np.all):
+                reason = "this mask hides nothing, and the port takes none to pad along with it"
                 yield name, reason, Trial(name, moved, self.port, leaves, inputs)
         for m in (m for m in self.inputs.port_only if is_neutral(self.inputs.own[m])):
             name = f"input {self.port.arguments.paths[m].partition('.')[2]}"
@@ -142,9 +139,10 @@ class Trials:
             yield name, reason, Trial(name, plain, self.port, leaves, other)
 
 
-def _runs(original: Original, allow_nan: bool) -> bool:
+def _runs(original: Original, is_spoilt: Callable[[np.ndarray], Any]) -> bool:
+    """Whether PyTorch gives outputs. `is_spoilt` is told which entries of each are NaN."""
     with suppress(Exception):  # a module may refuse its inputs in any way
-        return not any(np.isnan(x).any() and not allow_nan for x in original.outputs.values())
+        return not any(x.size and is_spoilt(np.isnan(x)) for x in original.outputs.values())
     return False
 
 
@@ -152,72 +150,13 @@ def _moved(array: np.ndarray) -> np.ndarray:
     return np.asarray(array + np.random.default_rng(0).uniform(0.2, 0.6, array.shape))
 
 
-class Output(NamedTuple):
-    name: str  # the path within PyTorch's result
-    position: int  # among the port's outputs
-    axes: tuple[int, ...]  # these put the port's axes in PyTorch's order
-    squeezed: bool  # whether axes of length 1 may differ
-
-    def arrange(self, array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-        """The port's output in PyTorch's layout."""
-        if array.ndim == len(self.axes):  # a squeeze leaves a larger batch with one more axis
-            array = array.transpose(self.axes)
-        same = [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
-        return array.reshape(shape) if same and self.squeezed else array
-
-    def restore(self, array: np.ndarray, like: np.ndarray) -> np.ndarray:
-        """An array in PyTorch's layout, in that of the port's output."""
-        return array.reshape(like.transpose(self.axes).shape).transpose(np.argsort(self.axes))
-
-
-def _shared_ending(path: str, paths: list[str], other: str, others: list[str]) -> int:
-    """How many last steps two outputs' paths share, in like containers under different keys."""
-
-    def siblings(path: str, paths: list[str]) -> set[str]:
-        parent = path.rpartition("[")[0]
-        return {name.removeprefix(parent) for name in paths if name.rpartition("[")[0] == parent}
-
-    steps, other_steps = (re.findall(r"\[.*?\]", name)[::-1] for name in (path, other))
-    is_nested = min(len(steps), len(other_steps)) > 1 or len(paths) == len(others)
-    if "'" not in path + other or not is_nested or siblings(path, paths) != siblings(other, others):
-        return 0
-    same = [a == b for a, b in zip(steps, other_steps, strict=False)]
-    return [*same, False].index(False)
-
-
-def pair_outputs(original: Original, port: Port, run: Run, own_inputs: bool) -> dict[str, Output]:
-    """Pair outputs by their names or their order, and where neither tells, by their values."""
-    expected, padding = original.outputs, Padding(original)
-    # Outputs with no names keep their order, unless the first already shows another convention.
-    keeps_order = run.outputs[0].size == next(iter(expected.values())).size
-    theirs = [original.trace.output_fields.get(name, name) for name in expected]
-    mine = [port.output_fields.get(name, name) for name in port.output_names]
-    if not any("'" in name and name in mine for name in theirs):  # no field has a namesake
-        theirs, mine = list(expected), port.output_names
-    ranked: list[tuple] = []
-    for rank, (name, wanted) in enumerate(expected.items()):
-        ignored: list[Any] = [False, *padding.layouts(wanted.shape)]
-        for position, array in enumerate(run.outputs):
-            orders = [tuple(range(array.ndim))]
-            if array.ndim > 2 and original.has_channels:
-                orders.append((0, array.ndim - 1, *range(1, array.ndim - 1)))
-            if array.ndim > 2 and own_inputs:
-                orders.append((1, 0, *range(2, array.ndim)))
-            # PyTorch's pooling leaves an image's height and width behind as axes of length 1.
-            squeezed = own_inputs or (original.has_channels and array.ndim < wanted.ndim)
-            label, other = theirs[rank], mine[position]
-            is_namesake = label == other and ("'" in label or theirs == mine)
-            in_order = rank == position and "'" not in label + other
-            for axes in orders:
-                output = Output(name, position, axes, squeezed)
-                gap = min(error(output.arrange(array, wanted.shape), wanted, i) for i in ignored)
-                fits = output.arrange(array, wanted.shape).shape == wanted.shape
-                renamed = not (is_namesake or (in_order and fits and keeps_order))
-                shared = _shared_ending(label, theirs, other, mine) if renamed and fits else 0
-                ranked.append((renamed, -shared, gap, abs(rank - position), len(ranked), output))
-    pairs: dict[str, Output] = {}
-    for renamed, _, gap, *_, output in sorted(ranked):
-        is_leftover = pairs and renamed and gap == np.inf
-        if not is_leftover and all(output.position != other.position for other in pairs.values()):
-            pairs.setdefault(output.name, output)
-    return {name: pairs[name] for name in expected if name in pairs}
+def _one_sided_bounds(trial: Trial) -> list[float]:
+    """The sizes of the large numbers at which one model clamps values and the other does not."""
+    trace = trial.original.trace
+    clamps = [step for step in trace.ops if step.name.startswith(CLAMPS)]
+    clamps = [step for step in clamps if trace[step.outputs[0]].dtype.kind == "f"]
+    operands = [x for step in clamps for x in (step.number, *step.args[2:], *step.kwargs.values())]
+    theirs = [x for x in operands if isinstance(x, int | float)]
+    mine = [number for *_, number in trial.run.constant_operands(["min", "max", "clamp"])]
+    first, second = (Counter(f"{x:.6g}" for x in xs if 3 < abs(x) < 1e6) for xs in (theirs, mine))
+    return sorted(abs(float(bound)) for bound in (first - second) + (second - first))

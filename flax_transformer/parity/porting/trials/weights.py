@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import Generator
 
+from flax_transformer.parity.porting.arrays import is_constant
 from flax_transformer.parity.porting.tracing.graph import HALF_TYPES, is_inexact, widen
 from flax_transformer.parity.porting.tracing.original import Original, is_statistic
 from flax_transformer.parity.porting.tracing.port import Port
@@ -26,11 +28,8 @@ class GradientPair(NamedTuple):
 class Weights:
     def __init__(self, original: Original, port: Port) -> None:
         self.port = port
-        self.learned = [
-            n
-            for n, (leaf, kind) in enumerate(zip(port.leaves, port.kinds, strict=True))
-            if kind not in ("rngs", "cache") and is_inexact(leaf) and leaf.size
-        ]
+        real = [n for n, leaf in enumerate(port.leaves) if is_inexact(leaf) and leaf.size]
+        self.learned = [n for n in real if port.kinds[n] not in ("rngs", "cache")]
         self.leaves = [widen(leaf) for leaf in port.leaves]
         for half in {port.leaves[n].dtype for n in self.learned}.intersection(HALF_TYPES):
             # The port's variables were rounded when they were stored, so round all weights alike.
@@ -72,11 +71,8 @@ class Weights:
         read = {original.trace.weights.get(v) for step in original.trace.ops for v in step.inputs}
         arrays = {name: array for name, array in original.weights.items() if name in read}
         arrays |= {k: to_numpy(t) for k, t in _derived_values(original.trace, self.derived)}
-        theirs = [
-            Tensor(name, array, expected.get(name))
-            for name, array in arrays.items()
-            if array.dtype.kind in "fc" and array.size and name not in self.derived
-        ]
+        names = [n for n, x in arrays.items() if is_inexact(x) and x.size and n not in self.derived]
+        theirs = [Tensor(name, arrays[name], expected.get(name)) for name in names]
         learned = {n: leaves[n] for n in self.learned}
         mine = port_tensors(self.port.paths, learned, dict(enumerate(actual)))
         buffers = [t for t in theirs if t.name in original.tensors.keys() - original.parameters]
@@ -111,11 +107,8 @@ class Weights:
     def _lacking(self, expected: Mapping) -> set[str]:
         """PyTorch's weights that have an effect, but no partner."""
         noise = 1e-3 * gradient_floor(expected)
-        return {
-            name
-            for name, offsets in self.offsets.items()
-            if name in expected and (np.abs(expected[name][offsets < 0]) > noise).any()
-        }
+        names = self.offsets.keys() & expected.keys()
+        return {n for n in names if (np.abs(expected[n][self.offsets[n] < 0]) > noise).any()}
 
     def change_form(self, expected: Mapping) -> bool:
         """Seek the weights that the port lacks in the form in which PyTorch applies them.
@@ -140,16 +133,14 @@ class Weights:
         self.links = [] if self.merged or self.derived else self.links
         return not self.links
 
-    def redraw(self, size: float, random: np.random.Generator, signed: bool) -> tuple[dict, list]:
+    def redraw(self, size: float, random: Generator, signed: bool) -> tuple[dict, list]:
         """Other weights for PyTorch, and the same for the port. Those with no partner are kept."""
         given = self.original.weights
         flat = self.flat(self.leaves)
-        names = [name for name in given if name in self.offsets]
         # A buffer that is no statistic and no constant is a table, which has a meaning as it is.
-        others = given.keys() - self.original.parameters.keys()
-        names = [
-            n for n in names if n not in others or is_statistic(n) or not np.ptp(given[n].real)
-        ]
+        tables = {n for n in given if n not in self.original.parameters and not is_statistic(n)}
+        names = [name for name in given if name in self.offsets]
+        names = [name for name in names if name not in tables or is_constant(given[name])]
 
         def drawn(name: str) -> np.ndarray:
             # A matrix is scaled to keep its input's size, and a vector to be 0.5 or more.
@@ -192,9 +183,7 @@ class Weights:
         parts = split(flat, [self.leaves[n] for n in self.learned])
         return dict(zip(self.learned, parts, strict=True))
 
-    def gradient_pairs(
-        self, expected: Mapping, actual: list, skip_padding_rows: bool = True
-    ) -> Iterator[GradientPair]:
+    def gradient_pairs(self, expected: Mapping, actual: list, skip_pads: bool = True) -> Iterator:
         """The two gradients of each trained weight, from the output backwards, then the rest."""
         flat = self.flat(actual)
         trace, lacking = self.original.trace, []
@@ -203,7 +192,7 @@ class Weights:
                 offsets = self.offsets.get(name, np.full(theirs.shape, -1))
                 pair, unlinked = GradientPair(name, flat[offsets], theirs, [name]), offsets < 0
                 if not unlinked.all():
-                    skip = unlinked | (_padding_row(trace, name) if skip_padding_rows else False)
+                    skip = unlinked | (_padding_row(trace, name) if skip_pads else False)
                     yield pair._replace(skip=skip)
                 if unlinked.any():
                     reason = "the port's variables do not hold its values"
@@ -258,9 +247,7 @@ def is_neutral(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" and array.size > 0 and (not array.any() or (array == 1).all())
 
 
-def redrawn(
-    array: np.ndarray, scale: float, random: np.random.Generator, signed: bool
-) -> np.ndarray:
+def redrawn(array: np.ndarray, scale: float, random: Generator, signed: bool) -> np.ndarray:
     """Random numbers of this root mean square, with the array's signs unless `signed`."""
     if not np.isfinite(array).all():
         return array
