@@ -405,7 +405,7 @@ def test_a_mask_that_hides_nothing_and_that_only_pytorch_takes_fails_unless_it_i
 
 def test_random_weights_that_pytorch_refuses_fail_unless_they_are_excused():
     def forward(m, x):
-        assert m.dense.weight.abs().max() < 1.5
+        assert m.dense.weight.square().mean() < 0.04
         return m.dense(x)
 
     model = Model(forward, dense=linear())
@@ -436,3 +436,49 @@ def test_gradients_that_only_the_port_has_fail_unless_they_are_excused():
     assert compared(model, lambda _, x: dense(x), X, excuse=["gradients"]).ok
     assert compared(model, lambda _, x: dense(x), X, gradients=False).ok
     assert compared(model, lambda _, x: jax.lax.stop_gradient(dense(x)), X).ok
+
+
+def test_a_causal_mask_for_each_example_is_given_some_padding():
+    def port(read, _, x, keep):
+        return nn.softmax(jnp.where(read(keep), dense(x) @ x.mT, -1e9)) @ x
+
+    def forward(m, x, keep):
+        return (m.dense(x) @ x.mT).masked_fill(~keep, -1e9).softmax(-1) @ x
+
+    model, keep = Model(forward, dense=linear()), np.tile(np.tri(5, dtype=bool), (3, 1, 1))
+    compared(model, partial(port, lambda keep: keep), X, keep).assert_ok()
+    assert_needs("left padding", model, partial(port, lambda k: np.tri(k.shape[1]) > 0), X, keep)
+
+
+def test_labels_of_zero_that_only_pytorch_takes_are_no_mask():
+    model = Model(lambda m, x, y: x + m.table(y), table=torch.nn.Embedding(2, WIDTH))
+    port = Port(lambda _, x: x + nn.Embed(2, WIDTH)(jnp.zeros(x.shape[:2], int)))
+    inputs, own = (X, np.zeros((3, 5), int)), {"flax_inputs": (X,)}
+    variables = transfer_weights(model, port, *inputs, **own)
+    assert compare_modules(model, port, variables, *inputs, **own).ok
+
+
+def test_a_model_that_overflows_on_large_weights_gets_smaller_ones():
+    def forward(m, x):
+        for _ in range(3):
+            x = x * m.dense(x).exp()
+        return x.sum()
+
+    def port(_, x):
+        layer = nn.Dense(WIDTH)
+        for _ in range(3):
+            x = x * jnp.exp(layer(x))
+        return x.sum()
+
+    assert compared(Model(forward, dense=linear()), port, X / 10).ok
+
+
+@pytest.mark.parametrize("width", [3, 4, 5, 6])
+def test_a_clamp_on_one_weight_is_reached_whichever_sign_it_draws(width):
+    model = Model(lambda m, x: m.dense(x) * m.scale.exp().clamp(max=100), dense=linear(width))
+    model.scale = torch.nn.Parameter(torch.tensor(0.1))
+
+    def port(self, x):
+        return nn.Dense(width)(x) * jnp.exp(self.param("scale", nn.initializers.ones, ()))
+
+    assert not compared(model, port, X, diagnose=False).ok

@@ -85,8 +85,8 @@ class Verdict:
             return checks
 
         cotangents = self._cotangents(trial)
-        actual = self._port_gradients(trial, cotangents)
-        expected = self._torch_gradients(cotangents)
+        actual = self._port_gradients(trial, cotangents) if cotangents else []
+        expected = self._torch_gradients(cotangents) if cotangents else {}
         # The gradients tell equal weights apart, so they are needed to link the two sets.
         self.weights.link(trial.original, trial.leaves, expected, actual)
         if trial.name == GIVEN and self.weights.change_form(expected):
@@ -96,7 +96,7 @@ class Verdict:
         if expected:
             checks += self._gradient_checks(cotangents, expected, actual)
         elif any(array.any() for array in actual if is_inexact(array)):
-            checks += self._not_compared("gradients", "only the port computes any")
+            checks += self._not_compared("gradients", "PyTorch computes none, as under no_grad")
         else:
             self.notes["The gradients were not compared."] = None
         return checks
@@ -140,16 +140,12 @@ class Verdict:
         return cotangents
 
     def _port_gradients(self, trial: Trial, cotangents: Mapping) -> list[np.ndarray]:
-        if not cotangents:
-            return []
         factors = [np.zeros(output.shape) for output in trial.run.outputs]
         for output, cotangent in cotangents.items():
             factors[output.position] = output.restore(cotangent, factors[output.position])
         return Run(self.port.backward, trial.leaves, trial.inputs + factors).outputs
 
     def _torch_gradients(self, cotangents: Mapping, dtype: torch.dtype = torch.float64) -> dict:
-        if not cotangents:
-            return {}
         trace = self.trial.original.run(gradients=True, dtype=dtype)
         terms = (trace.outputs[output.name] * torch.tensor(x) for output, x in cotangents.items())
         return self.weights.gradients(trace, sum(term.real.sum() for term in terms))
@@ -191,9 +187,8 @@ class Verdict:
         """The trials that could not be made, and what only one of the two models has."""
         for name in self.trials.missed:
             yield from self._not_compared(name, f"PyTorch gives no result on {name} weights")
-        if own := self.weights.original.outputs.keys() - self.outputs.keys():
-            names = ", ".join(f"output{name}" for name in sorted(own))
-            self.warnings[f"Only PyTorch returns: {names}."] = None
+        if own := [f"output{n}" for n in self.weights.original.outputs if n not in self.outputs]:
+            self.warnings[f"Only PyTorch returns: {', '.join(own)}."] = None
         for position, name in enumerate(self.port.output_names):
             if all(output.position != position for output in self.outputs.values()):
                 check = Check(ROOT, math.inf, self.tolerance, f"the port's output{name}")
@@ -210,7 +205,7 @@ class Verdict:
             self.notes[f"{name} was excused: {reason}."] = None
             return []
         detail = f"It was not compared, since {reason}. If that is meant, add {name!r} to `excuse`."
-        check = check or tensor_check(name, "effect", math.inf, self.tolerance)
+        check = check or Check(name, math.inf, self.tolerance, "not compared")
         return [replace(check, error=math.inf, detail=detail)]
 
 

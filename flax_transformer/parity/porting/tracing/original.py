@@ -12,7 +12,7 @@ import torch
 from torch.backends import mha
 
 from flax_transformer.errors import InputError
-from flax_transformer.parity.porting.tracing.graph import widen
+from flax_transformer.parity.porting.tracing.graph import is_inexact, widen
 from flax_transformer.parity.porting.tracing.trace import Draw, Dropout, Overrides, Trace
 from flax_transformer.parity.record import is_array, named_arrays, to_numpy
 
@@ -180,4 +180,4 @@ def is_statistic(name: str) -> bool:
 
 def is_image(array: Any) -> bool:
     """Whether an input could have an axis of channels."""
-    return array.ndim >= 3 and jax.dtypes.issubdtype(array.dtype, np.floating)
+    return array.ndim >= 3 and (is_inexact(array) or array.dtype == "uint8")

@@ -232,9 +232,8 @@ def _is_nnx(module: Any) -> bool:
 
 def _kind(path: str, leaf: Any) -> str:
     """What a leaf among a plain function's parameters is taken to be."""
-    if not is_inexact(leaf):
-        return "other"
-    return "batch_stats" if path.rpartition(".")[2] in _STATISTICS else "params"
+    kind = "batch_stats" if path.rpartition(".")[2] in _STATISTICS else "params"
+    return kind if is_inexact(leaf) else "other"
 
 
 def _keys() -> dict[str, Any]:

@@ -11,6 +11,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
 from inspect import signature
+from textwrap import shorten
 from typing import Any, NamedTuple
 
 import jax
@@ -198,7 +199,8 @@ class Updates:
                 if key == "weight_decay" and 0 in (number, own[key]):
                     is_grouped = number and len(group) < len(self.histories)
                     if is_grouped or not self._fits({key: number}, group):
-                        cause = f"weight decay's mask: for {_listed(sorted(failing))}, {cause}"
+                        listed = shorten(", ".join(sorted(failing)), 200)
+                        cause = f"weight decay's mask: for {listed}, {cause}"
                 causes.append(cause)
         for key, text in _SWITCHES.items():
             if key in own and self._fits({key: not own[key]}, failing + group):
@@ -236,14 +238,10 @@ def _rate_cause(rates: np.ndarray, own: np.ndarray) -> str:
     if close(rates, rates[0]).all() and close(own, own[0]).all():
         return f"the learning rate is {rates[0]:.4g} in the port but {own[0]:.4g} in PyTorch"
     first = int(close(rates, own).argmin())
-    mine, theirs = (_listed([f"{rate:.4g}" for rate in side[first:]]) for side in (rates, own))
+    mine, theirs = (", ".join(f"{rate:.4g}" for rate in side[first:][:8]) for side in (rates, own))
     text = f"the schedule: from step {first + 1}, the learning rates are {mine} in the port"
     text += f" but {theirs} in PyTorch"
     for word, early, late in (("ahead", rates, own), ("behind", own, rates)):
         if len(own) > 2 and close(early[:-1], late[1:]).all():
             return f"{text}, so the port is one step {word}"
     return text
-
-
-def _listed(words: Sequence[str]) -> str:
-    return ", ".join([*words[:8], "…"] if len(words) > 8 else words)

@@ -25,6 +25,7 @@ from flax_transformer.parity.porting.transfer.uses import Slot, Source
 _EXACT = 2e-5
 _CLEARLY_BETTER = 0.7  # short of an exact match, what it takes to overrule the order of use
 _MOST_OPTIONS = 120
+_CUTS = ("split", "slice", "dynamic_slice", "unstack")
 
 
 class Probe(NamedTuple):
@@ -112,16 +113,15 @@ class Search:
         if len(self.pairing.picks) < self.filled:  # this choice leaves another slot with nothing
             return best
         for expected in self._expected(probe):
-            padded = list(self.padding.layouts(expected.shape))
-            for grid in [None, *self._flattenings(probe)]:
-                for ignore in [np.zeros(expected.shape, bool), *padded]:
-                    order = best_order(regroup(np.where(ignore, 0, expected), grid), actual)
-                    arranged = reorder(regroup(expected, grid), actual, order)
-                    shown = reorder(regroup(~ignore, grid), actual, order)
-                    if (error := distance(actual[shown], arranged[shown])) < best.error:
-                        best = Agreement(error, arranged, grid)
-                    if error <= _EXACT:
-                        return best
+            ignored = [np.zeros(expected.shape, bool), *self.padding.layouts(expected.shape)]
+            for grid, ignore in product([None, *self._flattenings(probe)], ignored):
+                order = best_order(regroup(np.where(ignore, 0, expected), grid), actual)
+                arranged = reorder(regroup(expected, grid), actual, order)
+                shown = reorder(regroup(~ignore, grid), actual, order)
+                if (error := distance(actual[shown], arranged[shown])) < best.error:
+                    best = Agreement(error, arranged, grid)
+                if error <= _EXACT:
+                    return best
             is_dense = probe.slot and probe.slot.products[0][0].name == "dot_general"
             if is_dense and actual.shape[-1:] != expected.shape[-1:] and actual.ndim > 2:
                 # Patches that are cut by hand hold the image's values in an order of their own.
@@ -155,9 +155,7 @@ class Search:
                 if (agreement := self._agreement(probe)).error <= _EXACT:
                     self.guessed -= set(upstream)
                     return agreement
-                score = agreement.error
-                if len(options) > 1:
-                    score += self._scores_error(probe)
+                score = agreement.error + (self._scores_error(probe) if len(options) > 1 else 0)
                 scores.setdefault(tuple(self.pairing.picks.values()), (score, choices))
             good = min(score for score, _ in scores.values()) / _CLEARLY_BETTER
             best, *rivals = [choices for score, choices in scores.values() if score <= good]
@@ -200,16 +198,13 @@ class Search:
 
     def _unusual(self, upstream: list[Slot]) -> Iterator[Choices]:
         for slot in reversed(upstream):
-            if slot.products and slot in self.pairing.picks:
+            if slot.products and (pick := self.pairing.picks.get(slot)):
+                result = self._after(slot.products[0][0].outputs[0], MOVES | {"add"})
+                is_cut = any(op.name in _CUTS for op in self.graph.users[result])
                 # Beside two layers with the same input, a split is a rotation and no fusion.
                 peers = sum(bool(s.products) and s.parents == slot.parents for s in upstream)
-                pick, split = self.pairing.picks[slot], peers < 3 and self._is_split(slot)
-                for other in _rearrangements(slot, pick, split, self.sources):
+                for other in _rearrangements(slot, pick, is_cut and peers < 3, self.sources):
                     yield self.choices | {slot: other}
-
-    def _is_split(self, slot: Slot) -> bool:
-        users = self.graph.users[self._after(slot.products[0][0].outputs[0], MOVES | {"add"})]
-        return any(op.name in ("split", "slice", "dynamic_slice", "unstack") for op in users)
 
 
 def _siblings(slots: Sequence[Slot]) -> list[list[Slot]]:
@@ -235,10 +230,9 @@ def _rearrangements(slot: Slot, pick: Pick, split: bool, sources: Sequence[Sourc
         for heads in (n for n in range(2, 65) if columns // count % n == 0):
             picks += [replace(pick, columns=grid) for grid in ((count, heads), (heads, count))]
     if source.convolves:
-        if slot.products[0][0].name == "dot_general":  # patches cut by hand, channels outermost
-            channels = source.stored.shape[1]
-            if rows % channels == 0:
-                picks.append(replace(pick, rows=(rows // channels, channels)))
+        channels = source.stored.shape[1]  # outermost, in patches that are cut by hand
+        if slot.products[0][0].name == "dot_general" and rows % channels == 0:
+            picks.append(replace(pick, rows=(rows // channels, channels)))
         return picks
     for other in sources:  # the output is reshaped into an image
         if source.name in other.parents and other.convolves:

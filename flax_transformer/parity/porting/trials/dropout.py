@@ -103,10 +103,8 @@ def _spreads(draw: Draw) -> bool:
 
 def _zeroes(draw: Draw) -> bool:
     """Whether the mask marks the entries to drop, and not those to keep."""
-    if not _spreads(draw):
-        return False
-    mask = np.broadcast_to(draw.mask, draw.dropped.shape)
-    return not draw.dropped[mask].any() and bool(draw.dropped[~mask].any())
+    is_alive = draw.dropped != 0
+    return _spreads(draw) and is_alive.any() and not (draw.mask & is_alive).any()
 
 
 def _rates(port: float, original: float) -> str:

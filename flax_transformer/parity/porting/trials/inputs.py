@@ -25,6 +25,7 @@ class Input:
     def __init__(self, original: Original, position: int, in_port: dict[int, np.ndarray]) -> None:
         self.trace = trace = original.trace
         self.array, self.position = original.inputs[position], position
+        self.name = Arrays(original.arguments).paths[position].partition(".")[2]
         self.in_torch = [position]  # one array may be passed several times
         self.in_port = in_port  # for each of the port's copies, which entry of `array` lies where
         self.port_masks: list[int] = []  # the port's forms of a mask, of any polarity and axes
@@ -80,6 +81,12 @@ class Input:
                     rows.append(len(trace[table]))
         return min((count for count in rows if count > self.array.max()), default=0)
 
+    def hides_no_key(self) -> bool:
+        """Whether this mask is constant, or lets the last query of each example see every key."""
+        shape, batch = self.array.shape, self.trace.shapes[self.trace.inputs[0]][:1]
+        by_query = len(shape) > 2 and shape[:1] == batch and shape[-2] == shape[-1]
+        return self.is_mask and is_constant(self.array[..., -1, :] if by_query else self.array)
+
     def put(self, array: np.ndarray, sides: Sides) -> Sides:
         """The two models' inputs, with `array` for this one."""
         theirs = [array if n in self.in_torch else old for n, old in enumerate(sides[0])]
@@ -128,7 +135,7 @@ class Inputs:
         sides = self.original.inputs, self.own
         for known in self.known:
             array = known.array
-            if known.is_mask and is_constant(array) and known not in self.torch_only:
+            if known.hides_no_key() and known not in self.torch_only:
                 sides = known.padded(sides)
             elif known.in_port and not known.is_mask and array.dtype.kind == "f":
                 scale = size * max(1, np.abs(array).mean())
@@ -138,11 +145,11 @@ class Inputs:
                     sides = known.put(np.where(_tail(array.shape), pad, array), sides)
         return sides
 
-    def doubtful(self) -> Iterator[int]:
+    def doubtful(self) -> Iterator[Input]:
         """PyTorch's inputs that could hide a fault unless they vary: all but masks and ids."""
         for known in self.known:
             if is_constant(known.array) or not (is_two_valued(known.array) or known.table_rows()):
-                yield known.position
+                yield known
 
     def gradient_pairs(self, now: list, expected: Mapping, actual: list) -> Iterator[GradientPair]:
         """The two gradients of each input that both models take, unless it is `now` a mask."""
@@ -152,12 +159,13 @@ class Inputs:
                 for m, entries in known.in_port.items():
                     mine.flat[entries.ravel()] += actual[m].ravel()
                 theirs = np.sum([expected[n] for n in known.in_torch], axis=0)
-                yield GradientPair(f"input {known.position}", mine, theirs, known.in_torch)
+                yield GradientPair(f"input {known.name}", mine, theirs, known.in_torch)
 
 
 def _is_alike_mask(array: np.ndarray, mask: np.ndarray) -> bool:
-    """Whether `array` has the axes of `mask`, or those with the heads and the queries between."""
-    is_spread = array.ndim > 2 and (len(array), array.shape[-1]) == mask.shape
+    """Whether they have the same axes, but for the heads and the queries that one may have."""
+    short, long = sorted((array.shape, mask.shape), key=len)
+    is_spread = len(long) > 2 and (long[0], long[-1]) == short
     return is_two_valued(array) and (is_spread or array.squeeze().shape == mask.squeeze().shape)
 
 
@@ -172,7 +180,8 @@ def _entries(array: np.ndarray, copy: np.ndarray) -> np.ndarray | None:
 def _tail(shape: tuple[int, ...], turn: int = 0) -> np.ndarray:
     """The last positions of each row, but never the first. Each turn gives other lengths."""
     long = [n for n in shape if n > 1] or [1]
-    counts = (np.arange(long[0]) + 1 + turn) % 3 if len(long) > 1 else np.array(1 + turn % 2)
+    is_batch = len(long) > 1 and shape[0] > 1
+    counts = (np.arange(long[0]) + 1 + turn) % 3 if is_batch else np.array(1 + turn % 2)
     counts = np.minimum(counts, long[-1] - 1)
     tail = np.arange(long[-1]) >= long[-1] - counts.reshape(-1, *[1] * (len(long) - 1))
     return np.broadcast_to(tail, long).reshape(shape)
@@ -180,7 +189,8 @@ def _tail(shape: tuple[int, ...], turn: int = 0) -> np.ndarray:
 
 def _hiding(tail: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """The mask with these keys hidden. Its first entry hides nothing, and so gives its polarity."""
-    shape = mask.shape if mask.size == tail.size else (len(tail), *[1] * (mask.ndim - 2), -1)
+    keys = tail.reshape(len(tail), *[1] * (mask.ndim - 2), -1)[..., -tail.shape[-1] :]
+    tail = tail.reshape(mask.shape) if mask.size == tail.size else keys
     is_additive = mask.dtype.kind == "f" and mask.max() == 0
-    hidden = _HIDDEN if is_additive else not mask.flat[0]
-    return np.where(tail.reshape(shape), hidden, mask).astype(mask.dtype)
+    hidden = (mask.min() or _HIDDEN) if is_additive else not mask.flat[0]
+    return np.where(tail, hidden, mask).astype(mask.dtype)

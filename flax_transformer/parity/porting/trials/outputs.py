@@ -1,7 +1,6 @@
 """Find which of the port's outputs stands for each of PyTorch's."""
 
 import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ class Output(NamedTuple):
     axes: tuple[int, ...]  # these put the port's axes in PyTorch's order
     squeezed: bool  # whether axes of length 1 may differ
 
-    def arrange(self, array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    def arrange(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """The port's output in PyTorch's layout."""
         if array.ndim == len(self.axes):  # a squeeze leaves a larger batch with one more axis
             array = array.transpose(self.axes)
@@ -70,8 +69,9 @@ def pair_outputs(trial: Trial, own_inputs: bool) -> dict[str, Output]:
             in_order = rank == position and "'" not in label + other
             for axes in orders:
                 output = Output(name, position, axes, squeezed)
-                gap = min(error(output.arrange(array, wanted.shape), wanted, i) for i in ignored)
-                fits = output.arrange(array, wanted.shape).shape == wanted.shape
+                arranged = output.arrange(array, wanted.shape)
+                gap = min(error(arranged, wanted, entries) for entries in ignored)
+                fits = arranged.shape == wanted.shape
                 renamed = not (is_namesake or (in_order and fits and keeps_order))
                 shared = _shared_ending(label, theirs, other, mine) if renamed and fits else 0
                 ranked.append((renamed, -shared, gap, abs(rank - position), len(ranked), output))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -49,12 +50,13 @@ class Trials:
         self.missed = list(SIZES)  # the trials that a pass needs, and that have not been made
 
     def __iter__(self) -> Iterator[Trial]:
-        unvaried, given = list(self.inputs.doubtful()), self.inputs.original.inputs
+        unvaried = list(self.inputs.doubtful())
         for trial in self._trials():
-            unvaried = [n for n in unvaried if np.isin(trial.original.inputs[n], given[n]).all()]
+            now = trial.original.inputs
+            unvaried = [k for k in unvaried if np.isin(now[k.position], k.array).all()]
             yield trial
-        for position in unvaried:
-            self.warnings[f"Input {position} was not varied, so it may hide a fault."] = None
+        for known in unvaried:
+            self.warnings[f"Input {known.name} was not varied, so it may hide a fault."] = None
 
     def _trials(self) -> Iterator[Trial]:
         weights = self.weights
@@ -85,18 +87,19 @@ class Trials:
             yield OTHER_NUMBERS, (self._varied(OTHER_NUMBERS, {path: n}, sides) for n in others)
         # After one layer, weights and inputs of twice a bound's square root give values beyond it.
         for bound in _one_sided_bounds(self.base)[-1:]:
-            for size in (2 * bound**0.5, bound):
+            for size in (2 * bound**0.5, -2 * bound**0.5, bound, -bound):
                 yield EXTREME, map(self._redrawn, [EXTREME], [size])
 
     def _redrawn(self, name: str, size: float) -> Trial | None:
-        """A logarithm cannot take random signs, and some models take no random input at all."""
+        """A model may need its signs, as for a logarithm, or its inputs. Overflow halves `size`."""
         random = np.random.default_rng([*SIZES, EXTREME].index(name))
-        for signed, all_new in ((True, True), (False, True), (False, False)):
-            given = self.inputs.original.inputs, self.inputs.own
-            theirs, mine = self.inputs.redraw(size, random, signed) if all_new else given
-            weights, leaves = self.weights.redraw(size, random, signed)
+        given = self.inputs.original.inputs, self.inputs.own
+        for share, kept in product((1, 0.5, 0.25), ("nothing", "signs", "inputs")):
+            draw = share * size, random, kept == "nothing"
+            theirs, mine = given if kept == "inputs" else self.inputs.redraw(*draw)
+            weights, leaves = self.weights.redraw(*draw)
             original = self.weights.original.but(weights=weights, inputs=theirs)
-            if _runs(original, np.any if signed else np.all):
+            if _runs(original, np.any if kept == "nothing" else np.all):
                 return Trial(name, original, self.port, leaves, mine)
         return None
 
@@ -128,9 +131,9 @@ class Trials:
                 reason = "the port does not hold it, and a checkpoint may give it other values"
                 yield name, reason, Trial(name, moved, self.port, leaves, inputs)
         for known in (k for k in self.inputs.torch_only if k.is_mask and is_constant(k.array)):
-            name, (theirs, _) = f"input {known.position}", known.padded((base.inputs, inputs))
-            if _runs(moved := plain.but(inputs=theirs), np.all):
-                reason = "this mask hides nothing, and the port takes none to pad along with it"
+            name, (theirs, _) = f"input {known.name}", known.padded((base.inputs, inputs))
+            if not known.table_rows() and _runs(moved := plain.but(inputs=theirs), np.all):
+                reason = "the example has no padding, and the port has no such mask to put some in"
                 yield name, reason, Trial(name, moved, self.port, leaves, inputs)
         for m in (m for m in self.inputs.port_only if is_neutral(self.inputs.own[m])):
             name = f"input {self.port.arguments.paths[m].partition('.')[2]}"

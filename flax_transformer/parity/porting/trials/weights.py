@@ -253,5 +253,6 @@ def redrawn(array: np.ndarray, scale: float, random: Generator, signed: bool) ->
         return array
     noise = random.standard_normal(array.shape)
     drawn = array * np.exp(0.3 * noise) if array.any() else noise
-    drawn = drawn * random.choice([-1, 1], array.shape) if signed else drawn
-    return np.asarray(drawn * (scale * drawn.size**0.5 / (np.linalg.norm(drawn) or 1)))
+    # A negative scale gives the opposite random signs.
+    drawn = drawn * random.choice([-1, 1], array.shape) * np.sign(scale) if signed else drawn
+    return np.asarray(drawn * (abs(scale) * drawn.size**0.5 / (np.linalg.norm(drawn) or 1)))
