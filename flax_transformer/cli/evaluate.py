@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from flax_transformer.cli.languages import From, To, load_directed, load_with_pairs
+from flax_transformer.cli.languages import From, To, load_directed, load_with_pairs, model_paths
 from flax_transformer.cli.options import (
     AsJson,
     Beam,
@@ -17,10 +17,10 @@ from flax_transformer.cli.options import (
     with_settings,
 )
 from flax_transformer.cli.translate import GlossaryFile
-from flax_transformer.config import BEAM
+from flax_transformer.config import BEAM, READING
 from flax_transformer.errors import InputError
+from flax_transformer.outputs import check_output, replacing
 
-READING = ["columns", "encoding", "separator", "quoted"]
 PLAIN = (
     "BLEU {bleu:.2f} (95% interval {bleu_interval[0]:.2f} to {bleu_interval[1]:.2f})  "
     "chrF {chrf:.2f}  chrF++ {chrf_plus_plus:.2f}  exact {exact:.1%}  on {pairs:,} pairs"
@@ -49,19 +49,16 @@ def command(
     **settings: Any,
 ) -> None:
     """Translate a corpus, and score the result with sacreBLEU's BLEU and chrF."""
-    from flax_transformer import runs
     from flax_transformer.data.readers.sources import local_paths
     from flax_transformer.text.bleu import evaluate
 
     if hypotheses:
-        parts = runs.own_paths(run) + (runs.own_paths(against) if against else [])
-        _check_destination(hypotheses, local_paths(source), parts)
+        models = [path for each in (run, against) if each for path in model_paths(each)]
+        check_output(hypotheses, "--hypotheses", [*local_paths(source), glossary, *models])
     translator, corpus = load_with_pairs(run, source, source_language, target_language, settings)
     translators = [translator]
-    if against:  # it gets the same direction, unless it knows of none
-        rival = load_directed(against, None, None)
-        has_languages = any(target for _, target in rival.directions)
-        translators.append(rival.directed(*translator.direction) if has_languages else rival)
+    if against:
+        translators.append(load_directed(against, None, None).directed_as(translator))
     # Line n here is line n of the corpus, so warnings name it; one with no usable pair is blank.
     places, lines = corpus.whole_column("number") - 1, [""] * corpus.stores[0].numbers().max()
     for place, (text, _) in zip(places, corpus, strict=True):
@@ -79,19 +76,10 @@ def command(
     print(json.dumps(result) if as_json else plain.format(**result), flush=True)
     if hypotheses:
         try:
-            hypotheses.write_text("".join(f"{line}\n" for line in written[0]), "utf-8")
+            with replacing(hypotheses, local_paths(source)) as draft:
+                draft.write_text("".join(f"{line}\n" for line in written[0]), "utf-8")
         except OSError as error:
             raise InputError(
                 f"cannot write the translations to {hypotheses}: {error.strerror}; mend that, or "
                 "give --hypotheses another file"
             ) from error
-
-
-def _check_destination(path: Path, corpus: list[Path], run: list[Path]) -> None:
-    if path.is_dir() or not path.absolute().parent.is_dir():
-        raise InputError(f"cannot write {path}; give --hypotheses a file in an existing folder")
-    # `samefile` sees through links, and through a disk that ignores case.
-    holders = [path.resolve(), *path.resolve().parents] if path.exists() else []
-    for inputs, what in (corpus, "the corpus itself"), (run, "part of the run"):
-        if any(holder.samefile(each) for holder in holders for each in inputs):
-            raise InputError(f"{path} is {what}; give --hypotheses another file")

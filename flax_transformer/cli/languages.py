@@ -36,6 +36,14 @@ def load_directed(run: Path, source: str | None, target: str | None) -> "Transla
     return translator.directed(source, target)
 
 
+def model_paths(run: Path) -> list[Path]:
+    """The files of a run or an export that no output may replace."""
+    from flax_transformer import runs
+    from flax_transformer.translator.translator import uses_jax
+
+    return runs.own_paths(run) if uses_jax(run) else [run / "model.bin", *run.glob("*.json")]
+
+
 def load_with_pairs(
     run: Path, pairs: str, source: str | None, target: str | None, settings: dict[str, Any]
 ) -> tuple["Translator", "Corpus"]:

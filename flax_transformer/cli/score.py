@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from flax_transformer.cli.evaluate import READING
 from flax_transformer.cli.languages import From, To, load_with_pairs
 from flax_transformer.cli.options import Run, with_settings
+from flax_transformer.config import READING
 
 BLOCK = 4096  # pairs
 
@@ -22,7 +22,7 @@ def command(
     target_language: To = None,
     **settings: Any,
 ) -> None:
-    """Print each pair's log-probability as a JSON line, in order, for filtering a corpus."""
+    """Print each pair's log-probability as a JSON line, in order."""
     translator, corpus = load_with_pairs(run, source, source_language, target_language, settings)
     pairs, kept = iter(corpus), set(corpus.whole_column("number").tolist())
     numbers = iter(corpus.stores[0].numbers().tolist())

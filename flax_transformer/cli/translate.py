@@ -14,16 +14,18 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 import typer
 
-from flax_transformer.cli.languages import From, To, load_directed
+from flax_transformer.cli.languages import From, To, load_directed, model_paths
 from flax_transformer.cli.options import LengthPenalty, Precision, Run, Split
 from flax_transformer.config import BEAM
 from flax_transformer.errors import InputError, warn
+from flax_transformer.outputs import check_output
 
 if TYPE_CHECKING:
     from flax_transformer.translator.pipeline import Pipeline
 
 BLOCK = 4096  # lines that are sorted by length and translated before the next are read
-FULL_PIPE, MOST_BYTES = 2**12, 2**22
+FULL_PIPE = 2**12  # a read of this many bytes may have more behind it
+MOST_BYTES = 2**22  # that are read at once
 BAD = "\udfff"  # no text holds this; it marks bytes that cannot be decoded
 
 GlossaryFile = Annotated[
@@ -84,6 +86,8 @@ def command(
         raise InputError("--output and --format are for a file; name it with --input")
     if (output or is_document) and n_best is not None:
         raise InputError("--n-best prints lines; leave out --output, and give --format text")
+    if output:
+        check_output(output, "--output", [file, glossary, *model_paths(run)])
     for text in texts or ():
         if "." in text and os.path.isfile(text):  # noqa: PTH113 (Path fails on a long text)
             warn(f"{text!r} is taken as text; to translate that file, add --input")

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from flax_transformer.config.data import DataConfig
 from flax_transformer.config.fields import checked_value, listed, settings_of
@@ -56,12 +56,13 @@ class Request:
         **options: Any,
     ) -> Self:
         """From the options of `train`."""
+        file = SettingsFile.read(config) if config else SettingsFile({}, {})
         return cls(
-            _sources(data) or _corpora_in(config, "data"),
-            _sources(valid) or _corpora_in(config, "valid"),
-            _sources(train_only) or _corpora_in(config, "train_only"),
+            _sources(data) or file.corpora.get("data", []),
+            _sources(valid) or file.corpora.get("valid", []),
+            _sources(train_only) or file.corpora.get("train_only", []),
             init_from,
-        ).choosing(gather_settings(options, preset, config))
+        ).choosing(gather_settings(options, preset, file.settings))
 
     def choosing(self, choices: Mapping[str, Any]) -> Self:
         return replace(self, settings=_provisional(choices), chosen=frozenset(choices))
@@ -79,17 +80,34 @@ class Request:
         return replace(config, **by_rule | settings_of(type(config), self.choices()))
 
 
+class SettingsFile(NamedTuple):
+    """What a `--config` file says, checked."""
+
+    corpora: dict[str, list[str]]
+    settings: dict[str, Any]
+
+    @classmethod
+    def read(cls, file: str | Path) -> Self:
+        try:
+            table = tomllib.loads(Path(file).read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read the settings in {file}: {error}") from error
+        corpora = {name: listed(table.pop(name, [])) for name in CORPORA}
+        for name, found in corpora.items():
+            if not all(isinstance(each, str) for each in found):
+                raise InputError(f"{name} in {file} must be text or a list of texts, not {found!r}")
+        return cls(corpora, _checked(table, f" in {file}"))
+
+
 def gather_settings(
-    options: Mapping[str, Any], preset: str | None = None, file: str | Path | None = None
+    options: Mapping[str, Any], preset: str | None = None, in_file: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """What the user chose, checked: options win over the file, and the file over the preset."""
     if preset is not None and preset not in PRESETS:
         raise InputError(f"there is no preset {preset!r}; choose from: {', '.join(PRESETS)}")
-    table = _read_toml(file)
-    in_file = _checked({name: table[name] for name in table if name not in CORPORA}, f" in {file}")
     given = _checked({name: value for name, value in options.items() if value is not None}, "")
     # The user's minutes cap the user's epochs or steps, but replace those of a preset.
-    own = _overlaid(in_file, given, ("epochs", "steps"))
+    own = _overlaid(in_file or {}, given, ("epochs", "steps"))
     choices = _overlaid(PRESETS[preset] if preset else {}, own, BUDGETS)
     if {"batch_tokens", "batch_pairs"} <= choices.keys():
         raise InputError("give only one of --batch-tokens, --batch-pairs")
@@ -113,20 +131,6 @@ def _checked(settings: Mapping[str, Any], where: str) -> dict[str, Any]:
         hint = f"did you mean {close[0]!r}?" if close else "`train --help` lists the settings"
         raise InputError(f"unknown setting {name!r}{where}; {hint}")
     return {name: checked_value(SETTINGS[name], value, where) for name, value in settings.items()}
-
-
-def _read_toml(file: str | Path | None) -> dict[str, Any]:
-    try:
-        return tomllib.loads(Path(file).read_text(encoding="utf-8-sig")) if file else {}
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the settings in {file}: {error}") from error
-
-
-def _corpora_in(file: str | Path | None, name: str) -> list[str]:
-    found = listed(_read_toml(file).get(name, []))
-    if not all(isinstance(each, str) for each in found):
-        raise InputError(f"{name} in {file} must be text or a list of texts, not {found!r}")
-    return found
 
 
 def _sources(given: Source) -> list[Source]:

@@ -24,6 +24,10 @@ class TextConfig:
         check_fields(self)
 
 
+def _search_settings(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: table[name] for name in SAVED_SEARCH if name in table}
+
+
 class SavedConfig(NamedTuple):
     model: ModelConfig
     search: SearchConfig = SearchConfig()
@@ -32,8 +36,7 @@ class SavedConfig(NamedTuple):
     @classmethod
     def from_table(cls, table: Mapping[str, Any]) -> Self:
         """A key that is none of theirs raises a `TypeError`."""
-        search = {name: table[name] for name in SAVED_SEARCH if name in table}
-        text = settings_of(TextConfig, table)
+        search, text = _search_settings(table), settings_of(TextConfig, table)
         model = {name: table[name] for name in table if name not in search | text}
         return cls(ModelConfig(**model), SearchConfig(**search), TextConfig(**text))
 
@@ -55,7 +58,7 @@ class Settings:
         return cls(
             DataConfig(**settings_of(DataConfig, table)),
             ModelConfig(**settings_of(ModelConfig, table)),
-            SearchConfig(**{name: table[name] for name in SAVED_SEARCH if name in table}),
+            SearchConfig(**_search_settings(table)),
             TextConfig(**settings_of(TextConfig, table)),
             TrainConfig(**settings_of(TrainConfig, table)),
         )

@@ -48,6 +48,11 @@ class SearchConfig:
         if self.n_best > self.beam:
             raise InputError(f"--n-best {self.n_best} needs a --beam of at least {self.n_best}")
 
+    @property
+    def has_one_limit(self) -> bool:
+        """Whether every sentence gets `greedy_limit`, and not its own `output_limit`."""
+        return self.beam == 1 and not self.cut_short
+
     def greedy_limit(self, model: ModelConfig) -> int:
         """Most tokens in a greedy translation: one number, so that other libraries can match it."""
         return min(model.max_length, self.longest_output or model.max_length)

@@ -10,20 +10,17 @@ from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
-import regex
 from jaxtyping import Bool
 
 from flax_transformer.config import ModelConfig, TrainConfig
 from flax_transformer.data.batches import Layout
 from flax_transformer.data.packing import Lengths
+from flax_transformer.data.scripts import UNSPACED_LETTER
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.data.tokenizing.tokens import Ids, TokenizedPairs, ranges
-from flax_transformer.data.variation import UNSPACED
 from flax_transformer.errors import InputError
 
 Flags = Bool[np.ndarray, "pairs ..."]
-
-UNSPACED_LETTER = regex.compile(f"[{UNSPACED}]")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from itertools import combinations
 
 from flax_transformer.config import DataConfig
 from flax_transformer.data.corpus import Corpus, open_corpus
-from flax_transformer.data.readers.header import script_of
+from flax_transformer.data.scripts import script_of
 from flax_transformer.data.store import Source, Store
 from flax_transformer.data.summary import Direction, Layout, Pair
 from flax_transformer.errors import InputError, warn

@@ -144,6 +144,7 @@ def separable(
 
     Two sentences are the same if their hashes in `field` are. Pairs that share a sentence form a
     group, which is held out whole or not at all. A group with a `barred` pair is never held out.
+    Only `runs/migrate.py` gives another `field` or `count_repeats`, to find an old run's split.
     """
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components

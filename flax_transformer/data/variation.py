@@ -13,6 +13,7 @@ import numpy as np
 import regex
 
 from flax_transformer.data.corpus import Positions
+from flax_transformer.data.scripts import UNSPACED
 from flax_transformer.data.summary import Pair
 from flax_transformer.data.tokenizing.stand_ins import StandIns, stand_ins_for
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
@@ -20,11 +21,12 @@ from flax_transformer.data.tokenizing.tokens import Ids, TokenizedPairs
 
 LEAST_PAIRS = 1000  # a smaller corpus has too few to spare
 MOST_VARIED = 20_000
+STAND_IN_SHARE = 0.38  # of the varied pairs; the others get a number
+RETYPED_SHARE = 0.45  # of the varied pairs, whose source gets other quotes or capitals
 COUNTED_TOKENS = 300_000  # that words are linked from
 LEAST_DICE = 0.3
 LEAST_CONVERTED = 30  # numbers of one form, for a corpus to count as converting that form
 
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Line_Break=SA}"  # SA is Thai and its neighbours
 WORD = regex.compile(rf"[\p{{L}}\p{{M}}'’\---[{UNSPACED}]]+|\d+", regex.V1)
 FULL_STOP = regex.compile(r"(?<=\w)\s*[.。।۔።։]$")
 ENDING = regex.compile(r"\s*\p{P}*$")
@@ -91,12 +93,12 @@ def vary(pairs: TokenizedPairs, tokenizer: Tokenizer, share: float, seed: int) -
         tokens = dict.fromkeys(pairs[index][0].tolist())
         links = [lexicon[token] for token in tokens if token in lexicon]
         if not _rewrites_a_number(pair):
-            if random.random() < 0.38:
+            if random.random() < STAND_IN_SHARE:
                 pair = _with_stand_ins(pair, links, stand_ins, random)
             else:
                 pair = numbers.added(pair, links, random)
                 with_numbers.add(index)
-        if random.random() < 0.45:
+        if random.random() < RETYPED_SHARE:
             pair = _retyped(pair[0], stand_ins, random), pair[1]
         new[index] = pair
 

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from flax_transformer.config import LENGTH_PENALTY
 
 HIGHER, LOWER = (1.5, 2.0), (0.5, 0.0)  # above 2, the added words are wrong ones
-CLOSE_ENOUGH = 0.05  # to close a smaller gap costs more precision than the length gains
+# Closer to the references' length than this, BLEU loses more in precision than it gains in length.
+CLOSE_ENOUGH = 0.05
 
 
 def fit_length_penalty(length_ratio: Callable[[float], float]) -> float:

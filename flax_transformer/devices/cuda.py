@@ -35,8 +35,9 @@ def start_devices() -> None:
     """If a plugin loads but cannot open its card, JAX raises an error and does not use the CPU."""
     try:
         jax.default_backend()
-    except RuntimeError as error:
-        raise InputError("\n".join(filter(None, [_diagnose(), str(error)]))) from error
+    except (RuntimeError, AssertionError) as error:
+        said = str(error) or "JAX_PLATFORMS names a kind of device that is not here; unset it"
+        raise InputError("\n".join(filter(None, [_diagnose(), said]))) from error
 
 
 def warn_of_unused_gpu() -> None:

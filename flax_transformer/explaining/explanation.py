@@ -27,15 +27,15 @@ class Explanation:
     """A page that shows itself in a notebook."""
 
     def __init__(self, page: str) -> None:
-        self._page = page
+        self.html = page
 
     def save(self, path: str | Path) -> Path:
         """Write the page as one HTML file, which opens with no network."""
-        return save_page(path, self._page)
+        return save_page(path, self.html)
 
     def _repr_html_(self) -> str:
         style = "width: 100%; height: 860px; border: 0"
-        return f'<iframe srcdoc="{html.escape(self._page)}" style="{style}"></iframe>'
+        return f'<iframe srcdoc="{html.escape(self.html)}" style="{style}"></iframe>'
 
 
 @hardware.without_tf32()

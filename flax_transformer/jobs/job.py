@@ -33,7 +33,8 @@ class Job:
     frozen: Callable[[], Params] | None = None  # loads any weights that are not trained
 
     def __post_init__(self) -> None:
-        _ = self.corpus.draws, self.concatenation  # each refuses settings that cannot be met
+        # Computing these raises an error now if a weight or --concatenation cannot be met.
+        _ = self.corpus.draws, self.concatenation
 
     def record(self, run: Path) -> runs.Record:
         """All that `resolve` needs to make this job again."""

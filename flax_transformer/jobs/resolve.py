@@ -132,9 +132,10 @@ class Base:
     def record(self) -> runs.Record:
         """That of the run which made it. It is empty if the model was not trained here."""
         try:
-            return runs.read_record(runs.find_run(self.name))
+            run = runs.find_run(self.name)
         except InputError:
             return runs.Record(Request())
+        return runs.read_record(run) if (run / runs.RECORD).is_file() else runs.Record(Request())
 
     def take_weights(self, tokenizer: Tokenizer, model: ModelConfig) -> Params:
         """Its weights, with a row for each token that `tokenizer` adds."""
@@ -172,7 +173,7 @@ def fine_tuning_job(request: Request, base: Base, hardware: Hardware) -> Job:
         batch_tokens=sizing.batch_tokens(model, least=LEAST_BATCH),
         new_tokens=new_tokens,
         validate_start=True,
-        fit_length_penalty=False,  # its search is slow for its budget
+        fit_length_penalty=False,  # its beam searches would take much of a short run
     )
     # A fine-tuning sees few pairs, so it must score a larger share to tell a gain from noise.
     scored = sizing.valid_pairs(model, one_in=60 if train.minutes else 20, least=32)

@@ -50,7 +50,7 @@ def run_job(run: Path, job: Job, started: float) -> bool:
         )
 
         position = Position(state.epoch, state.batch)
-        _brief_followers(run, None if was_finished else position)
+        _send_job_to_followers(run, None if was_finished else position)
         if not was_finished:
             stepper = Stepper(job.model, job.train, hardware, arrays, job.frozen, stop)
             del arrays
@@ -110,7 +110,7 @@ def _take_up_budget(job: Job, state: LoopState) -> None:
         note(f"resuming after step {state.step:,}")
 
 
-def _brief_followers(run: Path, position: Position | None) -> None:
+def _send_job_to_followers(run: Path, position: Position | None) -> None:
     """Send the files that say what the job is, so that hosts need share no disk."""
     if jax.process_count() > 1:
         paths = [run / runs.RECORD, *run.glob("model/*")]

@@ -94,8 +94,8 @@ class Sizing:
         def is_too_large(model: ModelConfig) -> bool:
             # Repeats teach less and less, and a model too large for its corpus memorises it.
             epochs = self.epochs(model)
-            for_each_token = min(epochs / 1.5, 1.1 * math.sqrt(epochs), 12)
-            return count_parameters(model) > for_each_token * self.corpus_tokens
+            most_per_token = min(epochs / 1.5, 1.1 * math.sqrt(epochs), 12)
+            return count_parameters(model) > most_per_token * self.corpus_tokens
 
         models = [self._sized(form, width, layers) for width, layers in SIZES]
         return models[max(bisect.bisect_left(models, True, key=is_too_large) - 1, 0)]

@@ -54,9 +54,9 @@ def train(
 
 
 def _first_record(run: Path, request: Request) -> runs.Record:
-    if not request.data and (request.init_from or request.train_only):
-        option = "--init-from" if request.init_from else "--train-only"
-        raise InputError(f"{option} needs the pairs to train on; name them with --data")
+    for name in ("init_from", "train_only", "valid"):
+        if getattr(request, name) and not request.data:
+            raise InputError(f"{flag(name)} needs the pairs to train on; name them with --data")
     record = runs.Record(replace(request, data=request.data or [DEFAULT_CORPUS]))
     runs.write_record(run, record)
     return record

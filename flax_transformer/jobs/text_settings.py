@@ -68,7 +68,7 @@ def ban_on_repeats(corpus: EncodedCorpus, least: int | None = None) -> int | Non
         return None
     pairs = corpus.pairs
     ngram = no_repeat_ngram([pairs[i][1].tolist() for i in spread(len(pairs), 5000)], len(pairs))
-    return ngram and max(ngram, least or 0)
+    return None if ngram is None else max(ngram, least or 0)
 
 
 def no_repeat_ngram(targets: Sequence[Sequence[int]], corpus_pairs: int) -> int | None:

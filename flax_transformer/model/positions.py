@@ -53,10 +53,9 @@ def initial_bias(config: ModelConfig, causal: bool) -> Float[np.ndarray, "bucket
     buckets = distance_buckets(count, config.relative_distance)
     distances, rank = np.searchsorted(buckets, np.arange(count))[:, None], head
     if not causal:
-        distances, rank = (
-            abs(np.vstack([-distances, distances]) - np.where(head % 2, 1, -1)),
-            head // 2 * 2,
-        )
+        favoured = 2 * (head % 2) - 1
+        distances = abs(np.vstack([-distances, distances]) - favoured)
+        rank = head // 2 * 2  # a pair of heads shares a slope
     return np.maximum(2 - distances / 16 ** (rank / config.num_heads), -6)
 
 

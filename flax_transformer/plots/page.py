@@ -1,7 +1,6 @@
 """One HTML file that holds its figures and scripts, so it opens with no network."""
 
 import html
-import os
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -12,6 +11,7 @@ from plotly.io import to_html
 from plotly.offline import get_plotlyjs
 
 from flax_transformer.errors import InputError
+from flax_transformer.outputs import replacing
 
 _CONFIG = {
     "responsive": False,  # page.js resizes the figures
@@ -79,14 +79,11 @@ def page_of(title: str, blocks: Iterable[Block]) -> str:
 def save_page(path: str | Path, page: str) -> Path:
     """Renamed into place, so that a reader never sees half a page."""
     path = check_destination(path)
-    partial = path.with_name(f".{os.getpid()}.partial.html")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(page, encoding="utf-8", errors="replace")
-        partial.replace(path)
+        with replacing(path) as draft:
+            draft.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
-        if os.path.exists(partial):  # noqa: PTH110  (Path.exists may raise the same error)
-            partial.unlink()
         raise InputError(f"cannot write {path}: {error.strerror}; choose another --out") from error
     return path
 

@@ -53,7 +53,8 @@ def create_run(out: str | Path, saved: SavedModel) -> Path:
     """A run that holds only a model, as an import gives."""
     tokenizer = saved.tokenizer
     if not saved.config.output_vocab_size:
-        tokenizer = tokenizer.all_writable()  # or fine-tuning would narrow the model
+        # Otherwise a fine-tuning would ban tokens that this model can write.
+        tokenizer = tokenizer.all_writable()
     with claimed(out) as run:
         write_architecture(run, saved.settings, tokenizer)
         write_weights(run, saved.params)

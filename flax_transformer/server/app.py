@@ -39,17 +39,14 @@ class Server:
         self, translator: Translator, languages: Languages, glossary: Path | None, key: str | None
     ) -> None:
         self.translator, self.languages, self.key = translator, languages, key
-        self.is_run = hasattr(translator.engine, "params")
+        self.is_run = not translator.is_export
         self.downloads: dict[str, bytes] = {}
         # With a second thread, one batch's text is prepared while CTranslate2 searches another's.
         self.batcher = Batcher(threads=1 if self.is_run else 2)
         # The file is read now, so that no client meets its faults, its name or a later version.
         compiled = cache(Glossary)
-        glossaries = {
-            direction: compiled(tuple(read_terms(glossary, codes)))
-            for codes, direction in languages.directions.items()
-            if glossary
-        }
+        terms = read_terms(glossary, list(languages.directions)) if glossary else {}
+        glossaries = {languages.directions[codes]: compiled(it) for codes, it in terms.items()}
 
         @lru_cache(maxsize=64)
         def pipeline_for(direction: Direction, n_best: int) -> Pipeline:
@@ -163,7 +160,7 @@ class Server:
         choice = self.languages.choose(given.text("source"), given.text("target"), [text])
         directed = self.translator.directed(*choice.direction)
         async with self.batcher.threads:
-            return HTMLResponse((await asyncio.to_thread(explain, directed, text))._page)
+            return HTMLResponse((await asyncio.to_thread(explain, directed, text)).html)
 
     async def _parameters(self, request: Request) -> Parameters:
         given = await Parameters.of(request)

@@ -12,8 +12,8 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from flax_transformer.data.directions import Direction
 from flax_transformer.data.readers.labels import LANGUAGE_OF, label_of
+from flax_transformer.data.scripts import UNSPACED
 from flax_transformer.data.tokenizing.languages import find_language
-from flax_transformer.data.variation import UNSPACED
 from flax_transformer.errors import InputError
 from flax_transformer.text.spans import SLOT, Spans, find_spans
 from flax_transformer.translator import Translator

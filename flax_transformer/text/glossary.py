@@ -1,16 +1,17 @@
 """A glossary: terms whose translation is given. Each one that a text holds becomes a span."""
 
-import csv
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import regex
 
+from flax_transformer.data.readers.delimited import unquoted_rows
 from flax_transformer.data.readers.labels import label_of
-from flax_transformer.data.summary import Pair, excerpt
-from flax_transformer.data.variation import UNSPACED
+from flax_transformer.data.scripts import UNSPACED
+from flax_transformer.data.summary import Drop, Pair, excerpt
 from flax_transformer.errors import InputError
 from flax_transformer.text.documents import decode
 from flax_transformer.text.spans import Found
@@ -24,6 +25,7 @@ UNIT = regex.compile(
 QUOTED = regex.compile(r'"((?:[^"]|"")*+)"')
 
 Key = tuple[str, ...]
+Codes = TypeVar("Codes", bound=tuple)  # of the source's language and the target's
 
 
 class Glossary:
@@ -84,7 +86,8 @@ def open_glossary(
 ) -> Glossary:
     """From a dict, or from a file, whose header may name the two `languages`."""
     if isinstance(terms, str | Path):
-        return Glossary(read_terms(Path(terms), languages))
+        (pairs,) = read_terms(Path(terms), [tuple(languages)]).values()
+        return Glossary(pairs)
     if not isinstance(terms, Glossary | Mapping | None):
         raise InputError(f"glossary takes a dict of terms or a file, not {excerpt(terms)}")
     return terms if isinstance(terms, Glossary) else Glossary(terms or {})
@@ -94,43 +97,68 @@ def _composed(unit: str) -> str:
     return " " if unit.isspace() else unicodedata.normalize("NFC", unit).replace("’", "'")
 
 
-def read_terms(path: Path, languages: Sequence[str | None]) -> list[Pair]:
-    """The first two columns of a TSV or CSV file, or those that its header names.
+def read_terms(path: Path, directions: Sequence[Codes]) -> dict[Codes, tuple[Pair, ...]]:
+    """For each direction that it suits, two columns of a TSV or CSV file.
 
-    The first row is a header only if it names two different languages or sides.
+    The first row is a header only if it names two different languages or sides. With no header,
+    the first two columns suit every direction.
     """
     try:
         text = decode(path.read_bytes(), "text").lstrip("\ufeff")
     except (OSError, InputError) as error:
         raise InputError(f"cannot read the glossary {path}: {error}") from error
-    rows = [(number, row) for number, row in enumerate(_table(text), 1) if "".join(row).strip()]
+    rows = {}
+    for number, row in _table(text):
+        if isinstance(row, Drop):
+            raise InputError(f"line {number} of the glossary {path} has an unclosed quote; mend it")
+        if "".join(row).strip():
+            rows[number] = row
 
-    columns = [0, 1]
-    names = [cell.strip().lower() for cell in rows[0][1]] if rows else []
+    names = [cell.strip().lower() for cell in next(iter(rows.values()), [])]
     labels = [label_of("source" if name == "term" else name) for name in names]
     named = [label.language or label.role if label.certain else None for label in labels]
-    if len(named) > 1 and all(label.is_side for label in labels[:2]) and None not in named[:2]:
-        if named[0] != named[1]:
-            del rows[0]
-        for wanted in [label_of(it or "").language for it in languages], ["source", "target"]:
-            if all(it and it in named for it in wanted):
-                columns = list(map(named.index, wanted))
-    for number, row in rows:
+    has_sides = all(label.is_side for label in labels[:2]) and None not in named[:2]
+    if len(named) > 1 and has_sides and named[0] != named[1]:
+        del rows[min(rows)]
+    else:
+        named = []
+
+    found = {}
+    for codes in directions:
+        wanted = [label_of(code or "").language for code in codes]
+        sides = next((it for it in (["source", "target"], wanted) if _are_among(it, named)), None)
+        # A header of two languages rules out a direction that is known to have others.
+        if sides or not (named and all(wanted) and all(label.language for label in labels[:2])):
+            found[codes] = _pairs(rows, list(map(named.index, sides)) if sides else [0, 1], path)
+    if not found:
+        raise InputError(
+            f"the glossary {path} is for {names[0]} and {names[1]}, which this model does not "
+            "translate; give another, or remove its header"
+        )
+    return found
+
+
+def _are_among(wanted: Sequence[str | None], named: Sequence[str | None]) -> bool:
+    return all(name and name in named for name in wanted)
+
+
+def _pairs(rows: Mapping[int, list[str]], columns: list[int], path: Path) -> tuple[Pair, ...]:
+    for number, row in rows.items():
         if len(row) <= max(columns):
             raise InputError(
                 f"line {number} of the glossary {path} has no translation; put a tab or a comma "
                 "between a term and its translation"
             )
-    return [(row[columns[0]], row[columns[1]]) for _, row in rows]
+    return tuple((row[columns[0]], row[columns[1]]) for row in rows.values())
 
 
-def _table(text: str) -> list[list[str]]:
+def _table(text: str) -> list[tuple[int, list[str] | Drop]]:
     lines = text.splitlines()
     if "\t" in text:
-        return [_unquoted(line.split("\t")) for line in lines]
+        return [(number, _unquoted(line.split("\t"))) for number, line in enumerate(lines, 1)]
     separators = sorted(",;", key=lambda it: -text.count(it))
-    tables = [list(csv.reader(lines, delimiter=it, skipinitialspace=True)) for it in separators]
-    return max(tables, key=lambda table: sum(len(row) > 1 for row in table))
+    tables = [list(unquoted_rows(lines, separator)) for separator in separators]
+    return max(tables, key=lambda table: sum(len(row) > 1 for _, row in table if type(row) is list))
 
 
 def _unquoted(cells: list[str]) -> list[str]:

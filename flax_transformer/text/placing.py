@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import regex
 
+from flax_transformer.data.scripts import UNSPACED, UNSPACED_LETTER
 from flax_transformer.data.tokenizing.stand_ins import StandIns
-from flax_transformer.data.variation import UNSPACED
 from flax_transformer.text.spans import CLOSE, OPEN, SLOTS, WORD, Spans, kind_of, nesting
 from flax_transformer.text.splitting import STOP
 
@@ -20,7 +20,6 @@ MOST_PLACES = 24  # that are offered for one stand-in
 GROUP = regex.compile(
     rf"(?:[{SLOTS}]|(?<=[{WORD}])(?:[/\\.:_|+\-]{{1,3}}(?=[{WORD}])|\.[a-z]{{2,4}}\b))+"
 )
-UNSPACED_LETTER = regex.compile(f"[{UNSPACED}]")
 # What a stand-in may stand beside, but never inside: a number, a word, or an unspaced letter.
 UNIT = (
     rf"[\-−]?\d++(?:[.,:]\d++)*+%?|(?=[{UNSPACED}])\X"

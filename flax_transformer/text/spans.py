@@ -5,13 +5,14 @@ which can be searched, cut and joined with no risk of breaking a span.
 """
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import regex
 
-from flax_transformer.data.variation import UNSPACED
+from flax_transformer.data.scripts import UNSPACED
 from flax_transformer.errors import InputError
 
 # Slots are code points that Unicode has not assigned, and each kind of span has a range of them.
@@ -235,5 +236,7 @@ def numbers_of(text: str) -> list[str]:
     """
     if not DIGIT.search(text):
         return []
-    found = NUMBER.findall(DIGIT.sub(lambda digit: str(int(digit[0])), GROUPING.sub("", text)))
+    # `regex` knows digits that are newer than Python's own tables. Those stay as they are.
+    in_ascii = DIGIT.sub(lambda it: str(unicodedata.digit(it[0], it[0])), GROUPING.sub("", text))
+    found = NUMBER.findall(in_ascii)
     return sorted(number.replace(",", ".").replace("−", "-") for number in found)

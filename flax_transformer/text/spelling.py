@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import regex
 
+from flax_transformer.data.scripts import UNSPACED
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
-from flax_transformer.data.variation import UNSPACED
 from flax_transformer.text.spans import Found
 
 PLAIN_SIGNS = str.maketrans("‘’‚“”„\u00a0\u202f", "''" + "'" + '"""' + "  ", "\u00ad\u2060\ufeff")

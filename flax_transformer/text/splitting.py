@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import regex
 
-from flax_transformer.data.readers.header import script_of
 from flax_transformer.data.readers.labels import LANGUAGE_OF
+from flax_transformer.data.scripts import script_of
 from flax_transformer.errors import require
 from flax_transformer.text.spans import CLOSE, EMOJI, MARKUP, OPEN, WORD, kind_of
 

@@ -9,7 +9,7 @@ from statistics import median_low
 from flax_transformer.config import TrainConfig
 from flax_transformer.errors import InputError, note
 
-FEWEST_STEPS_BETWEEN, MOST_STEPS_BETWEEN = 50, 5000  # two validations
+FEWEST_STEPS_BETWEEN, MOST_STEPS_BETWEEN = 50, 5000  # from one validation to the next
 CHECKPOINT_SECONDS = 300
 TRAINING_SHARE = 0.5  # of --minutes, at least, even if the run must overrun
 VALIDATION_SHARE = 0.1  # of --minutes; once validations have taken this, only the last is left

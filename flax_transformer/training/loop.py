@@ -132,6 +132,7 @@ class Loop:
     def _keep_if_best(self, scores: Scores) -> bool:
         state, rank = self.state, scores.rank(self.config.keep_by)
         best = state.best_rank
+        # A start that only copies can score by names and numbers, so a lower loss beats it.
         if best is None or rank > best or (state.only_copies and rank[1] > best[1]):
             state.best_rank, state.best_step, state.validations_since_best = rank, state.step, 0
             state.only_copies = state.first_update is None and scores.bleu < COPYING_BLEU

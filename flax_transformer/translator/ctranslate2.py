@@ -101,7 +101,7 @@ class CTranslate2Engine:
 
     def _limit(self, source_length: int, search: SearchConfig) -> int:
         """Our own search's limit. That of a beam is rounded up, so that most sentences share it."""
-        if search.beam == 1 and not search.cut_short:
+        if search.has_one_limit:
             return search.greedy_limit(self.config)
         limit = next_power_of_2(search.output_limit(self.config, source_length))
         return min(max(limit, SHORTEST_LIMIT), self.config.max_length)

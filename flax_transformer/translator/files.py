@@ -1,10 +1,9 @@
 """Translate a file. Its format's adapter is in text/documents/."""
 
-import shutil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from flax_transformer.errors import InputError, warn
+from flax_transformer.outputs import check_output, replacing
 from flax_transformer.text.documents import Document, decode, format_of
 from flax_transformer.translator.pipeline import Pipeline
 
@@ -16,17 +15,9 @@ def translate_file(
 ) -> Path:
     """Write the translation of `source` to `target`, whole or not at all."""
     source, target = Path(source), Path(target)
-    if target.exists() and source.exists() and target.samefile(source):
-        raise InputError(f"{target} is the input, which would be lost; choose another --output")
-    if (target.exists() and not target.is_file()) or not target.parent.is_dir():
-        raise InputError(f"cannot write {target}; give --output a file in a folder that exists")
-    real = target.resolve()  # so that a link still points to the file
-    with TemporaryDirectory(prefix=".unfinished", dir=real.parent) as folder:
-        draft = Path(folder, "draft")
+    check_output(target, "--output", [source])
+    with replacing(target, [source]) as draft:
         draft.write_bytes(translated(pipeline, source, format))
-        # The translation of a private file is as private.
-        shutil.copymode(real if real.exists() else source, draft)
-        draft.replace(real)
     return target
 
 

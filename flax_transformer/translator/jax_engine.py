@@ -15,6 +15,7 @@ from flax_transformer.config import ModelConfig, SearchConfig
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.decoding.hypothesis import Hypothesis
 from flax_transformer.decoding.likelihood import log_probabilities
+from flax_transformer.devices.cuda import start_devices
 from flax_transformer.devices.memory import explaining_memory
 from flax_transformer.devices.process import check_not_forked
 from flax_transformer.errors import InputError
@@ -34,6 +35,7 @@ class JaxEngine:
     @classmethod
     def of(cls, saved: runs.SavedModel, width: int | None = None) -> Self:
         check_not_forked()
+        start_devices()
         return cls(Transformer(saved.config), jax.device_put(saved.params), width)
 
     @property

@@ -178,7 +178,8 @@ class Searcher:
             if (piece := tokens[id].strip(b" ")) and any(piece in sign for sign in signs):
                 found.add(id)
         found -= set(self._reserved.values())
-        # Tokens such as </s> and >>de<< hold signs, but they are not text.
+        # Tokens such as </s> and >>de<< hold signs, but they are not text. A token of under
+        # 4 bytes that decodes to nothing is a part of a character.
         return {id for id in found if self.tokenizer.decode([id]) or len(tokens[id]) < 4}
 
     def _loops(self, hypothesis: Hypothesis, sentence: Sentence) -> bool:

@@ -16,6 +16,7 @@ from flax_transformer.data.summary import Pair
 from flax_transformer.data.tokenizing import tasks
 from flax_transformer.data.tokenizing.tokenizer import Tokenizer
 from flax_transformer.errors import InputError, warn
+from flax_transformer.outputs import check_output
 from flax_transformer.text.bleu import Evaluation, evaluate
 from flax_transformer.translator.engine import Engine
 from flax_transformer.translator.files import translate_file
@@ -84,8 +85,12 @@ class Translator:
         self.search_config, self.text_config = settings.search, settings.text
 
     @property
+    def is_export(self) -> bool:
+        return not hasattr(self.engine, "params")
+
+    @property
     def jax_engine(self) -> "JaxEngine":
-        if not hasattr(self.engine, "params"):
+        if self.is_export:
             raise InputError("an export only translates and scores; load its run for this")
         return cast("JaxEngine", self.engine)
 
@@ -121,6 +126,11 @@ class Translator:
         tokenizer = tasks.directed(self.tokenizer, source, target, self.text_config.language_pair)
         return self.from_engine(self.engine, tokenizer, self.settings)
 
+    def directed_as(self, other: "Translator") -> Self:
+        """In the direction that `other` has, unless this model knows of no languages."""
+        has_languages = any(target for _, target in self.directions)
+        return self.directed(*other.direction) if has_languages else self
+
     def save(self, folder: str | Path) -> Path:
         """Write a run, which every command opens, to a new or empty folder."""
         saved = runs.SavedModel.of(self.settings, self.params, self.tokenizer)
@@ -142,6 +152,8 @@ class Translator:
         self, source: str | Path, target: str | Path, format: str | None = None, **options: Any
     ) -> Path:
         """Translate a file into `target`. By default its suffix tells its format."""
+        if isinstance(glossary := options.get("glossary"), str | Path):
+            check_output(Path(target), "the translation", [Path(glossary)])
         return translate_file(self.pipeline(**options), source, target, format)
 
     def pipeline(
@@ -194,7 +206,7 @@ class Translator:
         if not isinstance(against, Translator | None):
             raise InputError("against takes a translator, such as ft.load(run)")
         found = self.translate(sources, **options)
-        other = against.translate(sources, **options) if against else None
+        other = against.directed_as(self).translate(sources, **options) if against else None
         return evaluate(found, references, other)
 
     def attention(self, text: str, target: str | None = None) -> "Figure":

@@ -92,7 +92,7 @@ def test_bad_input_is_one_message_and_status_2(command, tiny_run, tiny_corpus, t
         (["translate", tiny_run, "Hi", "--beam", 10**20], "--beam"),
         (["translate", tiny_run, "Hi", "--beam", 100_000], "out of memory: this needs"),
         (["train", "--embed-dim", 10**20], "--embed-dim"),
-        (["evaluate", tiny_run, tiny_corpus, "--hypotheses", tiny_corpus], "the corpus itself"),
+        (["evaluate", tiny_run, tiny_corpus, "--hypotheses", tiny_corpus], "is an input"),
     ]:
         status, output, message = command(*arguments)
         assert (status, output, message.count("\n")) == (2, "", 1)
@@ -149,3 +149,17 @@ def test_an_install_hint_holds_in_any_folder(monkeypatch):
     monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])  # a bare checkout
     with pytest.raises(ft.InputError, match=r"pip install absent$"):
         require("absent", "this", "torch")
+
+
+@pytest.mark.parametrize("between", ["", "\r"])
+def test_records_that_share_a_line_are_scored_apart(command, tiny_run, tmp_path, between):
+    first, *rest = (json.dumps({"source": f"a cat {n}", "target": f"猫{n}"}) for n in range(4))
+    (tmp_path / "odd.jsonl").write_text(f"{first}\n{between.join(rest)}", newline="")
+    (tmp_path / "clean.jsonl").write_text("\n".join([first, *rest]))
+    odd, clean = (command("score", tiny_run, tmp_path / f"{it}.jsonl") for it in ("odd", "clean"))
+    assert odd[:2] == clean[:2] and clean[1].count("log_prob") == 4
+
+
+def test_validation_pairs_alone_do_not_start_the_synthetic_job(command, tiny_corpus, tmp_path):
+    status, _, said = command("train", "--valid", tiny_corpus, "--out", tmp_path / "run")
+    assert status == 2 and "--valid needs the pairs to train on" in said

@@ -116,11 +116,11 @@ def test_the_languages_of_a_corpus_outlast_its_cleaning(name, languages):
 @pytest.mark.parametrize(
     ("source", "out", "rejected", "message"),
     [
-        ("a.de,a.fr", "a.fr", None, "corpus itself"),
-        ("a.de,a.fr", "old.tsv", "link", "corpus itself"),
-        (".", "a.de", None, "corpus itself"),
+        ("a.de,a.fr", "a.fr", None, "is an input"),
+        ("a.de,a.fr", "old.tsv", "link", "is an input"),
+        (".", "a.de", None, "is an input"),
         ("a.de,a.fr", "old.tsv", "./old.tsv", "two different files"),
-        ("a.de,a.fr", "old.tsv", "nowhere/b.tsv", "nowhere/b.tsv: No such file"),
+        ("a.de,a.fr", "old.tsv", "nowhere/b.tsv", "cannot write nowhere/b.tsv"),
         ("a.de,a.fr", "b.tsv.gz", None, "cannot write .gz files"),
         ("a.de", "old.tsv", None, "does not look like pairs"),
     ],

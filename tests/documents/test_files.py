@@ -54,7 +54,7 @@ def test_the_input_is_never_overwritten(translator, tmp_path):
     (source := tmp_path / "a.md").write_text("I read.")
     (tmp_path / "link.md").symlink_to(source)
     for target in (source, tmp_path / "link.md"):
-        with pytest.raises(ft.InputError, match="is the input"):
+        with pytest.raises(ft.InputError, match="is an input"):
             translate_file(translator.pipeline(), source, target)
     assert source.read_text() == "I read."
 

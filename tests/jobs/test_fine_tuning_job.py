@@ -118,3 +118,10 @@ def test_a_chain_of_fine_tunings_remembers_its_past_and_resumes_without_it(
     shutil.rmtree(tmp_path / "second")
     record = resumed_record(tmp_path / "third", Request.of(first + second + third))
     assert resolve(tmp_path / "third", record).corpus.split.valid == last.valid
+
+
+def test_a_damaged_record_does_not_change_the_recipe(tiny_run, tiny_corpus, tmp_path):
+    base = shutil.copytree(tiny_run, tmp_path / "base")
+    (base / "run.json").write_text("{")
+    with pytest.raises(ft.InputError, match=r"run\.json"):
+        ft.train(tiny_corpus, tmp_path / "tuned", init_from=base, steps=1)

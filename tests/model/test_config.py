@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from flax_transformer.config import BUDGETS, gather_settings
+from flax_transformer.config import BUDGETS, Request, gather_settings
 from flax_transformer.errors import InputError
 
 
@@ -27,7 +29,7 @@ def test_an_impossible_setting_is_named(options, message):
 def test_options_win_over_the_file_and_the_file_over_the_preset(tmp_path):
     file = tmp_path / "settings.toml"
     file.write_text("embed_dim = 256\nlr = 0.5\nsteps = 9\n")
-    chosen = gather_settings({"lr": 0.25, "seed": None}, "tutorial", file)
+    chosen = Request.of(preset="tutorial", config=file, lr=0.25, seed=None).choices()
     assert (chosen["lr"], chosen["embed_dim"], chosen["num_layers"]) == (0.25, 256, 6)
     assert chosen["steps"] == 9
     assert "epochs" not in chosen
@@ -45,7 +47,7 @@ def test_options_win_over_the_file_and_the_file_over_the_preset(tmp_path):
 )
 def test_minutes_cap_the_users_budget_and_replace_a_presets(tmp_path, in_file, options, budget):
     (tmp_path / "settings.toml").write_text(in_file)
-    chosen = gather_settings(options, "tutorial", tmp_path / "settings.toml")
+    chosen = Request.of(preset="tutorial", config=tmp_path / "settings.toml", **options).choices()
     assert {name: chosen[name] for name in chosen.keys() & BUDGETS} == budget
 
 
@@ -56,4 +58,13 @@ def test_minutes_cap_the_users_budget_and_replace_a_presets(tmp_path, in_file, o
 def test_a_faulty_file_is_named(tmp_path, text, message):
     (tmp_path / "settings.toml").write_text(text)
     with pytest.raises(InputError, match=message):
-        gather_settings({}, file=tmp_path / "settings.toml")
+        Request.of(config=tmp_path / "settings.toml")
+
+
+def test_settings_may_come_from_a_pipe():
+    reading, writing = os.pipe()
+    os.write(writing, b"seed = 7\nvalid = 'b.tsv'\n")
+    os.close(writing)
+    request = Request.of("a.tsv", config=f"/dev/fd/{reading}")
+    os.close(reading)
+    assert (request.choices(), request.valid) == ({"seed": 7}, ["b.tsv"])

@@ -34,6 +34,7 @@ def test_each_direction_is_shown_in_the_terminal_the_metrics_and_the_report(tmp_
         sources = {sample["source"] for sample in row["samples"] if sample["set"] == name}
         assert sources and sources <= {pair[side] for pair in PAIRS[40:44]}
     assert "--from en --to zh" in shown
+    assert ft.load(run).directed_as(ft.load(run).directed("zh", "en")).direction == ("zh", "en")
 
 
 @pytest.mark.slow

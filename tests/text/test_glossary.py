@@ -117,3 +117,15 @@ def test_a_term_may_hold_a_comma(scripted, tmp_path, content):
     (tmp_path / "terms").write_text(content, "utf-8")
     found = scripted().translate(["Acme, Inc. has tea"], glossary=tmp_path / "terms")
     assert found == ["Acme, AG has Tee"]
+
+
+def test_an_unclosed_quote_is_named_and_swallows_no_term(scripted, tmp_path):
+    (tmp_path / "a.csv").write_text('milk,牛奶\ntea,"乌龙茶\ncoffee,咖啡\n', "utf-8")
+    with pytest.raises(ft.InputError, match=r"line 2 .* unclosed quote"):
+        scripted().translate(["Hi."], glossary=tmp_path / "a.csv")
+
+
+def test_a_glossary_of_other_languages_is_refused(scripted, tmp_path):
+    (tmp_path / "a.tsv").write_text("de\tfr\nGift\tpoison\n", "utf-8")
+    with pytest.raises(ft.InputError, match="is for de and fr"):
+        scripted(language_pair="en:zh").translate(["A gift."], glossary=tmp_path / "a.tsv")

@@ -254,3 +254,7 @@ def test_a_templates_statements_keep_their_order(scripted, tmp_path, tags, suffi
     translator = scripted(lambda _: "Er {2} hat {1} einen {0} Hund.")
     text = translator.translate_file(source, tmp_path / "b").read_text("utf-8")
     assert sorted(tags, key=text.index) == list(tags)
+
+
+def test_a_digit_that_is_newer_than_python_is_no_error(scripted):
+    assert scripted().translate(["Room \U00010d41 is free."]) == ["Room \U00010d41 is free."]

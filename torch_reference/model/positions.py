@@ -53,10 +53,9 @@ def initial_bias(config: ModelConfig, causal: bool) -> Tensor:  # [buckets, head
     buckets = distance_buckets(count, config.relative_distance)
     distances, rank = torch.searchsorted(buckets, torch.arange(count))[:, None], head
     if not causal:
-        distances, rank = (
-            abs(torch.vstack([-distances, distances]) - (2 * (head % 2) - 1)),
-            head // 2 * 2,
-        )
+        favoured = 2 * (head % 2) - 1
+        distances = abs(torch.vstack([-distances, distances]) - favoured)
+        rank = head // 2 * 2  # a pair of heads shares a slope
     return (2 - distances / 16 ** (rank / config.num_heads)).clip(min=-6)
 
 

@@ -20,6 +20,7 @@ from flax_transformer.data.readers.header import find_header
 from flax_transformer.data.readers.sources import local_paths
 from flax_transformer.data.readers.tables import SAMPLED_ROWS
 from flax_transformer.errors import InputError, note
+from flax_transformer.outputs import check_output, replacing
 
 Writer = Callable[[Iterable[Any]], object]  # takes one row
 Examples = dict[str, list[dict[str, Any]]]
@@ -50,9 +51,10 @@ def clean(
     """
     config = reading_config(settings)
     paths = [Path(path).expanduser() for path in (out, rejected) if path is not None]
-    _check_destinations(source, paths)
+    inputs = local_paths(str(source)) if isinstance(source, str | Path) else []
+    _check_destinations(paths, inputs)
     try:
-        with _rows_to(out) as keep, _rows_to(rejected or os.devnull) as reject:
+        with _rows_to(out, inputs) as keep, _rows_to(rejected or os.devnull, inputs) as reject:
             corpus = open_corpus([source], config)
             note("\n".join(corpus.stores[0].layout.lines()))
             corpus = without_noise(corpus)
@@ -101,36 +103,26 @@ def _tab_separated(row: Iterable[Any]) -> str:
     return "\t".join(_BREAKS.sub(" ", str(cell)) for cell in row)
 
 
-def _check_destinations(source: Source, paths: Sequence[Path]) -> None:
+def _check_destinations(paths: Sequence[Path], inputs: list[Path]) -> None:
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError(f"--out and --rejected are both {paths[0]}; give two different files")
-    for path in paths:
+    for path, option in zip(paths, ("--out", "--rejected"), strict=False):
         if path.suffix.lower() in UNWRITTEN:
             raise InputError(f"cannot write {path.suffix} files; name a .tsv, .csv or .jsonl file")
-    inputs = local_paths(str(source)) if isinstance(source, str | Path) else []
-    for path in filter(Path.exists, paths):
-        # `samefile` sees through links, and through a disk that ignores case.
-        holders = [path.resolve(), *path.resolve().parents]
-        if any(holder.samefile(each) for holder in holders for each in inputs):
-            raise InputError(f"{path} is part of the corpus itself; write to another file")
+        check_output(path, option, inputs)
 
 
 @contextmanager
-def _rows_to(name: str | Path) -> Iterator[Writer]:
+def _rows_to(name: str | Path, inputs: list[Path]) -> Iterator[Writer]:
     """Gives a function that writes a row. A file is replaced only once all its rows are written."""
     path = Path(name).expanduser()
-    is_file = path.is_file() or not path.exists()  # and no pipe or device
-    partial = path.resolve().with_name(f".{path.name}.{os.getpid()}") if is_file else path
-    try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            if path.suffix.lower() == ".csv":
-                yield csv.writer(file).writerow
-            elif path.suffix.lower() in JSON_SUFFIXES:
-                yield lambda row: print(json.dumps(row, ensure_ascii=False), file=file)
-            else:
-                yield lambda row: print(_tab_separated(row), file=file)
-        if is_file:
-            partial.replace(path.resolve())
-    finally:
-        if is_file:
-            partial.unlink(missing_ok=True)
+    with (
+        replacing(path, inputs) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        if path.suffix.lower() == ".csv":
+            yield csv.writer(file).writerow
+        elif path.suffix.lower() in JSON_SUFFIXES:
+            yield lambda row: print(json.dumps(row, ensure_ascii=False), file=file)
+        else:
+            yield lambda row: print(_tab_separated(row), file=file)

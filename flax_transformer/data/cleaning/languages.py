@@ -13,6 +13,7 @@ import regex
 from jaxtyping import Bool, Float
 from scipy.sparse import csr_array
 
+from flax_transformer.data.scripts import UNSPACED
 from flax_transformer.data.summary import Pair
 
 BUCKETS = 2**17  # that n-grams are hashed into
@@ -26,7 +27,7 @@ MARGIN = 0.15  # by which another language must be likelier, in nats for each n-
 
 _LETTERS = regex.compile(r"[\p{L}\p{M}]+")
 # In a script with no spaces, each character counts as a word.
-_WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}]|[\p{L}\p{M}]+")
+_WORD = regex.compile(rf"[{UNSPACED}]|{_LETTERS.pattern}")
 
 
 class Languages:

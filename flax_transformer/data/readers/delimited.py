@@ -29,7 +29,7 @@ def read_delimited(file: TextFile, reading: Reading) -> Iterator[Entry]:
     reading.format = f"text separated by {SEPARATORS.get(separator) or repr(separator)}"
     in_prose, quoted = separator in OCCUR_IN_PROSE, reading.config.quoted
     if quoted or (quoted is None and (in_prose or _is_quoted(file, head, separator, reading))):
-        rows = _unquoted_rows(file.lines(), separator)
+        rows = unquoted_rows(file.lines(), separator)
     else:
         split = (list(map(str.strip, line.split(separator))) for line in file.lines())
         rows = enumerate(split, 1)
@@ -123,7 +123,7 @@ def _evidence(cells: list[str], separator: str, width: int) -> str:
     return "commas" if like_excel else "wrapped"
 
 
-def _unquoted_rows(lines: Iterable[str], separator: str) -> Rows:
+def unquoted_rows(lines: Iterable[str], separator: str) -> Rows:
     for number, cells, is_valid in _rows(lines, separator):
         # A row typed by hand, as in `"Stop," he said`, is safe only if no quotation is cut in two.
         is_broken = not is_valid and any(cell.count('"') % 2 for cell in cells)

@@ -1,12 +1,11 @@
 """Whether a table has a header, and in which of its first rows."""
 
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from flax_transformer.data.readers.columns import SENTENCE_END, Cells, column_at
 from flax_transformer.data.readers.labels import UNMISTAKABLE, find_column, is_position, label_of
+from flax_transformer.data.scripts import script_of
 
 SEARCHED_ROWS = 30
 
@@ -129,12 +128,3 @@ def could_be_names(row: Cells) -> bool:
     return all(len(cell.split()) <= 3 and len(cell) <= 40 for cell in row) and not any(
         SENTENCE_END.search(cell) for cell in row if cell.lower() not in ("no.", "nr.")
     )
-
-
-def script_of(texts: Iterable[str]) -> str | None:
-    """The commonest script among the letters, such as LATIN or CJK."""
-    letters = (letter for text in texts for letter in text[:60] if letter.isalpha())
-    scripts = Counter(unicodedata.name(letter, "?").split()[0] for letter in letters)
-    scripts["CJK"] += scripts.pop("HIRAGANA", 0) + scripts.pop("KATAKANA", 0)
-    script, count = scripts.most_common(1)[0]
-    return script if count else None

@@ -47,6 +47,7 @@ def _values(
     """One value after another, each with its line, from a window that moves over the file."""
     chunks, text, at = file.chunks(), "", 0
     line, counted = 1, 0  # the line at the window's position `counted`
+    number = 0  # identifies a record, so two that share a line are numbered as if they did not
     while True:
         if len(text) - at <= MAX_CHARACTERS and (more := "".join(islice(chunks, 32))):
             text, at, counted = text[counted:] + more, at - counted, 0
@@ -66,7 +67,8 @@ def _values(
             raise _invalid(file, line, error.msg) from None
         if isinstance(value, list) and len(value) > MOST_COLUMNS:
             raise _invalid(file, line, "expecting a pair, not one long list of texts")
-        yield line, value
+        number = max(line, number + 1)
+        yield number, value
 
 
 def _records_in(document: dict[str, Any], reading: Reading) -> Iterable[Any]:

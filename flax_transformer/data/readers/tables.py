@@ -49,7 +49,8 @@ def read_table(rows: Rows, reading: Reading, extras: Extras, bare: bool = False)
     source, target = choose_columns(columns, reading, in_order=bare and width == 2)
     last = max(source, target)
     # Where every row ends in a separator, a cell too many spills into that empty last column.
-    spill = width - (last < width - 1 and len(columns[-1].values) < len(body) / 2)
+    ends_in_separator = last < width - 1 and len(columns[-1].values) < len(body) / 2
+    spill = width - 1 if ends_in_separator else width
     repeat = (names[source], names[target]) if last < len(names) else None
 
     def pair_in(cells: list[str]) -> Pair | Drop:

@@ -52,8 +52,9 @@ def search_all(
     results: dict[int, list[Hypothesis]] = {}
 
     def limit(source_length: int) -> int:
-        fixed = search.beam == 1 and not search.cut_short
-        return search.greedy_limit(config) if fixed else search.output_limit(config, source_length)
+        if search.has_one_limit:
+            return search.greedy_limit(config)
+        return search.output_limit(config, source_length)
 
     def run(shape: SearchShape, share: list[int]) -> None:
         found = search_continuously(fast, params, [queries[i] for i in share], shape, penalty)

@@ -124,7 +124,8 @@ def search_continuously(
         query_in[free] = arriving
         arrivals = as_requests([queries[index] for index in arriving], most, shape.width, config)
         free = np.pad(free, (0, most - len(free)), constant_values=shape.rows)  # which is no row
-        wanted = min(len(waiting), most) or shape.rows
+        # Search until the next arrivals have room, or at the end until every row is done.
+        wanted = min(len(waiting), most) if waiting else shape.rows
         state = program(model, shape, params, state, arrivals, free, wanted, length_penalty)
 
         rows = jax.device_get(state[0]._replace(requests=None, ancestors=None))  # type: ignore[arg-type]

@@ -52,6 +52,7 @@ class Stepper:
         self.placement = Placement.on(jax.devices()[: hardware.count], config.shard_weights)
         self.feed = partial(feed, model, config, self.placement)
         self.state = state or blank_state(model, config)  # on the host, until `_load`
+        # A process that follows starts with blanks, which the weights of process 0 then fill.
         self._read_frozen = frozen if frozen and state else partial(blank_weights, model)
         self._frozen: Params | None = None
         self._is_loaded = False
