@@ -210,7 +210,7 @@ def test_without_pytorch_only_the_comparison_is_missing(translator, monkeypatch)
 
 
 def test_a_large_page_halves_its_precision_and_then_is_refused(translator, facts, monkeypatch):
-    size = len(ft.explain(translator, TEXT, TARGET)._page.encode())
+    size = len(ft.explain(translator, TEXT, TARGET).html.encode())
     monkeypatch.setattr(page_module, "MAX_BYTES", size - 1)
     exact, rounded = (
         each["stages"][2]["tensors"]["hidden"]
