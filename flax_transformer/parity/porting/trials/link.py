@@ -112,10 +112,14 @@ class Link:
         ]
         shared = np.minimum(count(groups[0][kept[0]]), count(groups[1][kept[1]]))
         for side, (group, gradient) in enumerate(zip(groups, gradients, strict=True)):
-            entries = kept[side][np.lexsort([-np.abs(gradient[kept[side]]), group[kept[side]]])]
+            entries = kept[side][uneven[group[kept[side]]]]
+            entries = entries[np.lexsort([-np.abs(gradient[entries]), group[entries]])]
             ranks = np.arange(len(entries)) - np.searchsorted(group[entries], group[entries])
             entries = entries[ranks < shared[group[entries]]]
-            kept[side] = entries[np.lexsort([gradient[entries], group[entries]])]
+            entries = np.append(np.flatnonzero(~uneven[group]), entries)
+            # Sort by value and then by gradient. One key is much faster than two.
+            fraction = gradient[entries] / (np.abs(gradient).max() or 1) / 3
+            kept[side] = entries[np.argsort(group[entries] + fraction)]
 
         partners = joined([t.start + np.arange(t.values.size) for t in mine])[kept[1]]
         offsets = np.full(len(values[0]), -1, np.int32)
