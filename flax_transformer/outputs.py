@@ -1,6 +1,7 @@
 """Writing a file that the user named: never over an input, and whole or not at all."""
 
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,5 +38,6 @@ def replacing(path: Path, made_from: Iterable[Path] = ()) -> Iterator[Path]:
             shutil.copymode(real, draft)
         else:
             for source in filter(Path.is_file, made_from):
-                draft.chmod(draft.stat().st_mode & (source.stat().st_mode | 0o700))
+                allowed = source.stat().st_mode | stat.S_IRWXU  # the owner keeps every right
+                draft.chmod(draft.stat().st_mode & allowed)
         draft.replace(real)

@@ -50,6 +50,9 @@ def split_validation(corpus: Corpus, valid: Corpus | None, seen: Sentences | Non
             if split.valid and not len(held):
                 name = part.stores[0].layout.name
                 warn(f"no pair of {name} can be held out, so it is not scored; give --valid")
+    left_out = split.held if split.given else split.held[split.held >= len(corpus.validated)]
+    if len(left_out):
+        note(f"training pairs left out because they repeat validation text: {len(left_out):,}")
     if not split.valid:
         warn("no pair can be held out without sharing a sentence with training; give --valid")
     elif len(split.valid) < FEW_VALID:
@@ -92,6 +95,7 @@ def _also_in(valid: Corpus, corpus: Corpus) -> Positions:
     """The training pairs that are validation pairs too, either way round.
 
     Those that differ in case or punctuation count as well, if they are enough to move a score.
+    A train-only pair counts if either side does, since its other side may be synthetic.
     """
 
     def matching(field: str) -> Positions:
@@ -101,6 +105,8 @@ def _also_in(valid: Corpus, corpus: Corpus) -> Positions:
 
     alike = matching("sentences")
     held = alike if len(alike) > len(valid) / 100 else matching("untagged")
+    sharing = _holding(corpus, "sentences", np.unique(valid.whole_column("sentences")))
+    held = np.union1d(held, sharing[sharing >= len(corpus.validated)])
     for part, shared in zip(corpus.parts, corpus.in_parts(held), strict=True):
         if len(shared) > len(part) / 2:
             raise InputError(
@@ -108,8 +114,6 @@ def _also_in(valid: Corpus, corpus: Corpus) -> Positions:
                 "also --valid pairs, which are never trained on; give --valid other pairs, or "
                 "leave it out so that a few are held out"
             )
-    if len(held):
-        note(f"training pairs left out because they are also validation pairs: {len(held):,}")
     return held
 
 

@@ -18,7 +18,7 @@ from flax_transformer.data.progress import progress
 from flax_transformer.data.readers.sources import read_object, read_source
 from flax_transformer.data.readers.text import MAX_CHARACTERS
 from flax_transformer.data.readers.urls import without_secrets
-from flax_transformer.data.summary import Direction, Drop, Entry, Layout, Pair, Reading
+from flax_transformer.data.summary import Direction, Drop, Dropped, Entry, Layout, Pair, Reading
 from flax_transformer.errors import InputError, require
 
 Positions = Int[np.ndarray, " count"]
@@ -160,10 +160,12 @@ def _write(folder: Path, entries: Iterator[Entry], reading: Reading) -> None:
     (folder / "layout.json").write_text(json.dumps(layout))
 
 
-def _encoded(pair: Pair | Drop) -> tuple[int, list[bytes]]:
+def _encoded(pair: Pair | Dropped) -> tuple[int, list[bytes]]:
     """A pair's status, and its sides less the white space around them."""
-    if isinstance(pair, Drop):
-        return STATUS[pair], [b"", b""]
+    if isinstance(pair, Dropped):
+        first, *rest = pair.cells or [""]
+        texts = first, "\t".join(rest)
+        return STATUS[pair.reason], [text.encode(errors="backslashreplace") for text in texts]
     try:
         sides = [pair[0].strip().encode(), pair[1].strip().encode()]
     except UnicodeEncodeError:  # the readers give a lone surrogate for whatever is not text

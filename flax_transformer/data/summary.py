@@ -1,6 +1,7 @@
 """The account of a corpus: how it was read, and what became of every pair."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import groupby
@@ -44,9 +45,16 @@ REMEDIES = {
     Drop.TOO_LONG: "raise --max-length, or split the texts into sentences",
 }
 
+
+class Dropped(NamedTuple):
+    """A row or a record that gives no pair, and the texts that it holds."""
+
+    reason: Drop
+    cells: Collection[str] = ()
+
+
 Pair = tuple[str, str]
-Entry = tuple[int, Pair | Drop]
-"""What a reader yields: a line's or record's number, and its pair or the reason to drop it."""
+Entry = tuple[int, Pair | Dropped]  # what a reader yields, with the line's or record's number
 
 
 class Direction(NamedTuple):

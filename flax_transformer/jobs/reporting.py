@@ -110,7 +110,7 @@ def sum_up(run: Path, job: Job, state: LoopState) -> None:
     if len(corpus.tokenizers) > 1:
         words += ["--from", str(direction.source), "--to", str(direction.target)]
     note(f"try it: flax-transformer translate {shlex.join([str(run), *words])}")
-    if corpus.usable.builtins:
+    if corpus.usable.builtins and not job.request.init_from:
         note(
             "This model learnt from synthetic sentences and knows only their words. To train on "
             "real pairs, one to a line with a tab between:\n"

@@ -11,7 +11,7 @@ import regex
 from flax_transformer.data.readers.delimited import unquoted_rows
 from flax_transformer.data.readers.labels import label_of
 from flax_transformer.data.scripts import UNSPACED
-from flax_transformer.data.summary import Drop, Pair, excerpt
+from flax_transformer.data.summary import Dropped, Pair, excerpt
 from flax_transformer.errors import InputError
 from flax_transformer.text.documents import decode
 from flax_transformer.text.spans import Found
@@ -109,7 +109,7 @@ def read_terms(path: Path, directions: Sequence[Codes]) -> dict[Codes, tuple[Pai
         raise InputError(f"cannot read the glossary {path}: {error}") from error
     rows = {}
     for number, row in _table(text):
-        if isinstance(row, Drop):
+        if isinstance(row, Dropped):
             raise InputError(f"line {number} of the glossary {path} has an unclosed quote; mend it")
         if "".join(row).strip():
             rows[number] = row
@@ -152,7 +152,7 @@ def _pairs(rows: Mapping[int, list[str]], columns: list[int], path: Path) -> tup
     return tuple((row[columns[0]], row[columns[1]]) for row in rows.values())
 
 
-def _table(text: str) -> list[tuple[int, list[str] | Drop]]:
+def _table(text: str) -> list[tuple[int, list[str] | Dropped]]:
     lines = text.splitlines()
     if "\t" in text:
         return [(number, _unquoted(line.split("\t"))) for number, line in enumerate(lines, 1)]

@@ -76,7 +76,7 @@ def test_every_line_is_accounted_for_even_where_there_is_too_little_to_learn_fro
     assert rows("rejected.tsv") == [
         ("6", "empty side", "\x1b[2JLeer.", ""),
         ("7", "duplicate", *PAIRS[0]),
-        ("8", "missing column", "", ""),
+        ("8", "missing column", "allein", ""),
     ]
     assert "8 read, 5 kept, 3 dropped" in out and "6: '\\x1b[2JLeer.'" in out
     assert "too few to learn from" in err
@@ -113,6 +113,42 @@ def test_the_languages_of_a_corpus_outlast_its_cleaning(name, languages):
     assert read_pairs(name, columns=",".join(languages)) == PAIRS
 
 
+@pytest.mark.parametrize("name", ["b.tsv", "b.csv", "b.jsonl"])
+def test_copies_within_one_language_outlast_its_cleaning(name):
+    pairs = [(source, source if n % 2 else source.upper()) for n, (source, _) in enumerate(PAIRS)]
+    Path("a.tsv").write_text(raw([("de-DE", "de-CH"), *pairs]), "utf-8")
+    clean("a.tsv", name)
+    assert read_pairs(name) == pairs
+
+
+def test_a_csv_file_reads_back_though_bars_split_it_as_evenly():
+    pairs = [(f"{source} | Laden", f"{target} | Magasin") for source, target in PAIRS]
+    clean(pairs, "b.csv")
+    assert read_pairs("b.csv") == pairs
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "expected"),
+    [
+        ("a.csv", "Ja,nein,Non.", ["extra columns", "Ja", "nein\tNon."]),
+        ("a.csv", '"Ja,Oui.', ["broken quotes", '"Ja', "Oui."]),
+        ("a.jsonl", '{"de": "Ja."}', ["missing column", "Ja.", ""]),
+    ],
+)
+def test_a_row_that_is_no_pair_is_rejected_with_its_text(name, bad, expected):
+    clean([{"de": source, "fr": target} for source, target in PAIRS], name)
+    Path(name).write_text(f"{Path(name).read_text('utf-8')}{bad}\n", "utf-8")
+    clean(name, "b.tsv", rejected="rejected.jsonl")
+    assert json.loads(Path("rejected.jsonl").read_text())[1:] == expected
+
+
+def test_a_corpus_with_no_good_pair_is_refused_and_replaces_nothing():
+    Path("old.tsv").write_text("kept")
+    with pytest.raises(InputError, match="cleaning leaves no pair"):
+        clean([(source, "ja .") for source, _ in GOOD[:400]], "old.tsv")
+    assert Path("old.tsv").read_text() == "kept"
+
+
 @pytest.mark.parametrize(
     ("source", "out", "rejected", "message"),
     [
@@ -122,6 +158,7 @@ def test_the_languages_of_a_corpus_outlast_its_cleaning(name, languages):
         ("a.de,a.fr", "old.tsv", "./old.tsv", "two different files"),
         ("a.de,a.fr", "old.tsv", "nowhere/b.tsv", "cannot write nowhere/b.tsv"),
         ("a.de,a.fr", "b.tsv.gz", None, "cannot write .gz files"),
+        ("a.de,a.fr", "b.de,b.fr", None, "one file for both sides"),
         ("a.de", "old.tsv", None, "does not look like pairs"),
     ],
 )

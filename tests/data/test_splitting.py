@@ -90,6 +90,24 @@ def test_train_only_pairs_are_never_validated_on_and_leak_no_held_out_sentence(s
     assert restore_split(corpus, None, split.held).valid == split.valid
 
 
+def test_a_back_translation_of_a_given_validation_sentence_is_left_out(capsys):
+    real, valid = numbered(400)[:300], numbered(400)[300:]
+    synthetic = [(f"Andere {source}", target) for source, target in numbered(900)[350:]]
+    corpus = open_corpus([real], DataConfig(), train_only=[synthetic])
+    split = split_validation(corpus, open_corpus([valid], DataConfig(), held_out=True))
+    assert list(split.training) == real + synthetic[50:]
+    assert "repeat validation text: 50" in capsys.readouterr().err
+
+
+def test_two_files_name_their_languages_whatever_their_stems(tmp_path):
+    for name, side in ("few.de", 0), ("few.fr", 1), ("back.de", 0), ("mono.fr", 1):
+        (tmp_path / name).write_text("\n".join(pair[side] for pair in numbered(400)), "utf-8")
+    real, turned = f"{tmp_path}/few.de,{tmp_path}/few.fr", f"{tmp_path}/mono.fr,{tmp_path}/back.de"
+    with pytest.raises(InputError, match=r"is fr:de, but .* is de:fr; give --columns de,fr"):
+        split_validation(open_corpus([real], DataConfig(), train_only=[turned]), None)
+    assert list(open_corpus([turned], DataConfig(columns="de,fr"))) == numbered(400)
+
+
 @pytest.mark.parametrize("candidates", [100_000, 4000])
 def test_repeating_a_corpus_neither_repeats_nor_shrinks_its_validation(
     read, monkeypatch, candidates

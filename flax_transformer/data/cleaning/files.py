@@ -26,8 +26,9 @@ Writer = Callable[[Iterable[Any]], object]  # takes one row
 Examples = dict[str, list[dict[str, Any]]]
 
 EXAMPLES = 3  # for each reason
-UNWRITTEN = (".gz", ".bz2", ".xz", ".zip", ".xlsx", ".parquet", ".tmx")  # though they are read
-_BREAKS = re.compile("[\t\r\n]")
+# These name a format that is not written. Any other name gets text.
+UNWRITTEN = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".xls", ".xlsx", ".parquet", ".tmx")
+_BREAKS = re.compile("[\t\r\n]+")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def clean(
             corpus = open_corpus([source], config)
             note("\n".join(corpus.stores[0].layout.lines()))
             corpus = without_noise(corpus)
+            if not len(corpus):
+                raise corpus.summary.refusal("cleaning leaves no pair")
             examples = _write(corpus, _readable(corpus, paths[0], keep), reject)
     except OSError as error:
         raise InputError(
@@ -82,12 +85,15 @@ def _write(corpus: Corpus, keep: Writer, reject: Writer) -> Examples:
 
 
 def _readable(corpus: Corpus, path: Path, write: Writer) -> Writer:
-    """A writer of pairs that are read back as they are, and in the corpus's languages."""
+    """Write any header. Gives a writer of pairs that no reader takes for names or for quoting."""
     suffix = path.suffix.lower()
     names = [language for language in corpus.stores[0].layout.languages if language]
-    if len(set(names)) < 2:
+    if len(names) < 2:
         head = [list(pair) for pair in islice(corpus, SAMPLED_ROWS)]
-        names = [] if find_header(head, []) == (None, 0) else ["source", "target"]
+        needs_none = suffix != ".csv" and find_header(head, []) == (None, 0)
+        names = [] if needs_none else ["source", "target"]
+    elif names[0] == names[1]:
+        names = [f"source_{names[0]}", f"target_{names[1]}"]
     if suffix in JSON_SUFFIXES and names:
         return lambda pair: write(dict(zip(names, pair, strict=True)))
     if names:
@@ -109,6 +115,10 @@ def _check_destinations(paths: Sequence[Path], inputs: list[Path]) -> None:
     for path, option in zip(paths, ("--out", "--rejected"), strict=False):
         if path.suffix.lower() in UNWRITTEN:
             raise InputError(f"cannot write {path.suffix} files; name a .tsv, .csv or .jsonl file")
+        if re.search(r"\.\w+,", str(path)):
+            raise InputError(
+                f"{option} takes one file for both sides, such as clean.tsv, not {path}"
+            )
         check_output(path, option, inputs)
 
 

@@ -71,12 +71,13 @@ def _mismatches(corpus: Corpus) -> dict[Drop, Marks]:
     features, (originals, *spoilt) = _cross_validated(corpus, taught)
     model = NoiseModel(originals, spoilt)
     ratios = model.ratios(features)
-    unrelated, shifted, cut, cut_with_ending = (ratios * model.prior_odds).T
-    misaligned, cut = unrelated + shifted / SHIFT_ODDS, cut + cut_with_ending
+    unrelated, shifted, cut_bare, cut_with_ending = (ratios * model.prior_odds).T
+    misaligned = unrelated + shifted / SHIFT_ODDS
+    cut = cut_bare + cut_with_ending
     # Of the many sources of one target, the prior is that a single one is right.
-    is_repeated &= (ratios[:, 0] * num_sources > 1) | (misaligned > 1)
+    is_wrong = (ratios[:, 0] * num_sources > 1) | (misaligned > 1)
     return {
-        Drop.REPEATED_TARGET: is_repeated,
+        Drop.REPEATED_TARGET: is_repeated & is_wrong,
         Drop.CUT_SHORT: (cut > CUT_ODDS) & (cut > misaligned),
         Drop.MISALIGNED: misaligned > 1,
     }
@@ -108,7 +109,8 @@ def _cross_validated(corpus: Corpus, taught: Positions) -> tuple[Features, list[
                 pairs, *around = _with_neighbours(corpus, block)
                 real.append(_features(pairs, around, subwords, aligner))
                 advance(len(block))
-    features = np.concatenate(real)[np.argsort(np.argsort(fold_of, kind="stable"))]
+    by_fold = np.argsort(fold_of, kind="stable")  # the order in which the pairs were judged
+    features = np.concatenate(real)[np.argsort(by_fold)]
     return features, list(map(np.concatenate, zip(*spoilt, strict=True)))
 
 

@@ -24,12 +24,12 @@ def read_aligned(files: list[TextFile], reading: Reading) -> Iterator[Entry]:
     has_ids = _is_table(first) and _is_table(second)
     if has_ids:
         reading.notes.append("the first column of both files is an ID, and is left out")
-    names = side_names(first.name, second.name) or ["", ""]
+    languages = _suffix_languages(files)
+    names = side_names(first.name, second.name) or languages
     head = islice(zip(first.lines(), second.lines(), strict=False), 99)
     source, target = choose_columns(columns_of(names, list(head), 2), reading, in_order=True)
-    shared = _suffix_languages(first)
-    if not any(reading.languages) and len(shared) == 1 and shared == _suffix_languages(second):
-        reading.languages = [shared[0], shared[0]]  # as in wrong.en,right.en
+    if languages and not any(reading.languages):  # as in src.en,tgt.en
+        reading.languages = [languages[source], languages[target]]
 
     suspects: dict[str, list[str]] = {kind: [] for kind in _NOT_TEXT}
     for number, lines in _line_pairs(first, second):
@@ -46,9 +46,12 @@ def read_aligned(files: list[TextFile], reading: Reading) -> Iterator[Entry]:
             )
 
 
-def _suffix_languages(file: TextFile) -> list[str]:
-    labels = map(label_of, PurePath(file.name).suffixes)
-    return [it.language for it in labels if it.language and it.certain and not it.variety]
+def _suffix_languages(files: list[TextFile]) -> list[str]:
+    """`en` and `de` for `news.en` and `forward.de`; none, unless each file names just one."""
+    labels = (map(label_of, PurePath(file.name).suffixes) for file in files)
+    found = [[it.language for it in own if it.certain and not it.variety] for own in labels]
+    named = [list(filter(None, own)) for own in found]
+    return [own[0] for own in named] if all(len(own) == 1 for own in named) else []
 
 
 def _line_pairs(first: TextFile, second: TextFile) -> Iterator[tuple[int, Pair]]:

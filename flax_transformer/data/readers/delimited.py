@@ -11,7 +11,7 @@ from itertools import islice, tee
 from flax_transformer.data.readers.header import SEARCHED_ROWS, named_header
 from flax_transformer.data.readers.tables import SAMPLED_ROWS, Rows, read_table
 from flax_transformer.data.readers.text import TextFile
-from flax_transformer.data.summary import Drop, Entry, Reading, excerpt
+from flax_transformer.data.summary import Drop, Dropped, Entry, Reading, excerpt
 from flax_transformer.errors import InputError
 
 SEPARATORS = {"\t": "tabs", "|||": "|||", ";": "semicolons", ",": "commas", "|": "bars"}
@@ -128,7 +128,7 @@ def unquoted_rows(lines: Iterable[str], separator: str) -> Rows:
         # A row typed by hand, as in `"Stop," he said`, is safe only if no quotation is cut in two.
         is_broken = not is_valid and any(cell.count('"') % 2 for cell in cells)
         texts = list(map(_unquoted if is_valid else str.strip, cells))
-        yield number, Drop.BROKEN_QUOTES if is_broken else texts
+        yield number, Dropped(Drop.BROKEN_QUOTES, texts) if is_broken else texts
 
 
 def _unquoted(cell: str) -> str:

@@ -11,11 +11,11 @@ import numpy as np
 from flax_transformer.data.readers.columns import CREDIT, choose_columns, columns_of, is_annotation
 from flax_transformer.data.readers.header import could_be_names, find_header
 from flax_transformer.data.readers.labels import find_column, is_position
-from flax_transformer.data.summary import Drop, Entry, Pair, Reading, excerpt
+from flax_transformer.data.summary import Drop, Dropped, Entry, Pair, Reading, excerpt
 from flax_transformer.errors import InputError
 
 Records = Iterator[tuple[int, Any]]  # each with its number
-Rows = Iterator[tuple[int, list[str] | Drop]]  # stripped cells, or the reason that a row has none
+Rows = Iterator[tuple[int, list[str] | Dropped]]  # the cells are stripped
 Extras = Literal["none", "notes", "any"]  # what a row may hold beyond the width, and be kept
 
 SAMPLED_ROWS = 1000  # the header and the columns are chosen from these
@@ -25,7 +25,7 @@ NOT_TEXT = "\udcff"  # how Python reads a stray byte; a pair that holds it is dr
 def read_table(rows: Rows, reading: Reading, extras: Extras, bare: bool = False) -> Iterator[Entry]:
     """A pair from each row, below any title and header. A `bare` table has neither."""
     head = list(islice(dropwhile(lambda row: not any(row[1]), rows), SAMPLED_ROWS))
-    readable = ([] if isinstance(cells, Drop) else cells for _, cells in head)
+    readable = ([] if isinstance(cells, Dropped) else cells for _, cells in head)
     texts = [["" if cell == NOT_TEXT else cell for cell in cells] for cells in readable]
     header, start = (None, 0) if bare else find_header(texts, reading.wanted)
     start = start if any(map(any, texts)) else len(head)
@@ -35,8 +35,8 @@ def read_table(rows: Rows, reading: Reading, extras: Extras, bare: bool = False)
             reading.notes.append(f"header: {reading.unit} {number}")
         elif len(filled) == 1:
             reading.notes.append(f"title: {reading.unit} {number}, {excerpt(filled[0])}")
-        elif filled or isinstance(cells, Drop):  # it might be a pair, so it is counted as one
-            yield number, cells if isinstance(cells, Drop) else Drop.TITLE
+        elif filled or isinstance(cells, Dropped):  # it might be a pair, so it is counted as one
+            yield number, cells if isinstance(cells, Dropped) else Dropped(Drop.TITLE, cells)
     names = [] if header is None else texts[header]
     body = [row for row in texts[start:] if any(row)]
     if not body and not names:
@@ -53,16 +53,17 @@ def read_table(rows: Rows, reading: Reading, extras: Extras, bare: bool = False)
     spill = width - 1 if ends_in_separator else width
     repeat = (names[source], names[target]) if last < len(names) else None
 
-    def pair_in(cells: list[str]) -> Pair | Drop:
+    def pair_in(cells: list[str]) -> Pair | Dropped:
         if len(cells) > width and extras != "any" and any(cells[spill:]):
-            return Drop.EXTRA_COLUMNS
+            return Dropped(Drop.EXTRA_COLUMNS, cells)
         if len(cells) <= last or (len(cells) < width and CREDIT.search(cells[last])):
-            return Drop.MISSING_COLUMN
-        return Drop.REPEATED_HEADER if (pair := (cells[source], cells[target])) == repeat else pair
+            return Dropped(Drop.MISSING_COLUMN, cells)
+        pair = cells[source], cells[target]
+        return Dropped(Drop.REPEATED_HEADER, pair) if pair == repeat else pair
 
     for number, cells in chain(head[start:], rows):
         if any(cells):
-            yield number, cells if isinstance(cells, Drop) else pair_in(cells)
+            yield number, cells if isinstance(cells, Dropped) else pair_in(cells)
 
 
 def read_records(records: Records, reading: Reading, schemaless: bool = False) -> Iterator[Entry]:
@@ -86,7 +87,7 @@ def read_records(records: Records, reading: Reading, schemaless: bool = False) -
     while schemaless and not all(find_column(name, _keys(keyed)) for name in names):
         if not (more := list(islice(records, SAMPLED_ROWS))):
             break
-        yield from ((number, Drop.MISSING_COLUMN) for number, _ in head)
+        yield from ((number, _incomplete(record)) for number, record in head)
         head, keyed = more, [_flat(record) for _, record in more if isinstance(record, Mapping)]
     keys = _keys(keyed)
     languages = [key for key in keys if key.startswith("translation.")]
@@ -97,7 +98,7 @@ def read_records(records: Records, reading: Reading, schemaless: bool = False) -
     for number, record in chain(head, records):
         flat = _flat(record) if isinstance(record, Mapping) else {}
         whole = source in flat and target in flat
-        yield number, (flat[source], flat[target]) if whole else Drop.MISSING_COLUMN
+        yield number, (flat[source], flat[target]) if whole else _incomplete(record)
 
 
 def text_of(value: Any) -> str:
@@ -109,10 +110,14 @@ def text_of(value: Any) -> str:
     return str(value) if isinstance(value, Real) and not isinstance(value, bool) else NOT_TEXT
 
 
-def _cells(record: Any) -> list[str] | Drop:
+def _cells(record: Any) -> list[str] | Dropped:
     if not _is_list(record):
-        return Drop.MISSING_COLUMN
-    return cells if any(cells := list(map(text_of, record))) else Drop.EMPTY_SIDE
+        return _incomplete(record)
+    return cells if any(cells := list(map(text_of, record))) else Dropped(Drop.EMPTY_SIDE)
+
+
+def _incomplete(record: Any) -> Dropped:
+    return Dropped(Drop.MISSING_COLUMN, _flat([record]).values())
 
 
 def _is_list(value: Any) -> bool:
