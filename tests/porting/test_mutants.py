@@ -18,3 +18,11 @@ def test_no_mutant_that_changes_the_results_passes():
             results.append((mutant.change, judge(name, mutant.source)))
     wrong = {change: result["answer"] for change, result in results if result and result["wrong"]}
     assert len(wrong) >= 4 and "passed" not in wrong.values(), wrong
+
+
+def test_a_batch_norms_epsilon_ten_times_too_small_fails_on_fresh_statistics():
+    with_nnx()
+    from benchmarks.ports.run import judge, right_source
+
+    source = right_source("Residual").replace("epsilon=1e-5", "epsilon=1e-6", 1)
+    assert judge("Residual", source) == {"wrong": True, "answer": "failed"}

@@ -119,7 +119,7 @@ class Link:
             entries = np.append(np.flatnonzero(~uneven[group]), entries)
             # Sort by value and then by gradient. One key is much faster than two.
             fraction = gradient[entries] / (np.abs(gradient).max() or 1) / 3
-            kept[side] = entries[np.argsort(group[entries] + fraction)]
+            kept[side] = entries[np.argsort(group[entries] + fraction, kind="stable")]
 
         partners = joined([t.start + np.arange(t.values.size) for t in mine])[kept[1]]
         offsets = np.full(len(values[0]), -1, np.int32)

@@ -146,7 +146,8 @@ class Weights:
             # A matrix is scaled to keep its input's size, and a vector to be 0.5 or more.
             array, shape = given[name], given[name].squeeze().shape
             scale = (shape[0] / array.size) ** 0.5 if shape[1:] else max(0.5, np.abs(array).mean())
-            new = redrawn(array, size * scale, random, signed and not name.endswith("var"))
+            power = 2 if name.endswith("var") else 1  # a variance is a square, and has no sign
+            new = redrawn(array, size**power * scale, random, signed and power == 1)
             # A padding_idx row of zeros is never trained, so a port may rely on it.
             return np.where(_padding_row(self.original.trace, name) & (array == 0), 0, new)
 
